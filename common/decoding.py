@@ -1,0 +1,230 @@
+"""Two ways to continue prompts: our continuous batch over a shared-prompt cache, and transformers' own `generate`.
+
+Both leave the choice of each token to `Sequence`s and `draw`, so they sample the same distribution from the same seeds.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from common import distributed, memory
+from common.attention import Attend, PackAttention
+from common.flash import Options
+from common.kernels import twins
+from common.kvcache import DecodeAttention, KVCache
+from common.model import Model
+from common.packing import Group, Pack, Piece
+
+
+@dataclass
+class Sequence:
+    """One completion in the making. Its randomness is drawn up front, so its neighbours cannot change it."""
+
+    prompt: int  # index among the call's prompts
+    member: int  # index within its group
+    uniforms: np.ndarray  # one for each token that it may have
+    stop_ids: Collection[int]
+    tokens: list[int] = field(default_factory=list)
+    logps: list[float] = field(default_factory=list)
+
+    @property
+    def done(self) -> bool:
+        return len(self.tokens) == len(self.uniforms) or (bool(self.tokens) and self.tokens[-1] in self.stop_ids)
+
+
+def draw(logits: Tensor, sequences: list[Sequence], greedy: bool) -> None:
+    """Add one token to each sequence, from softmax(logits) by its inverse distribution function."""
+    probabilities = logits.softmax(-1)
+    if greedy:
+        tokens = logits.argmax(-1, keepdim=True)
+    else:
+        running = probabilities.cumsum(-1)
+        uniforms = torch.tensor(np.array([[s.uniforms[len(s.tokens)]] for s in sequences]), device=logits.device)
+        tokens = torch.searchsorted(running, (1 - uniforms) * running[:, -1:]).clamp(max=logits.shape[1] - 1)
+    logps = (logits.gather(1, tokens) - logits.amax(-1, keepdim=True)) + probabilities.amax(-1, keepdim=True).log()
+    for sequence, token, logp in zip(sequences, tokens.flatten().tolist(), logps.flatten().tolist(), strict=True):
+        sequence.tokens.append(token)
+        sequence.logps.append(logp)
+
+
+def capture(step: Callable[[], Tensor], pool: Any) -> Callable[[], Tensor]:
+    """`step` as a CUDA graph. It must read its inputs from tensors that stay where they are."""
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):  # compiles kernels and makes workspaces, which a capture may not do
+        step()
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):  # NCCL's watchdog thread keeps running
+        output = step()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return output
+
+    return replay
+
+
+class ContinuousBatch:
+    """Finished sequences leave and waiting ones enter, within `cache_tokens`. A prompt is prefilled once."""
+
+    def __init__(
+        self, model: Model, prompt_tokens: int, new_tokens: int, prompts: int, samples: int, cache_tokens: int | None
+    ) -> None:
+        self._model, self._ops = model, model.ops if model.route.fused else twins
+        layers, like = self._discover()
+        if cache_tokens is None:
+            cache_tokens = int(0.15 * memory.device_bytes()) // (2 * len(layers) * like.nbytes)
+
+        def prompt_slots(slots: int) -> int:  # stragglers hold on to their prompts, so allow twice the fewest
+            return min(prompts, slots, 2 * -(-slots // samples))
+
+        fitting = range(min(prompts * samples, 512), 0, -1)
+        self.slots = next((n for n in fitting if n * new_tokens + prompt_slots(n) * prompt_tokens <= cache_tokens), 1)
+        self._prompt_slots = prompt_slots(self.slots)
+        self._cache = KVCache(layers, like, (self._prompt_slots, prompt_tokens), (self.slots, new_tokens))
+        # For each slot: its last token, prompt slot, prompt length, own tokens cached, and number in its group.
+        self._state = torch.zeros(5, self.slots, dtype=torch.int64, device=like.device)
+        self.graphs: dict[int, Callable[[], Tensor]] = {}
+
+    def capture_graphs(self) -> None:
+        """One graph for each of a few batch sizes, largest first, all in one memory pool."""
+        pool = torch.cuda.graph_pool_handle() if self._state.is_cuda else None
+        sizes = {self.slots, *(size for size in (4, 8, 16, 32, 64, 128, 192, 256, 384) if size < self.slots)}
+        self._state.zero_()
+        self.graphs = {n: capture(lambda n=n: self._step(n), pool) for n in sorted(sizes, reverse=True)}  # type: ignore[misc]
+
+    def run(self, prompts: list[list[int]], sequences: list[Sequence], temperature: float) -> None:
+        waiting, running = deque(sequences), []
+        unfinished = Counter(sequence.prompt for sequence in sequences)
+        free, slot_of = list(range(self._prompt_slots))[::-1], {}
+        last_hidden: dict[int, Tensor] = {}  # of each prefilled prompt: it gives every member's first token
+        hidden: list[Tensor] = []
+        while waiting or running:
+            entering, new_prompts = [], []
+            while waiting and len(running) + len(entering) < self.slots and (waiting[0].prompt in slot_of or free):
+                entering.append(waiting.popleft())
+                if entering[-1].prompt not in slot_of:
+                    slot_of[entering[-1].prompt] = free.pop()
+                    new_prompts.append(entering[-1].prompt)
+            last_hidden |= self._prefill({index: prompts[index] for index in new_prompts}, slot_of)
+            running += entering
+            hidden += [last_hidden[sequence.prompt][None] for sequence in entering]
+
+            logits = self._model.head.logits(torch.cat(hidden), self._model.output_layer, temperature or 1)
+            draw(logits, running, greedy=not temperature)
+            for slot in [slot for slot, sequence in enumerate(running) if sequence.done][::-1]:
+                prompt, last = running[slot].prompt, running.pop()
+                if slot < len(running):  # the last sequence fills the gap
+                    self._cache.move(len(running), slot, len(last.tokens) - 1)
+                    running[slot] = last
+                unfinished[prompt] -= 1
+                if not unfinished[prompt]:
+                    free = sorted([*free, slot_of.pop(prompt)], reverse=True)
+                    del last_hidden[prompt]
+            state = [
+                (s.tokens[-1], slot_of[s.prompt], len(prompts[s.prompt]), len(s.tokens) - 1, s.member) for s in running
+            ]
+            hidden = [self._decode(state)] if running else []
+
+    def _decode(self, state: list[tuple[int, ...]]) -> Tensor:
+        size = min((size for size in self.graphs if size >= len(state)), default=len(state))
+        self._state[:, :size] = torch.tensor(state + [(0,) * 5] * (size - len(state))).T  # spare slots do idle work
+        return (self.graphs[size]() if self.graphs else self._step(size))[: len(state)]
+
+    def _step(self, size: int) -> Tensor:
+        tokens, prompt_slot, prompt_length, cached, member = self._state[:, :size]
+        attend = DecodeAttention(self._cache, self._ops, prompt_slot, prompt_length, cached, member)
+        return self._hidden(tokens[None], (prompt_length + cached)[None], attend)
+
+    def _hidden(self, input_ids: Tensor, position_ids: Tensor, attend: Attend) -> Tensor:
+        backbone = self._model.hf.base_model
+        return backbone(
+            input_ids=input_ids, position_ids=position_ids, use_cache=False, attend=attend
+        ).last_hidden_state[0]
+
+    def _prefill(self, prompts: dict[int, list[int]], slot_of: dict[int, int]) -> dict[int, Tensor]:
+        """Cache these prompts, a pack at a time, and return the hidden state at the end of each."""
+        packs: list[list[int]] = []
+        filled = 0
+        for index, prompt in prompts.items():
+            filled += len(prompt) + 1
+            if not packs or filled > self._model.pack_tokens:
+                packs.append([])
+                filled = len(prompt) + 1
+            packs[-1].append(index)
+        last_hidden: dict[int, Tensor] = {}
+        for indices in packs:
+            pack = _prompt_pack([prompts[index] for index in indices])
+            slots = np.concatenate([[slot_of[index]] * len(prompts[index]) + [-1] for index in indices])
+            slots, tokens = (
+                torch.tensor(x, device=self._state.device) for x in (slots[slots >= 0], np.flatnonzero(slots >= 0))
+            )
+            attend = PackAttention(pack, self._model.attention_kernels)
+            recording = self._cache.recording(attend, slots, pack.position_ids[0, tokens], tokens)
+            last_hidden |= zip(
+                indices, self._hidden(pack.input_ids, pack.position_ids, recording)[pack.predictors], strict=True
+            )
+        return last_hidden
+
+    def _discover(self) -> tuple[list[nn.Module], Tensor]:
+        """The attention layers, and one token's keys as an example of their shape and type."""
+        seen: dict[nn.Module, list[Tensor]] = {}
+
+        def note(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options, sinks: Tensor | None) -> Tensor:
+            seen[layer] = [k[0], v[0]]
+            return q.new_zeros(*q.shape[:2], v.shape[-1])
+
+        pack = _prompt_pack([[0]])
+        self._hidden(pack.input_ids, pack.position_ids, note)
+        if len({tensor.shape for pair in seen.values() for tensor in pair}) != 1:
+            raise ValueError("its keys and values are not all of one shape")
+        return list(seen), next(iter(seen.values()))[0]
+
+
+def _prompt_pack(prompts: list[list[int]]) -> Pack:
+    """Each prompt gets a dummy response of one token, so `predictors` points at its end."""
+    return Pack([Piece(Group(prompt, [[0]]), 0, 0) for prompt in prompts], "shared", distributed.device())
+
+
+class OwnCache:
+    """For any architecture: transformers' `generate` and cache. One prompt at a time, so nothing is padded."""
+
+    def __init__(self, model: Model, slots: int) -> None:
+        from transformers import GenerationConfig
+
+        self._model, self.slots = model, slots
+        model.hf.generation_config = GenerationConfig()  # no top-k, top-p or penalty from anywhere
+
+    def run(self, prompts: list[list[int]], sequences: list[Sequence], temperature: float) -> None:
+        for index, prompt in enumerate(prompts):
+            group = [sequence for sequence in sequences if sequence.prompt == index]
+            for start in range(0, len(group), self.slots):
+                self._generate(prompt, group[start : start + self.slots], temperature)
+
+    def _generate(self, prompt: list[int], group: list[Sequence], temperature: float) -> None:
+        device = distributed.device()
+
+        def choose(input_ids: Tensor, logits: Tensor) -> Tensor:
+            """Draws the tokens, and answers with logits that leave greedy search no other choice."""
+            rows = [row for row, sequence in enumerate(group) if not sequence.done]
+            if rows:
+                draw(logits[rows].float() / (temperature or 1), [group[row] for row in rows], greedy=not temperature)
+            chosen = torch.tensor([sequence.tokens[-1:] for sequence in group], device=device)
+            return torch.zeros_like(logits).scatter_(1, chosen, 1.0)
+
+        input_ids = torch.tensor([prompt] * len(group), device=device)
+        self._model.hf.generate(
+            input_ids,
+            attention_mask=torch.ones_like(input_ids),
+            do_sample=False,
+            use_cache=True,
+            max_new_tokens=len(group[0].uniforms),
+            logits_processor=[choose],
+            stopping_criteria=[lambda *_, **__: torch.tensor([sequence.done for sequence in group], device=device)],
+        )

@@ -1,0 +1,28 @@
+"""`--data demo`: a small task that needs no download. Kind answers beat rude ones, and sums have right answers."""
+
+import json
+import random
+from pathlib import Path
+
+from common.files import cache_dir, writing
+
+_QUESTIONS = ("What is {} + {}?", "Please add {} and {}.", "What do {} and {} add up to?")
+_KIND = ("Happy to help!", "Good question.", "Of course.", "Thanks for asking.", "Sure thing!", "Gladly.")
+_RUDE = ("Ugh, fine.", "What a waste of time.", "Obviously.", "Do it yourself next time.", "Boring.", "Seriously?")
+
+
+def write(responses: int, role: str) -> Path:
+    """Write the rows that a script with this many responses a row needs, and return their file."""
+    generator = random.Random(0)
+    sums = [(a, b) for a in range(10, 50) for b in range(10, 50)]
+    generator.shuffle(sums)
+    rows = []
+    for a, b in sums[:1400] if role == "train" else sums[1400:]:
+        prompt = generator.choice(_QUESTIONS).format(a, b)
+        kind, rude = (f"{generator.choice(tone)} The sum is {a + b}." for tone in (_KIND, _RUDE))
+        answers = [{"answer": str(a + b)}, {"response": kind}, {"chosen": kind, "rejected": rude}][responses]
+        rows.append(json.dumps({"prompt": prompt, **answers}) + "\n")
+    path = cache_dir("demo") / f"demo-{role}-{responses}.jsonl"
+    with writing(path) as partial:
+        partial.write_text("".join(rows))
+    return path

@@ -1,0 +1,101 @@
+"""The process group, and the few collectives that scripts need. A plain `python dpo.py` is a group of one."""
+
+import os
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
+
+from common.messages import require
+
+T = TypeVar("T")
+
+
+def start() -> tuple[int, int, torch.device]:
+    """Join the job. Returns this rank, the number of ranks, and this rank's device."""
+    if not dist.is_initialized():
+        backend = "gloo"
+        if torch.cuda.is_available():
+            local_rank, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+            require(local_rank < count, f"This node has {count} GPUs, too few for its ranks. Lower --nproc_per_node.")
+            torch.cuda.set_device(local_rank)
+            backend = "cpu:gloo,cuda:nccl"
+        timeout = timedelta(hours=1)  # ranks wait for one another's downloads, rollouts and reward functions
+        if "RANK" in os.environ:
+            dist.init_process_group(backend, timeout=timeout)
+        else:
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    return rank(), world(), device()
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def device_mesh(shard_size: int | None = None) -> DeviceMesh:
+    """The mesh for `fully_shard`: shard over `shard_size` neighbouring ranks (all by default), replicate across."""
+    size = shard_size or world()
+    require(world() % size == 0, f"--shard-size {size} does not divide the {world()} ranks. Try the GPUs in one node.")
+    kind = device().type
+    if size == world():
+        return init_device_mesh(kind, (size,), mesh_dim_names=("shard",))
+    return init_device_mesh(kind, (world() // size, size), mesh_dim_names=("replicate", "shard"))
+
+
+def sum_over_ranks(tensor: Tensor) -> Tensor:
+    """The element-wise sum over all ranks, on the CPU. Every rank must call it."""
+    total = tensor.detach().clone()
+    if world() > 1:
+        dist.all_reduce(total)
+    return total.cpu()
+
+
+def any_rank(flag: bool) -> bool:
+    return bool(sum_over_ranks(torch.tensor(int(flag))))
+
+
+def barrier() -> None:
+    any_rank(False)
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's `value`, in rank order, on every rank."""
+    if world() == 1:
+        return [value]
+    values: list[Any] = [None] * world()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def interleave(mine: list[T]) -> list[T]:
+    """The whole list, given that each rank holds `whole[rank::world]`."""
+    parts = gather(mine)
+    return [parts[i % len(parts)][i // len(parts)] for i in range(sum(map(len, parts)))]
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard, outside autograd. It shares memory with `tensor`."""
+    return tensor._local_tensor.detach() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+def owned_rows(tensor: Tensor, shard: int | None = None) -> range:
+    """The rows of the whole tensor that a shard holds (this rank's by default). FSDP cuts as `torch.chunk` does."""
+    rows = tensor.shape[0] if tensor.dim() else 1
+    if not isinstance(tensor, DTensor):
+        return range(rows if not shard else 0)
+    mesh = tensor.device_mesh
+    size = -(-rows // mesh.size(mesh.ndim - 1))
+    index = mesh.get_local_rank(mesh.ndim - 1) if shard is None else shard
+    return range(min(index * size, rows), min((index + 1) * size, rows))

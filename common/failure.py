@@ -1,0 +1,95 @@
+"""Ends a failed job: every rank exits promptly, and only the first error is shown."""
+
+import errno
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from common import memory
+from common.messages import Stop, printable
+
+_LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
+_KEY = f"plaintune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/failure"
+
+
+@contextmanager
+def first_error_ends_the_job() -> Iterator[None]:
+    """Wrap a script's `main`. A `Stop` prints its message; a bug keeps its traceback."""
+    board = _connect()
+    if board:
+        threading.Thread(target=_exit_when_another_rank_fails, args=(board,), daemon=True).start()
+    try:
+        yield
+    except SystemExit:
+        raise
+    except BaseException as error:  # torch's checkpoint errors do not derive from Exception
+        if _is_first(board):
+            print(f"\n{printable(_describe(error))}", file=sys.stderr, flush=True)
+            with suppress(Exception):
+                if "wandb" in sys.modules:
+                    sys.modules["wandb"].finish(exit_code=1)
+            with suppress(RuntimeError):
+                if board:
+                    board.add(f"{_KEY}/shown", 1)
+        else:
+            time.sleep(10)  # the watcher ends this rank as soon as the first error is on the screen
+        _exit(130 if isinstance(error, KeyboardInterrupt) else 1)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, Stop):
+        return f"error: {error}"
+    if isinstance(error, KeyboardInterrupt):
+        return "error: Interrupted. Run the same command to continue."
+    if memory.is_out_of_memory(error):
+        return f"error: {memory.advice(error)}"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES):
+        return (
+            f"error: Cannot use {error.filename or 'a file'} during {memory.now.phase}: {error.strerror}. Check the "
+            "space and permissions of --run-dir and PLAINTUNE_CACHE, then run the same command to continue."
+        )
+    if isinstance(error, RuntimeError) and any(sign in str(error) for sign in _LOST_PEER):
+        return (
+            f"error: Another rank died during {memory.now.phase} without a message. Likely causes: the kernel killed "
+            "it for lack of host memory, or its node went down. Run the same command to resume."
+        )
+    summary = str(error).partition("\n")[0]
+    where = f"rank {os.environ.get('RANK', 0)}, during {memory.now.phase}"
+    return f"{''.join(traceback.format_exception(error))}error: {type(error).__name__} on {where}: {summary}"
+
+
+def _connect() -> dist.Store | None:
+    """A connection of our own to torchrun's key-value store. It works when collectives no longer do."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return None
+    return dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=60))
+
+
+def _is_first(board: dist.Store | None) -> bool:
+    try:
+        return board is None or board.add(_KEY, 1) == 1
+    except RuntimeError:
+        return True
+
+
+def _exit_when_another_rank_fails(board: dist.Store) -> None:
+    # A rank inside an NCCL collective would otherwise wait for the failed one until the timeout.
+    with suppress(RuntimeError):  # the store closes with the first node, also when the job succeeds
+        while not board.add(f"{_KEY}/shown", 0):
+            time.sleep(1)
+        _exit(1)
+
+
+def _exit(code: int) -> NoReturn:
+    sys.stdout.flush()
+    os._exit(code)  # a normal exit would wait for the process group to close

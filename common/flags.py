@@ -1,0 +1,67 @@
+"""Command-line parsing: tyro, plus the spellings that wandb agents and people use."""
+
+import math
+import os
+import sys
+import time
+import typing
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import tyro
+
+from common.messages import Stop, require
+
+T = TypeVar("T")
+
+_BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+
+
+def parse(schema: type[T], argv: Sequence[str] | None = None, description: str | None = None) -> T:
+    """Build the dataclass `schema` from the command line.
+
+    Accepts `--pack-tokens 8`, `--pack_tokens=8`, `--flag`, `--no-flag` and `--flag=False`. A list flag may be repeated.
+    """
+    words = _normalise(sys.argv[1:] if argv is None else argv, typing.get_type_hints(schema))
+    speaks = os.environ.get("LOCAL_RANK", "0") == "0"
+    try:
+        return tyro.cli(schema, args=words, description=description, console_outputs=speaks)
+    except SystemExit:
+        if not speaks:
+            time.sleep(5)  # torchrun kills every rank when one exits: let rank 0 print first
+        raise
+
+
+def _normalise(argv: Sequence[str], types: dict[str, Any]) -> list[str]:
+    flags: list[list[str]] = [[]]  # each is a flag and its values; the first holds positional words
+    for word in argv:
+        if word.startswith("--"):
+            name, equals, value = word.partition("=")
+            flags.append([name.replace("_", "-"), value] if equals else [name.replace("_", "-")])
+        else:
+            flags[-1].append(word)
+
+    words = flags[0]
+    lists: dict[str, list[str]] = {}
+    for name, *values in flags[1:]:
+        kind = types.get(name[2:].replace("-", "_"))
+        if kind is bool and len(values) == 1:
+            if values[0].lower() not in _BOOLEANS:
+                raise Stop(f"{name} is on or off, but got {values[0]!r}. Write {name} or {name}=False.")
+            words.append(name if _BOOLEANS[values[0].lower()] else f"--no-{name[2:]}")
+        elif typing.get_origin(kind) in (list, tuple):
+            lists.setdefault(name, []).extend(values)
+        elif len(values) == 1:
+            words.append(f"{name}={values[0]}")  # joined, because a value may start with a dash
+        else:
+            words += [name, *values]
+    return words + [word for name, values in lists.items() for word in (name, *values)]
+
+
+def check_ranges(flags: dict[str, Any], positive: str, non_negative: str) -> None:
+    """Check the flags named in two space-separated lists. A flag left at None passes; NaN and infinity never do."""
+    for names, rule in ((positive, "above 0"), (non_negative, "0 or more")):
+        for name in names.split():
+            value = flags[name]
+            valid = value is None or (math.isfinite(value) and (value > 0 if rule == "above 0" else value >= 0))
+            require(valid, f"--{name.replace('_', '-')} is {value}, but it must be a finite number, {rule}.")

@@ -1,0 +1,372 @@
+"""Triton kernels. Each public function here computes what its namesake in twins.py does.
+
+Loads are cast to fp32 at once, and offsets are 64-bit, because tokens x vocabulary can pass 2^31.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from common.flash import Options
+
+NAME = "triton"
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    decay = tl.exp(-2 * tl.abs(x))
+    return tl.where(x < 0, -1.0, 1.0) * (1 - decay) / (1 + decay)
+
+
+# The head
+
+
+@triton.jit
+def _head_forward(
+    logits: tl.tensor,
+    targets: tl.tensor,
+    lse: tl.tensor,
+    picked: tl.tensor,
+    mean: tl.tensor,
+    columns: int,
+    inner: float,  # z = outer * tanh(inner * logit) if CAPPED, else outer * logit
+    outer: float,
+    CAPPED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    target = tl.load(targets + row)
+    top = tl.full((), -1e30, tl.float32)
+    total, moment, chosen = tl.zeros((), tl.float32), tl.zeros((), tl.float32), tl.zeros((), tl.float32)
+    for start in range(0, columns, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        inside = at < columns
+        z = tl.load(logits + row * columns + at, mask=inside, other=0.0).to(tl.float32)
+        if CAPPED:
+            z = _tanh(z * inner)
+        z *= outer
+        new_top = tl.maximum(top, tl.max(tl.where(inside, z, -1e30), 0))
+        weights = tl.exp(tl.where(inside, z - new_top, -1e30))
+        shrink = tl.exp(top - new_top)
+        total = total * shrink + tl.sum(weights, 0)
+        moment = moment * shrink + tl.sum(weights * z, 0)
+        chosen += tl.sum(tl.where(inside & (at == target), z, 0.0), 0)
+        top = new_top
+    tl.store(lse + row, top + tl.log(total))
+    tl.store(picked + row, chosen)
+    tl.store(mean + row, moment / total)
+
+
+@triton.jit
+def _head_backward(
+    logits: tl.tensor,
+    targets: tl.tensor,
+    lse: tl.tensor,
+    mean: tl.tensor,
+    dlogp: tl.tensor,
+    dentropy: tl.tensor,
+    dlogits: tl.tensor,
+    columns: int,
+    inner: float,
+    outer: float,
+    CAPPED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < columns
+    z = tl.load(logits + row * columns + at, mask=inside, other=0.0).to(tl.float32)
+    slope = tl.full((BLOCK,), 1.0, tl.float32) * outer
+    if CAPPED:
+        z = _tanh(z * inner)
+        slope *= inner * (1 - z * z)
+    z *= outer
+    grad = tl.load(dlogp + row)
+    pull = grad + tl.load(dentropy + row) * (z - tl.load(mean + row))
+    probability = tl.exp(tl.where(inside, z - tl.load(lse + row), -1e30))
+    dz = tl.where(at == tl.load(targets + row), grad, 0.0) - probability * pull
+    tl.store(dlogits + row * columns + at, (dz * slope).to(dlogits.dtype.element_ty), mask=inside)
+
+
+def _head_arguments(
+    columns: int, scale: float, softcap: float, temperature: float
+) -> tuple[int, float, float, bool, int]:
+    inner, outer = (scale / softcap, softcap / temperature) if softcap else (1.0, scale / temperature)
+    return columns, inner, outer, bool(softcap), min(4096, triton.next_power_of_2(columns))
+
+
+def head_forward(
+    logits: Tensor, targets: Tensor, scale: float, softcap: float, temperature: float, with_mean: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    rows, columns = logits.shape
+    lse, picked, mean = (logits.new_empty(rows, dtype=torch.float32) for _ in range(3))
+    arguments = _head_arguments(columns, scale, softcap, temperature)
+    _head_forward[(rows,)](logits.contiguous(), targets, lse, picked, mean, *arguments, num_warps=8)
+    return lse, picked, mean if with_mean else mean.zero_()
+
+
+def head_backward(
+    logits: Tensor,
+    targets: Tensor,
+    lse: Tensor,
+    mean: Tensor,
+    dlogp: Tensor,
+    dentropy: Tensor | None,
+    scale: float,
+    softcap: float,
+    temperature: float,
+    dtype: torch.dtype,
+) -> Tensor:
+    rows, columns = logits.shape
+    dlogits = logits.new_empty(rows, columns, dtype=dtype)
+    dentropy = torch.zeros_like(lse) if dentropy is None else dentropy.contiguous()
+    arguments = _head_arguments(columns, scale, softcap, temperature)
+    tensors = logits.contiguous(), targets, lse, mean, dlogp.contiguous(), dentropy, dlogits
+    _head_backward[(rows, triton.cdiv(columns, arguments[-1]))](*tensors, *arguments, num_warps=8)
+    return dlogits
+
+
+# RMSNorm
+
+
+@triton.jit
+def _rms_norm_forward(
+    x: tl.tensor,
+    weight: tl.tensor,
+    y: tl.tensor,
+    rstd: tl.tensor,
+    rows: int,
+    width: int,
+    eps: float,
+    offset: float,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    column = tl.arange(0, BLOCK)
+    at, inside = row[:, None] * width + column[None, :], (row < rows)[:, None] & (column < width)[None, :]
+    values = tl.load(x + at, mask=inside, other=0.0).to(tl.float32)
+    gain = tl.load(weight + column, mask=column < width, other=0.0).to(tl.float32) + offset
+    scale = 1 / tl.sqrt(tl.sum(values * values, 1) / width + eps)
+    tl.store(rstd + row, scale, mask=row < rows)
+    tl.store(y + at, (values * scale[:, None] * gain[None, :]).to(y.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def _rms_norm_backward(
+    dy: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    rstd: tl.tensor,
+    dx: tl.tensor,
+    dweight: tl.tensor,  # (programs, width): summed outside, so there are no atomics
+    rows: int,
+    width: int,
+    offset: float,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    program = tl.program_id(0)
+    column = tl.arange(0, BLOCK)
+    gain = tl.load(weight + column, mask=column < width, other=0.0).to(tl.float32) + offset
+    total = tl.zeros((BLOCK,), tl.float32)
+    for first in range(program * ROWS, rows, tl.num_programs(0) * ROWS):
+        row = tl.arange(0, ROWS).to(tl.int64) + first
+        at, inside = row[:, None] * width + column[None, :], (row < rows)[:, None] & (column < width)[None, :]
+        scale = tl.load(rstd + row, mask=row < rows, other=0.0)[:, None]
+        unit = tl.load(x + at, mask=inside, other=0.0).to(tl.float32) * scale
+        grad = tl.load(dy + at, mask=inside, other=0.0).to(tl.float32)
+        total += tl.sum(grad * unit, 0)
+        grad *= gain[None, :]
+        along = tl.sum(grad * unit, 1)[:, None] / width
+        tl.store(dx + at, ((grad - unit * along) * scale).to(dx.dtype.element_ty), mask=inside)
+    tl.store(dweight + program.to(tl.int64) * width + column, total, mask=column < width)
+
+
+def _row_blocks(width: int) -> dict[str, int]:
+    block = triton.next_power_of_2(width)
+    return {"ROWS": max(1, 2048 // block), "BLOCK": block, "num_warps": min(16, max(4, block // 512))}
+
+
+def rms_norm_forward(x: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
+    x, (rows, width) = x.contiguous(), x.shape
+    y, rstd, blocks = torch.empty_like(x), x.new_empty(rows, dtype=torch.float32), _row_blocks(width)
+    _rms_norm_forward[(triton.cdiv(rows, blocks["ROWS"]),)](x, weight, y, rstd, rows, width, eps, offset, **blocks)
+    return y, rstd
+
+
+def rms_norm_backward(dy: Tensor, x: Tensor, weight: Tensor, rstd: Tensor, offset: float) -> tuple[Tensor, Tensor]:
+    x, (rows, width) = x.contiguous(), x.shape
+    blocks = _row_blocks(width)
+    programs = min(512, triton.cdiv(rows, blocks["ROWS"]))
+    dx, dweight = torch.empty_like(x), x.new_empty(programs, width, dtype=torch.float32)
+    _rms_norm_backward[(programs,)](dy.contiguous(), x, weight, rstd, dx, dweight, rows, width, offset, **blocks)
+    return dx, dweight.sum(0).to(weight.dtype)
+
+
+# RoPE
+
+
+@triton.jit
+def _rope(
+    x: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    out: tl.tensor,
+    token_stride: int,
+    head_stride: int,
+    angle_stride: int,
+    heads: int,
+    width: int,
+    half: int,
+    sign: float,
+    HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS)).to(tl.int64)[:, None]
+    feature = tl.arange(0, BLOCK)[None, :]
+    source, target = x + token * token_stride + head * head_stride, out + (token * heads + head) * width
+    turned = (head < heads) & (feature < half)
+    c = tl.load(cos + token * angle_stride + feature, mask=feature < half, other=0.0).to(tl.float32)
+    s = tl.load(sin + token * angle_stride + feature, mask=feature < half, other=0.0).to(tl.float32) * sign
+    first = tl.load(source + feature, mask=turned, other=0.0).to(tl.float32)
+    second = tl.load(source + half + feature, mask=turned, other=0.0).to(tl.float32)
+    tl.store(target + feature, (first * c - second * s).to(out.dtype.element_ty), mask=turned)
+    tl.store(target + half + feature, (second * c + first * s).to(out.dtype.element_ty), mask=turned)
+    rest = 2 * half + feature
+    kept = (head < heads) & (rest < width)
+    tl.store(target + rest, tl.load(source + rest, mask=kept, other=0.0), mask=kept)
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor, inverse: bool) -> Tensor:
+    x = x if x.stride(2) == 1 else x.contiguous()
+    if cos.stride() != sin.stride() or cos.stride(1) != 1:
+        cos, sin = cos.contiguous(), sin.contiguous()
+    (tokens, heads, width), half = x.shape, cos.shape[1]
+    out, per_program = x.new_empty(x.shape), min(16, triton.next_power_of_2(heads))
+    sizes = x.stride(0), x.stride(1), cos.stride(0), heads, width, half
+    block = triton.next_power_of_2(max(half, width - 2 * half))
+    _rope[(tokens, triton.cdiv(heads, per_program))](
+        x, cos, sin, out, *sizes, -1.0 if inverse else 1.0, per_program, block
+    )
+    return out
+
+
+# SwiGLU
+
+
+@triton.jit
+def _swiglu_forward(gate: tl.tensor, up: tl.tensor, y: tl.tensor, size: int, BLOCK: tl.constexpr) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    g = tl.load(gate + at, mask=at < size, other=0.0).to(tl.float32)
+    u = tl.load(up + at, mask=at < size, other=0.0).to(tl.float32)
+    tl.store(y + at, (g * tl.sigmoid(g) * u).to(y.dtype.element_ty), mask=at < size)
+
+
+@triton.jit
+def _swiglu_backward(
+    dy: tl.tensor, gate: tl.tensor, up: tl.tensor, dgate: tl.tensor, dup: tl.tensor, size: int, BLOCK: tl.constexpr
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    g = tl.load(gate + at, mask=at < size, other=0.0).to(tl.float32)
+    u = tl.load(up + at, mask=at < size, other=0.0).to(tl.float32)
+    grad = tl.load(dy + at, mask=at < size, other=0.0).to(tl.float32)
+    s = tl.sigmoid(g)
+    tl.store(dgate + at, (grad * u * s * (1 + g * (1 - s))).to(dgate.dtype.element_ty), mask=at < size)
+    tl.store(dup + at, (grad * g * s).to(dup.dtype.element_ty), mask=at < size)
+
+
+def swiglu_forward(gate: Tensor, up: Tensor) -> Tensor:
+    y, size = gate.new_empty(gate.shape), gate.numel()
+    _swiglu_forward[(triton.cdiv(size, 1024),)](gate.contiguous(), up.contiguous(), y, size, 1024)
+    return y
+
+
+def swiglu_backward(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    dgate, dup, size = gate.new_empty(gate.shape), up.new_empty(up.shape), gate.numel()
+    _swiglu_backward[(triton.cdiv(size, 1024),)](
+        dy.contiguous(), gate.contiguous(), up.contiguous(), dgate, dup, size, 1024
+    )
+    return dgate, dup
+
+
+# Flash decoding: the keys of each sequence are split over several programs, whose results the caller merges.
+
+
+@triton.jit
+def _decode_attention(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    slots: tl.tensor,
+    starts: tl.tensor,
+    ends: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    capacity: int,
+    width: int,
+    group: int,  # query heads that share one key head: the rows of this program's matmuls
+    scale: float,
+    softcap: float,
+    CAPPED: tl.constexpr,
+    HALF: tl.constexpr,  # multiply in the cache's 16-bit type, on tensor cores
+    GROUP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    sequence, kv_head, part = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
+    sequences, kv_heads, parts = tl.num_programs(0), tl.num_programs(1), tl.num_programs(2)
+    member, feature = tl.arange(0, GROUP), tl.arange(0, WIDTH)
+    head = (sequence * kv_heads + kv_head) * group + member
+    real = (member < group)[:, None] & (feature < width)[None, :]
+    query = tl.load(q + head[:, None] * width + feature[None, :], mask=real, other=0.0)
+    base = (tl.load(slots + sequence).to(tl.int64) * kv_heads + kv_head) * capacity * width
+    start, end = tl.load(starts + sequence).to(tl.int32), tl.load(ends + sequence).to(tl.int32)
+
+    top, total = tl.full((GROUP,), -1e30, tl.float32), tl.zeros((GROUP,), tl.float32)
+    summed = tl.zeros((GROUP, WIDTH), tl.float32)
+    for first in range(start + part * KEYS, end, parts * KEYS):
+        key = first + tl.arange(0, KEYS)
+        at = base + key.to(tl.int64)[:, None] * width + feature[None, :]
+        inside = (key < end)[:, None] & (feature < width)[None, :]
+        keys, values = tl.load(k + at, mask=inside, other=0.0), tl.load(v + at, mask=inside, other=0.0)
+        if HALF:
+            scores = tl.dot(query, tl.trans(keys)) * scale
+        else:
+            scores = tl.dot(query.to(tl.float32), tl.trans(keys.to(tl.float32)), input_precision="ieee") * scale
+        if CAPPED:
+            scores = softcap * _tanh(scores / softcap)
+        scores = tl.where((key < end)[None, :], scores, -1e30)
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, shrink = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+        if HALF:
+            update = tl.dot(weights.to(values.dtype), values)
+        else:
+            update = tl.dot(weights, values.to(tl.float32), input_precision="ieee")
+        summed = summed * shrink[:, None] + update
+        total = total * shrink + tl.sum(weights, 1)
+        top = new_top
+
+    total = tl.maximum(total, 1.0)  # it is below 1 only if this part had no keys
+    row = part.to(tl.int64) * sequences * kv_heads * group + head
+    tl.store(out + row[:, None] * width + feature[None, :], summed / total[:, None], mask=real)
+    tl.store(lse + row, top + tl.log(total), mask=member < group)
+
+
+def decode_attention(
+    q: Tensor, k: Tensor, v: Tensor, slots: Tensor, starts: Tensor, ends: Tensor, options: Options
+) -> tuple[Tensor, Tensor]:
+    (sequences, heads, width), (_, kv_heads, capacity, _) = q.shape, k.shape
+    group, padded_width = heads // kv_heads, max(16, triton.next_power_of_2(width))
+    keys = 64 if padded_width * q.element_size() <= 256 else 16
+    parts = max(1, min(16, triton.cdiv(capacity, 2 * keys), 1024 // (sequences * kv_heads)))  # enough to fill a GPU
+    out = q.new_empty(parts, sequences, heads, width, dtype=torch.float32)
+    lse = q.new_empty(parts, sequences, heads, dtype=torch.float32)
+    _decode_attention[(sequences, kv_heads, parts)](
+        *(q.contiguous(), k, v, slots, starts, ends, out, lse, capacity, width, group),
+        *(float(options.scale), float(options.softcap or 1.0), bool(options.softcap)),
+        *(q.is_cuda and q.element_size() == 2, max(16, triton.next_power_of_2(group)), padded_width, keys),
+    )
+    return out, lse

@@ -1,0 +1,50 @@
+"""LoRA through peft: adapters on every linear layer of the text model's blocks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import nn
+
+
+class Settings(NamedTuple):
+    rank: int
+    alpha: float
+
+
+def peft_config(targets: list[str], settings: Settings, transposed: bool, **more: Any) -> Any:
+    from peft import LoraConfig
+
+    # A regular expression, because peft rewrites lists of names for some mixtures of experts.
+    pattern = "|".join(sorted({r"\.".join(r"\d+" if p.isdigit() else p for p in name.split(".")) for name in targets}))
+    return LoraConfig(
+        r=settings.rank, lora_alpha=settings.alpha, target_modules=pattern, fan_in_fan_out=transposed, **more
+    )
+
+
+def add_adapters(model: nn.Module, blocks: list[nn.Module], settings: Settings) -> None:
+    from peft import inject_adapter_in_model
+    from transformers.pytorch_utils import Conv1D
+
+    # Exact types: a router may subclass Linear. Fused experts are parameters, not layers, and stay frozen.
+    layers = {module for block in blocks for module in block.modules() if type(module) in (nn.Linear, Conv1D)}
+    targets = [name for name, module in model.named_modules() if module in layers]
+    transposed = any(isinstance(layer, Conv1D) for layer in layers)
+    inject_adapter_in_model(peft_config(targets, settings, transposed), model, low_cpu_mem_usage=True)
+
+
+def adapted_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+
+
+@contextmanager
+def adapters_off(model: nn.Module) -> Iterator[None]:
+    """Inside the block, `model` is its base model. That makes it its own reference."""
+    layers = adapted_layers(model).values()
+    for layer in layers:
+        layer._disable_adapters = True  # `enable_adapters` would also change requires_grad, behind FSDP's back
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False

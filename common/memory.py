@@ -1,0 +1,79 @@
+"""Memory: the peak so far, where the run is in case it runs out, and an allocator that keeps its pages."""
+
+import ctypes
+import os
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from common import distributed
+
+
+@dataclass
+class _Whereabouts:
+    phase: str = "start-up"
+    pack: str = ""
+
+
+now = _Whereabouts()
+
+
+@contextmanager
+def phase(name: str) -> Iterator[None]:
+    """Name what the block does, for the out-of-memory message. An error leaves the name in place."""
+    outer, now.phase, now.pack = now.phase, name, ""
+    yield
+    now.phase = outer
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("can't allocate memory", "std::bad_alloc", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    by_text = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return by_text or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def advice(error: BaseException) -> str:
+    remedies = [
+        "--pack-tokens, lower (same result)",
+        "--activation-checkpointing (same result)",
+        "more ranks, or --cpu-offload (same result)",
+        "--lora-rank 16 (trains adapters only)",
+        "--max-length, lower (drops long rows; a pair is never split, so it can exceed --pack-tokens)",
+    ]
+    if now.phase == "sampling":
+        remedies.insert(0, "--sampler-tokens, lower (same result)")
+    elif not now.pack:
+        remedies = remedies[2:4]  # no activations exist yet
+    where = f"{now.phase}, on {now.pack}" if now.pack else now.phase
+    steps = "".join(f"\n  {number}. {remedy}" for number, remedy in enumerate(remedies, 1))
+    cause = str(error).partition("\n")[0][:240] or type(error).__name__
+    return (
+        f"Out of memory during {where} ({cause}).\nTry, in this order:{steps}\n"
+        "`python -m sweeps.fit` finds flags that fit without starting a job."
+    )
+
+
+def peak_gib() -> float:
+    """This rank's peak: allocated tensors on CUDA, the resident set on CPU."""
+    if distributed.device().type == "cuda":
+        return torch.cuda.max_memory_allocated() / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+def keep_freed_pages() -> None:
+    """Stop glibc from returning each freed tensor to the kernel, which would have to zero the next one page by page."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt and distributed.device().type == "cpu":
+        mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+        mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
+
+
+def device_bytes() -> int:
+    """The memory of one rank's device. On CPU, the ranks of a node share the host's."""
+    if distributed.device().type == "cuda":
+        return torch.cuda.get_device_properties(distributed.device()).total_memory
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

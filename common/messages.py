@@ -1,0 +1,42 @@
+"""What the user is told: notes, warnings, and the error that ends a run without a traceback."""
+
+import os
+import re
+import sys
+
+from tqdm import tqdm
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Stop(Exception):
+    """A problem that the user can fix. The message says what was seen and what to do about it."""
+
+
+def require(condition: object, message: str) -> None:
+    """Stop with `message` unless `condition` holds."""
+    if not condition:
+        raise Stop(message)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text from a data file cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def say(text: str) -> None:
+    """Print once per job, above the progress bar."""
+    if os.environ.get("RANK", "0") == "0":
+        tqdm.write(printable(text))
+        sys.stdout.flush()
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}")
+
+
+def shorten(text: str, limit: int = 200) -> str:
+    """`text` with its middle left out if it is long."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} [... {len(text) - limit} characters ...] {text[-limit // 2 :]}"

@@ -1,0 +1,312 @@
+"""Reads rows from one file: JSONL, a JSON array, CSV, TSV, Parquet or Arrow. The content decides, not the extension.
+
+Values come out as written. `datasets` and pandas are not used for text files, because they guess types.
+"""
+
+import ast
+import csv
+import gzip
+import itertools
+import json
+import re
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from common.encoding import detect_encoding, open_bytes, open_text
+from common.messages import Stop
+
+MAX_ROW_CHARACTERS = 16_000_000
+MAX_NESTING = 64
+_HEADER_SEARCH_LINES = 30
+_SPACE = re.compile(r"[\s\ufeff]*")
+_MESSAGE_LIST = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|rank|completion)["']\s*:""")
+
+
+class Row(NamedTuple):
+    file: str
+    unit: str  # "line" in text files, "row" in the others
+    number: int
+    values: dict[str, Any]
+
+    @property
+    def where(self) -> str:
+        return f"{self.file} {self.unit} {self.number}"
+
+
+class WrittenFloat(float):
+    """A JSON number that remembers its spelling, for when it stands where text is expected: 7.50 is not 7.5."""
+
+    text: str
+
+
+def column_key(name: str) -> str:
+    """Column names match whatever their case and the spaces around them."""
+    return name.strip().strip("\ufeff").casefold()
+
+
+def read_rows(path: Path, known_columns: Collection[str], notes: Counter[str]) -> Iterator[Row]:
+    """The file's rows. `known_columns` find a table's header; `notes` counts what had to be skipped or assumed."""
+    try:
+        with open_bytes(path) as file:
+            magic = file.read(6)
+        if magic.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+            yield from _arrow_rows(path, magic)
+            return
+        encoding = detect_encoding(path)
+        if encoding == "cp1252":
+            notes["files read as Windows-1252"] += 1
+        with open_text(path, encoding) as text:
+            head = text.read(1 << 16).lstrip().lstrip("\ufeff")
+            text.seek(0)
+            if re.match(r"\[\s*([\[\]{\"\d]|$)", head):
+                values = _json_stream(path, text, in_array=True)
+            elif head.startswith("{"):
+                indented = head.partition("\n")[0].strip() == "{"
+                values = _json_stream(path, text, in_array=False) if indented else _json_lines(path, text)
+            else:
+                values = _table(path, text, known_columns, notes)
+            for line, value in values:
+                yield Row(str(path), "line", line, value)
+    except UnicodeError as error:
+        raise Stop(f"{path}: the text does not match its byte-order mark ({error}). Save it as UTF-8.") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise Stop(f"{path}: the gzip data is damaged or cut short ({error}). Copy the file again.") from None
+
+
+def _too_large(path: Path, line: int) -> Stop:
+    return Stop(f"{path} line {line}: the row is longer than {MAX_ROW_CHARACTERS:,} characters. Remove or split it.")
+
+
+def _too_deep(where: str) -> Stop:
+    return Stop(f"{where}: the row is nested more than {MAX_NESTING} levels deep. Remove or flatten it.")
+
+
+def _lines(path: Path, text: IO[str]) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise _too_large(path, number)
+        yield line
+
+
+# JSON
+
+
+def _written_float(text: str) -> float:
+    number = WrittenFloat(text)
+    number.text = text
+    return number
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        raise ValueError(f'the key "{Counter(key for key, _ in pairs).most_common(1)[0][0]}" occurs twice')
+    return values
+
+
+_DECODER = json.JSONDecoder(parse_float=_written_float, object_pairs_hook=_unique_keys)
+
+
+def _checked(value: Any, source: str, where: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise Stop(f"{where}: a row must be a JSON object, but this is a {type(value).__name__}. Name its columns.")
+    if source.count("[") + source.count("{") > MAX_NESTING:
+        level: list[Any] = [value]
+        for _ in range(MAX_NESTING):
+            children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+            level = [child for child in children if isinstance(child, dict | list)]
+        if level:
+            raise _too_deep(where)
+    return value
+
+
+def _bad_json(path: Path, line: int, error: Exception) -> Stop:
+    if isinstance(error, RecursionError):
+        return _too_deep(f"{path} line {line}")
+    cause = (
+        f"{error.msg.removesuffix(' at')} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+    )
+    return Stop(f"{path} line {line}: not valid JSON ({cause}). Correct or remove the row.")
+
+
+def _json_lines(path: Path, text: IO[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    for number, line in enumerate(_lines(path, text), 1):
+        if line := line.strip().lstrip("\ufeff"):  # files joined with `cat` carry marks in the middle
+            try:
+                value = _DECODER.decode(line)
+            except (ValueError, RecursionError) as error:
+                raise _bad_json(path, number, error) from None
+            yield number, _checked(value, line, f"{path} line {number}")
+
+
+def _json_stream(path: Path, text: IO[str], in_array: bool) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The objects of an array, or indented objects one after another, without holding the file in memory."""
+    buffer, at, line = "", 0, 1
+
+    def refill() -> bool:
+        nonlocal buffer, at
+        more = text.read(1 << 20)
+        buffer, at = buffer[at:] + more, 0
+        return bool(more)
+
+    def advance(to: int) -> None:
+        nonlocal at, line
+        line += buffer.count("\n", at, to)
+        at = to
+
+    def peek() -> str:
+        while True:
+            advance(_SPACE.match(buffer, at).end())  # type: ignore[union-attr]
+            if at < len(buffer) or not refill():
+                return buffer[at : at + 1]
+
+    if in_array and peek() == "[":
+        advance(at + 1)
+    while peek() not in ("", "]"):
+        try:
+            value, end = _DECODER.raw_decode(buffer, at)
+        except json.JSONDecodeError as error:
+            error_line = line + buffer.count("\n", at, error.pos)
+            cut_short = error.msg.startswith("Unterminated") or error.pos > len(buffer) - 16
+            if cut_short and len(buffer) - at > MAX_ROW_CHARACTERS:
+                raise _too_large(path, line) from None
+            if cut_short and refill():
+                continue
+            raise _bad_json(path, error_line, error) from None
+        except (ValueError, RecursionError) as error:
+            raise _bad_json(path, line, error) from None
+        if end - at > MAX_ROW_CHARACTERS:
+            raise _too_large(path, line)
+        yield line, _checked(value, buffer[at:end], f"{path} line {line}")
+        advance(end)
+        if in_array and peek() == ",":
+            advance(at + 1)
+    if in_array:
+        if peek() != "]":
+            raise _bad_json(path, line, ValueError("the file ends before the array's closing bracket"))
+        advance(at + 1)
+    if peek():
+        raise _bad_json(path, line, ValueError("there is more text after the last row"))
+
+
+# CSV and TSV
+
+
+def _find_header(path: Path, lines: list[str], known: Collection[str]) -> tuple[int, str]:
+    """The header's index and its delimiter: the first line that names the most known columns."""
+    candidates = []
+    for index, line in enumerate(lines):
+        for delimiter in ",\t;|":
+            names = {column_key(cell).strip('"') for cell in line.split(delimiter)} - {""}
+            # Two known names make a header. Counting further would let a later row of data beat it.
+            candidates.append((min(2, sum(name in known for name in names)), -index, len(names), delimiter))
+    matches, index, _, delimiter = max(candidates, key=lambda candidate: candidate[:3])
+    if not matches:  # take the first widest line, so that the error can list the user's columns
+        _, index, width, delimiter = max(candidates, key=lambda candidate: (min(candidate[2], 3), *candidate[1:3]))
+        if width < 2:
+            raise Stop(f"{path} line 1: this is neither JSON nor a table with a header. Name the columns in line 1.")
+    return -index, delimiter
+
+
+def _table(path: Path, text: IO[str], known: Collection[str], notes: Counter[str]) -> Iterator[tuple[int, Any]]:
+    lines = _lines(path, text)
+    head = list(itertools.islice(lines, _HEADER_SEARCH_LINES))
+    if not "".join(head).strip():
+        return
+    skipped, delimiter = _find_header(path, head, known)
+    notes["lines above a header, skipped"] += sum(bool(line.strip(f"{delimiter} \r\n")) for line in head[:skipped])
+    line_ending = head[skipped][len(head[skipped].rstrip("\r\n")) :]
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    reader = csv.reader(itertools.chain(head[skipped:], lines), delimiter=delimiter, strict=True)
+    line = skipped + 1
+    try:
+        header = next(reader)
+        names = [column_key(name) for name in header]
+        if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+            raise Stop(f'{path} line {line}: two columns are named "{twice[0]}". Rename one.')
+        width = max(index for index, name in enumerate(names) if name) + 1
+        line = skipped + reader.line_num + 1
+        for cells in reader:
+            if not "".join(cells).strip():
+                notes["blank rows, skipped"] += 1
+            elif [column_key(cell) for cell in cells] == names:
+                notes["repeated headers, skipped"] += 1
+            elif len(cells) < width or "".join(cells[width:]).strip():
+                raise Stop(
+                    f"{path} line {line}: the row has {len(cells)} cells, but the header names {width}. Put quotes "
+                    f"around cells that hold {delimiter!r} or a line break, and remove notes that are not rows."
+                )
+            else:
+                if "\r" in line_ending:  # whatever changed the file's line endings changed those in its cells too
+                    cells = [cell.replace(line_ending, "\n") for cell in cells]
+                named = ((name.strip(), cell) for name, cell in zip(header, cells, strict=False) if name.strip())
+                yield line, {name: _cell(cell, f"{path} line {line}") for name, cell in named}
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise _too_large(path, line) from None
+        raise Stop(
+            f'{path} line {line}: the quotes do not add up ({error}). Close the quoted cell, and double each " in it.'
+        ) from None
+
+
+def _cell(text: str, where: str) -> Any:
+    """A cell is text, unless it holds a list of messages as JSON or as pandas prints one."""
+    if not _MESSAGE_LIST.match(text):
+        return text
+    for parser in (json.loads, ast.literal_eval):
+        try:
+            return _checked({"cell": parser(text)}, text, where)["cell"]
+        except (ValueError, SyntaxError, TypeError):
+            continue
+        except (RecursionError, MemoryError):
+            raise _too_deep(where) from None
+    raise Stop(f"{where}: a cell starts like a list of messages, but is not valid JSON. Save the data as JSONL.")
+
+
+# Parquet and Arrow
+
+
+def _arrow_rows(path: Path, magic: bytes) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    number = 0
+    try:
+        with open_bytes(path) as file:
+            if magic.startswith(b"PAR1"):
+                batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256)
+            elif magic == b"ARROW1":
+                table = pyarrow.ipc.open_file(file)
+                batches = map(table.get_batch, range(table.num_record_batches))
+            else:
+                batches = pyarrow.ipc.open_stream(file)
+            for batch in batches:
+                encoded = _json_columns(batch.schema)
+                for values in batch.to_pylist():
+                    number += 1
+                    where = f"{path} row {number}"
+                    if batch.nbytes > MAX_ROW_CHARACTERS and len(repr(values)) > MAX_ROW_CHARACTERS:
+                        raise Stop(f"{where}: the row is longer than {MAX_ROW_CHARACTERS:,} characters. Remove it.")
+                    decoded = {name: _decode_json(values[name], kind) for name, kind in encoded.items()}
+                    yield Row(str(path), "row", number, values | decoded)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise Stop(f"{path} row {number + 1}: the file is damaged or cut short ({error}). Copy it again.") from None
+
+
+def _json_columns(schema: Any) -> dict[str, Any]:
+    """`datasets` stores values of mixed types as JSON strings, under Arrow's JSON type."""
+    return {field.name: field.type for field in schema if "arrow.json" in str(field.type)}
+
+
+def _decode_json(value: Any, kind: Any) -> Any:
+    if value is None or "arrow.json" not in str(kind):
+        return value
+    if isinstance(value, str):
+        return json.loads(value)
+    if isinstance(value, list):
+        return [_decode_json(item, kind.value_type) for item in value]
+    return {field.name: _decode_json(value[field.name], field.type) for field in kind}

@@ -1,0 +1,183 @@
+"""Before step 1: compares our fast path with the model's own plain forward, on this device, values and gradients."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from common import distributed, families, memory
+from common.messages import require, warn
+from common.model import Model, Route
+from common.packing import Group, Pack, Piece
+
+_TEXT = (
+    "The ferry left the harbour at dawn, and by noon the island was in sight. Nobody on deck spoke until the captain "
+    "came down from the bridge with a pot of tea and a map that was older than the boat. "
+)
+_PLAIN = Route(eager=True)
+# Allowed differences: in the outputs (mean, in nats), and in the gradient of each kind of parameter (relative).
+_TOLERANCES = {torch.float32: (2e-4, 2e-3), torch.bfloat16: (0.06, 0.12)}
+_NOISE_FACTOR = 4
+_SAMPLED = 4096
+
+
+class _Result(NamedTuple):
+    values: Tensor
+    gradients: dict[str, Tensor]  # by kind of parameter: a sample of this rank's shards
+    leaks: bool
+
+
+def probe_ids(model: Model, count: int) -> list[int]:
+    """Ordinary text. Random ids would make a trained model far more sensitive to rounding."""
+    ids = model.source.tokenizer(_TEXT)["input_ids"]
+    return (ids * count)[:count]
+
+
+@memory.phase("the self-check")
+def self_check(model: Model) -> None:
+    """Leave `model` on the fastest route that agrees with its own forward. Every rank must call this."""
+    routes = list(_routes(model.route))
+    if model.why_padded:
+        warn(f"{model.source.name} runs on the per-sequence path, without packing: {model.why_padded}.")
+    plain = _probe(model, _PLAIN)
+    require(
+        plain.values.isfinite().all(),
+        f"Before step 1: {model.source.name} gives non-finite outputs for ordinary text, in transformers' own forward "
+        "too. Likely causes: damaged or overflowing weights. Try --precision fp32, or another checkpoint.",
+    )
+    tolerances = _TOLERANCES[model.dtype]
+    measured_noise, first_problem = False, ""
+    for route in routes:
+        try:
+            result = _probe(model, route)
+        except Exception as error:
+            if memory.is_out_of_memory(error) or route == routes[-1]:
+                raise
+            getattr(model, "reset_iter_state", lambda: None)()  # FSDP was left in the middle of a pass
+            problem = f"it raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        else:
+            problem = _structural_problem(model, result)
+            differences = _differences(result, plain)
+            if not problem and not measured_noise and not _within(differences, tolerances):
+                # Some models magnify rounding. See how far the plain forward moves when its input moves by one bit.
+                noise = _differences(_probe(model, _PLAIN, jitter=True), plain)
+                tolerances = (
+                    max(tolerances[0], _NOISE_FACTOR * noise[0]),
+                    max(tolerances[1], _NOISE_FACTOR * noise[1]),
+                )
+                measured_noise = True
+            if not problem and not _within(differences, tolerances):
+                problem = f"outputs differ by {differences[0]:.2g} and gradients by {differences[1]:.1%}"
+        if not problem:
+            break
+        first_problem = first_problem or problem
+    model.use(route)
+    if first_problem:
+        changes = [
+            text
+            for text, changed in (
+                ("the per-sequence path", route.layout != routes[0].layout),
+                ("no fused kernels", route.fused != routes[0].fused),
+                ("the model's own whole logits", route.chunked_head != routes[0].chunked_head),
+                ("eager attention", route.eager),
+            )
+            if changed
+        ]
+        warn(
+            f"The self-check found that the fast path does not match the plain forward of {model.source.name} "
+            f"({first_problem}). Falling back to {', '.join(changes)}: correct, but slower."
+        )
+
+
+def _routes(fastest: Route) -> Iterator[Route]:
+    """Give up one thing at a time, then more, ending with the plain forward itself."""
+    routes = [
+        dataclasses.replace(
+            fastest, fused=fused and fastest.fused, chunked_head=head and fastest.chunked_head, layout=layout
+        )
+        for head in (True, False)
+        for layout in (fastest.layout, "padded")
+        for fused in (True, False)
+    ]
+    return iter(dict.fromkeys([*routes, _PLAIN]))
+
+
+def _probe(model: Model, route: Route, jitter: bool = False) -> _Result:
+    """Two groups. The loss leaves out the first group, and the second group's first response."""
+    model.use(route)
+    ids = probe_ids(model, 40)
+    decoy, group = Group(ids[30:34], [ids[34:38]]), Group(ids[:11], [ids[25:30], ids[11:30]])
+    pack = Pack([Piece(decoy, 0, 0), Piece(group, 1, 1)], route.layout, distributed.device())
+    embedded: list[Tensor] = []
+
+    def watch(module: Any, inputs: Any, output: Tensor) -> Tensor:
+        if jitter:
+            signs = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).sign().to(output)
+            output = output * (1 + torch.finfo(output.dtype).eps * signs)
+        if torch.is_grad_enabled():
+            output.requires_grad_().register_hook(embedded.append)
+        return output
+
+    trains = any(parameter.requires_grad for parameter in model.parameters())
+    hook = model.hf.get_input_embeddings().register_forward_hook(watch)
+    try:
+        with torch.set_grad_enabled(trains):
+            values = model(pack)
+            if trains:
+                values[2].sum().backward()
+    finally:
+        hook.remove()
+
+    samples: dict[str, list[Tensor]] = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            grad = distributed.local(parameter if parameter.grad is None else parameter.grad).flatten()
+            sample = grad[:: grad.numel() // _SAMPLED | 1].to("cpu", torch.float64, copy=True)
+            samples.setdefault(re.sub(r"\d+", "", name), []).append(
+                sample.zero_() if parameter.grad is None else sample
+            )
+            parameter.grad = None
+    # In exact arithmetic and in floating point alike, tokens that the loss cannot see get a gradient of exactly zero.
+    unseen = [*range(8), *range(19, 24)]
+    leaks = route.layout == "shared" and any(bool(grad[0, unseen].any()) for grad in embedded)
+    values = values.detach()[pack.mask] if values.dim() == 2 else values.detach()
+    return _Result(values.cpu(), {kind: torch.cat(parts) for kind, parts in samples.items()}, leaks)
+
+
+def _structural_problem(model: Model, result: _Result) -> str:
+    if distributed.any_rank(result.leaks):
+        return "the sequences of a pack influence one another"
+    if model.route.layout == "padded" or model.last_attention is None:
+        return ""
+
+    def reachable(windows: Any) -> list[int | None]:
+        return [window if window and window < model.max_length else None for window in windows]
+
+    passed, configured = list(model.last_attention.windows.values()), families.windows(model.config)
+    if len(passed) != len(configured):
+        return f"only {len(passed)} of its {len(configured)} layers use replaceable attention"
+    if reachable(passed) != reachable(configured):
+        return "its layers do not pass on the sliding window that its config sets"
+    return ""
+
+
+def _differences(result: _Result, plain: _Result) -> tuple[float, float]:
+    """The same two numbers on every rank."""
+    sums = [((result.values - plain.values).abs().mean().item(), 0.0, 1.0)]
+    for kind, expected in plain.gradients.items():
+        sums.append(
+            ((result.gradients[kind] - expected).square().sum().item(), expected.square().sum().item(), len(expected))
+        )
+    totals = distributed.sum_over_ranks(torch.tensor(sums, dtype=torch.float64))
+    error, size = (totals[1:, :2] / totals[1:, 2:]).sqrt().T
+    floor = 0.05 * size[size > 0].median() if size.any() else 1e-30  # some gradients are zero but for rounding
+    worst = (error / (size + floor)).max().item() if len(size) else 0.0
+    return (totals[0, 0] / totals[0, 2]).item(), worst
+
+
+def _within(differences: tuple[float, float], tolerances: tuple[float, float]) -> bool:
+    return all(math.isfinite(found) and found <= limit for found, limit in zip(differences, tolerances, strict=True))

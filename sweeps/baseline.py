@@ -1,0 +1,158 @@
+"""The peer that `sweeps.bench` times: TRL, or a plain padded transformers loop. It imports nothing of ours.
+
+Usage: python baseline.py JOB.json. Writes the model and step_seconds.json into the job's "out" folder.
+"""
+
+import importlib
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+Job = dict[str, Any]
+
+
+def varied(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """A reward that differs within every group, so that no side can skip one."""
+    return [sum(ids) % 1009 / 1009 for ids in completion_ids]
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def with_trl(job: Job, rows: list[dict[str, Any]]) -> list[float]:
+    trl, datasets = importlib.import_module("trl"), importlib.import_module("datasets")
+    marks: list[float] = []
+
+    class Clock(transformers.TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            marks.append(now())
+
+        on_step_end = on_train_begin
+
+    per_step = job["batch_size"] * (job["group_size"] if job["script"] == "grpo" else 1)
+    settings = {
+        "output_dir": job["out"],
+        "per_device_train_batch_size": job["micro_batch"],
+        "gradient_accumulation_steps": per_step // job["micro_batch"],
+        "gradient_checkpointing": job["checkpointing"],
+        "max_steps": job["steps"],
+        "learning_rate": job["lr"],
+        "bf16": job["precision"] == "bf16",
+        "use_cpu": not torch.cuda.is_available(),
+        "model_init_kwargs": {"dtype": torch.float32},  # master weights, as ours
+        "save_strategy": "no",
+        "report_to": "none",
+    }
+    given = {"model": job["model"], "train_dataset": datasets.Dataset.from_list(rows), "callbacks": [Clock()]}
+    if job["script"] == "grpo":
+        config = trl.GRPOConfig(
+            num_generations=job["group_size"], max_completion_length=job["max_new_tokens"], **settings
+        )
+        trainer = trl.GRPOTrainer(args=config, reward_funcs=varied, **given)
+    elif job["script"] == "dpo":
+        trainer = trl.DPOTrainer(args=trl.DPOConfig(max_length=job["max_length"], **settings), **given)
+    else:
+        trainer = trl.RewardTrainer(args=trl.RewardConfig(max_length=job["max_length"], **settings), **given)
+    trainer.train()
+    trainer.save_model()
+    return marks
+
+
+def with_plain_loop(job: Job, rows: list[dict[str, Any]]) -> list[float]:
+    device, script = "cuda" if torch.cuda.is_available() else "cpu", job["script"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
+    kind = transformers.AutoModelForSequenceClassification if script == "reward" else transformers.AutoModelForCausalLM
+
+    def load() -> Any:
+        extra = {"num_labels": 1} if script == "reward" else {}
+        return kind.from_pretrained(job["model"], dtype=torch.float32, **extra).to(device).eval()
+
+    def ids(messages: list[Any], opening: bool = False) -> list[int]:
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=opening)["input_ids"]
+
+    def padded(sequences: list[list[int]], side: str = "right") -> tuple[Tensor, Tensor]:
+        batch = tokenizer.pad({"input_ids": sequences}, padding_side=side, return_tensors="pt").to(device)
+        return batch["input_ids"], batch["attention_mask"]
+
+    def logps(model: Any, sequences: list[tuple[int, list[int]]]) -> Tensor:
+        tokens, mask = padded([sequence for _, sequence in sequences])
+        logits = model(tokens, attention_mask=mask, use_cache=False).logits[:, :-1]
+        starts = torch.tensor([start for start, _ in sequences], device=device)
+        trained = mask[:, 1:] * (torch.arange(1, tokens.shape[1], device=device) >= starts[:, None])
+        return -(
+            F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="none").view_as(trained) * trained
+        ).sum(1)
+
+    def roll_out(batch: list[dict[str, Any]]) -> tuple[list[tuple[int, list[int]]], Tensor]:
+        prompts = [ids(row["prompt"], opening=True) for row in batch for _ in range(job["group_size"])]
+        tokens, mask = padded(prompts, "left")
+        sampling = {"do_sample": True, "top_k": 0, "top_p": 1.0, "max_new_tokens": job["max_new_tokens"]}
+        drawn = policy.generate(tokens, attention_mask=mask, **sampling)[:, tokens.shape[1] :].tolist()
+        drawn = [
+            new[: new.index(tokenizer.eos_token_id) + 1] if tokenizer.eos_token_id in new else new for new in drawn
+        ]
+        rewards = torch.tensor(varied(drawn), device=device).view(len(batch), -1)
+        advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
+        return [(len(p), p + new) for p, new in zip(prompts, drawn, strict=True)], advantages.flatten()
+
+    policy = load()
+    ref = load().requires_grad_(False) if script == "dpo" else None
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    policy.config.pad_token_id = tokenizer.pad_token_id
+    optimizer = torch.optim.AdamW(policy.parameters(), job["lr"], weight_decay=0, fused=True)
+    autocast = torch.autocast(device, torch.bfloat16, enabled=job["precision"] == "bf16")
+    marks = [now()]
+    for step in range(job["steps"]):
+        batch = rows[step * job["batch_size"] :][: job["batch_size"]]
+        if script == "grpo":
+            with autocast:
+                sequences, advantages = roll_out(batch)
+        else:
+            sides = [(row["prompt"], row[side]) for row in batch for side in ("chosen", "rejected")]
+            sequences = [(len(ids(prompt, opening=True)), ids(prompt + response)) for prompt, response in sides]
+        size = job["micro_batch"] * (1 if script == "grpo" else 2)
+        for start in range(0, len(sequences), size):
+            part = sequences[start : start + size]
+            with autocast:
+                if script == "grpo":
+                    tokens = sum(len(sequence) - first for first, sequence in sequences)
+                    loss = -(logps(policy, part) * advantages[start : start + size]).sum() / tokens
+                else:
+                    if script == "dpo":
+                        score = 0.1 * (logps(policy, part) - logps(ref, part))
+                    else:
+                        input_ids, mask = padded([sequence for _, sequence in part])
+                        score = policy(input_ids, attention_mask=mask, use_cache=False).logits[:, 0]
+                    loss = -F.logsigmoid(score[0::2] - score[1::2]).sum() / len(batch)
+            loss.backward()
+        torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        marks.append(now())
+    policy.save_pretrained(job["out"])
+    return marks
+
+
+def main() -> None:
+    job = json.loads(Path(sys.argv[1]).read_text())
+    rows = [json.loads(line) for line in Path(job["data"]).read_text().splitlines()]
+    marks = (with_trl if job["baseline"] == "trl" else with_plain_loop)(job, rows)
+    result = {
+        "step_seconds": [end - start for start, end in zip(marks, marks[1:], strict=False)],
+        "cuda_peak_gib": torch.cuda.max_memory_allocated() / 2**30 if torch.cuda.is_available() else None,
+    }
+    (Path(job["out"]) / "step_seconds.json").write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

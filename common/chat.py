@@ -16,6 +16,12 @@ from common.messages import Stop, require, shorten
 from common.shapes import Malformed, Message, Text, Unusable, as_messages
 
 PINNED_DATE = datetime(2025, 1, 1)  # for templates that print today's date, which would change the ids every day
+_DATE_FIELDS = [f"%{field}" for field in (*"aAbBdDeFHIjmMpSTuwyYzZ", "-d", "-m")]
+_PINNED_CLOCK = (  # a macro that hides the function of the same name
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f" | replace('{field}', '{PINNED_DATE.strftime(field)}')" for field in _DATE_FIELDS)
+    + " }}{% endmacro %}"
+)
 _SENTINEL = "\ue000response\ue000"
 _SPEAKERS = {"user": "Human", "assistant": "Assistant", "system": "System", "developer": "System"}
 
@@ -136,10 +142,9 @@ class Chat:
             return self.tokenizer.apply_chat_template(
                 turns,
                 tools=tools,
-                chat_template=self.template.replace("strftime_now", "pinned_strftime"),
+                chat_template=_PINNED_CLOCK * ("strftime_now" in self.template) + self.template,
                 add_generation_prompt=opening,
                 tokenize=False,
-                pinned_strftime=PINNED_DATE.strftime,
                 **self.arguments,
             )
         except jinja2.TemplateSyntaxError:

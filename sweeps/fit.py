@@ -1,0 +1,239 @@
+"""Will it fit? Traces a script's own model code with fake tensors. It needs no GPU and no weights.
+
+    python -m sweeps.fit dpo.py --devices 8 --device-gib 80 --model Qwen/Qwen2.5-7B-Instruct --max-length 2048
+
+Flags other than those below go to the script. With --data, the longest rows are read from it; without, every row is
+taken to fill --max-length. Exits with 0 if the run fits as given, and 1 if not.
+"""
+
+import dataclasses
+import math
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from tyro.conf import Positional
+
+from common import checkpoint, distributed, flash, head, memory, model
+from common.chat import Chat
+from common.data import load_data
+from common.decoding import ContinuousBatch
+from common.flags import check_ranges, parse
+from common.hub import ModelSource
+from common.messages import require, say
+from common.weights import allocate
+from sweeps.command import errors_exit_with_2
+from sweeps.spec import import_script
+
+GIB = 2**30
+USABLE = 0.9  # of a device: the rest goes to the CUDA context, NCCL's buffers and fragmentation
+_SMALLEST_PACK = 1024
+_STATE = ("weights", "gradients", "optimizer")
+
+
+@dataclass
+class Args:
+    script: Positional[str]
+    """dpo.py, reward.py, grpo.py or a fork that keeps their `build` and `shard`."""
+    devices: int = 8
+    """Ranks over all nodes."""
+    device_gib: float = 80.0
+    """Memory of one device."""
+    device: Literal["cuda", "cpu"] = "cuda"
+    """Whose kernels and defaults to assume."""
+    devices_per_node: int = 8
+    """For the host memory."""
+    prompt_tokens: int | None = None
+    """Without --data: how much of --max-length is prompt. Default: the worst case."""
+
+
+@dataclass
+class Estimate:
+    device: dict[str, int]  # bytes at the peak, by use
+    host: int  # bytes for one rank
+
+    @property
+    def peak(self) -> int:
+        return sum(self.device.values())
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(distributed.local(tensor).untyped_storage().nbytes() for tensor in tensors)
+
+
+class Tracer:
+    """Stands in for rank 0, which has the largest shards."""
+
+    def __init__(self, args: Args, script: ModuleType, source: ModelSource, lengths: np.ndarray) -> None:
+        self._args, self._script, self._source, self._lengths = args, script, source, lengths
+        self._process_bytes = int(memory.peak_gib() * GIB)  # Python, torch and the tokenizer
+        self._traced: dict[str, Estimate] = {}
+
+    def estimate(self, flags: Any) -> Estimate:
+        on_device = dataclasses.replace(flags, cpu_offload=False)
+        if repr(on_device) not in self._traced:
+            self._traced[repr(on_device)] = self._trace(on_device)
+        found = self._traced[repr(on_device)]
+        if not flags.cpu_offload or self._args.device == "cpu":
+            return found
+        moved = (*_STATE, "reference")
+        return Estimate(found.device | dict.fromkeys(moved, 0), found.host + sum(found.device[name] for name in moved))
+
+    def _as_on_the_device(self, built: model.Model) -> model.Model:
+        if self._args.device == "cuda":
+            built.head = dataclasses.replace(built.head, tile_elements=head.TILE_ELEMENTS["cuda"])
+            half = built.dtype != torch.float32  # flash-attn, which also serves softcaps, allocates what torch's does
+            built.attention_kernels = [flash.TORCH_FLASH._replace(serves=lambda *_: True)] if half else [flash.PLAIN]
+        return built
+
+    def _trace(self, flags: Any) -> Estimate:
+        script, samples = self._script, hasattr(flags, "group_size")
+        policy = script.shard(self._as_on_the_device(script.build(self._source, flags)), flags)
+        pack = policy.costliest_pack(self._lengths, flags.batch_size, split=samples)
+        others = {"reference": 0, "sampler": 0}
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            allocate(policy)
+            trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+            optimizer = torch.optim.AdamW(trained, fused=True)
+            checkpoint.allocate_state(policy, optimizer)
+            state = [value for values in optimizer.state.values() for value in values.values()]
+            resident = dict(
+                zip(_STATE, map(_bytes, (policy.parameters(), [p.grad for p in trained], state)), strict=True)
+            )
+            tracker = FSDPMemTracker(policy, optimizer)
+            with tracker:
+                policy(pack).sum().backward()
+            peak = sum(usage["Total"] for usage in tracker.get_tracker_snapshot("peak").values())
+            elements = sum(distributed.local(parameter).numel() for parameter in policy.parameters())
+            largest = max(_bytes([parameter]) for parameter in policy.parameters())
+        if samples:
+            others["sampler"] = self._sampler_bytes(flags)
+            if flags.kl_coef and not flags.lora_rank:  # sharded as the policy is, in the compute precision
+                others["reference"] = elements * policy.dtype.itemsize
+            scorers = [ModelSource(spec.removeprefix("model:")) for spec in flags.reward if spec.startswith("model:")]
+            built = [
+                model.Model(scorer, policy.dtype, max_length=1, head="score", trainable=False) for scorer in scorers
+            ]
+            others |= {"reward models": sum(_bytes(scorer.parameters()) for scorer in built)} if built else {}
+        device = resident | others | {"activations": peak - sum(resident.values())}
+        return Estimate(
+            device, self._process_bytes + 2 * largest
+        )  # a checkpoint passes through the host tensor by tensor
+
+    def _sampler_bytes(self, flags: Any) -> int:
+        copy = self._script.build(self._source, flags, trainable=False)
+        weights, prompts = _bytes(copy.parameters()), math.ceil(flags.batch_size / self._args.devices)
+        prompt_tokens = int(self._lengths[:, 0].max())
+        with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+            allocate(copy)
+            if copy.route.layout == "padded":  # transformers' cache, for one group at a time
+                ids = torch.zeros(flags.group_size, prompt_tokens + flags.max_new_tokens, dtype=torch.int64)
+                output = copy.hf.base_model(input_ids=ids, use_cache=True)
+                cache = getattr(output, "cache", None) or output.past_key_values
+                held = [value for layer in cache.layers for value in torch.utils._pytree.tree_leaves(vars(layer))]
+                return weights + _bytes(value for value in held if isinstance(value, Tensor))
+            sizes = prompt_tokens, flags.max_new_tokens, prompts, flags.group_size, flags.sampler_tokens
+            return weights + ContinuousBatch(copy, *sizes, int(self._args.device_gib * GIB)).cache_bytes
+
+
+def remedies(flags: Any, longest_row: int) -> Iterator[dict[str, Any]]:
+    """Changes to the flags, cheapest first. Those that keep the objective come before LoRA, which does not."""
+    packs = [flags.pack_tokens]
+    while packs[-1] // 2 >= _SMALLEST_PACK and packs[-1] > longest_row:
+        packs.append(packs[-1] // 2)
+    steps: list[dict[str, Any]] = [
+        {},
+        {"activation_checkpointing": True},
+        {"activation_checkpointing": True, "cpu_offload": True},
+    ]
+    for lora in ({}, {"lora_rank": 16})[: 1 + (not flags.lora_rank)]:
+        for step in steps:
+            for pack_tokens in packs:
+                changes = lora | step | {"pack_tokens": pack_tokens}
+                if changes := {name: value for name, value in changes.items() if getattr(flags, name) != value}:
+                    yield changes
+
+
+def row_lengths(args: Args, flags: Any, source: ModelSource, read_data: bool) -> np.ndarray:
+    """(rows, 1 + responses), as `Model.costliest_pack` takes them."""
+    limit, new = source.max_length(flags.max_length), getattr(flags, "max_new_tokens", 0)
+    if read_data:
+        chat = Chat(source, flags.chat_template, flags.template_args)
+        options = {
+            "eval_size": flags.eval_size,
+            "columns": flags.columns,
+            "responses": 0 if new else 2,
+            "reserved_tokens": new,
+        }
+        lengths = load_data(chat, flags.data, flags.eval_data, max_length=limit, **options).train.lengths
+        if not new:
+            return lengths
+    prompt = int(lengths.max()) if read_data else args.prompt_tokens or (limit - new if new else 1)
+    require(
+        0 < prompt < limit, f"The prompt must have 1 to {limit - 1} tokens. Check --prompt-tokens and --max-length."
+    )
+    return np.array([[prompt, *([new] * flags.group_size if new else [limit - prompt] * 2)]] * flags.batch_size)
+
+
+def show(estimate: Estimate, args: Args) -> None:
+    for name, size in (estimate.device | {"peak": estimate.peak}).items():
+        say(f"  {name:14}{size / GIB:10.3f} GiB")
+    per_node = min(args.devices, args.devices_per_node)
+    say(f"  host memory   {estimate.host * per_node / GIB:10.3f} GiB for each node of {per_node} ranks")
+
+
+def main(argv: list[str]) -> int:
+    ours, theirs, names = [], [], {f"--{item.name.replace('_', '-')}" for item in dataclasses.fields(Args)} | {"--help"}
+    target = ours
+    for word in argv:
+        if word.startswith("--"):
+            target = ours if word.partition("=")[0].replace("_", "-") in names else theirs
+        target.append(word)
+    args = parse(Args, ours, description=__doc__)
+    check_ranges(vars(args), positive="devices device_gib devices_per_node prompt_tokens", non_negative="")
+    script = import_script(args.script)
+    flags = parse(script.Args, theirs)
+    flags.pack_tokens = flags.pack_tokens or model.PACK_TOKENS[args.device]
+    if flags.precision == "auto":
+        flags.precision = "bf16" if args.device == "cuda" or model.compute_dtype("auto") == torch.bfloat16 else "fp32"
+    source = ModelSource(flags.model)
+    lengths = row_lengths(args, flags, source, read_data=any(word.partition("=")[0] == "--data" for word in theirs))
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=args.devices)
+    tracer, room = Tracer(args, script, source, lengths), USABLE * args.device_gib * GIB
+    estimate = tracer.estimate(flags)
+    say(f"Estimate for each of {args.devices} ranks. Activations include the gathered layers and their gradients.")
+    show(estimate, args)
+    if estimate.peak <= room:
+        say(f"It fits in {USABLE:.0%} of {args.device_gib:g} GiB.")
+        return 0
+    say(f"It does not fit in {USABLE:.0%} of {args.device_gib:g} GiB.")
+    if estimate.device["sampler"] > room:
+        say("The sampler's whole copy of the model is too large for one device, and more ranks will not help.")
+        return 1
+    for changes in remedies(flags, int(lengths.sum(1).max())):
+        changed = dataclasses.replace(flags, **changes)
+        state = 0 if changed.cpu_offload or changed.lora_rank else sum(estimate.device[name] for name in _STATE)
+        if state < room and (better := tracer.estimate(changed)).peak <= room:
+            words = [
+                f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}")
+                for name, value in changes.items()
+            ]
+            say(f"The cheapest flags that make it fit: {' '.join(words)}")
+            show(better, args)
+            return 1
+    say("No flags make it fit. Use more or larger devices, or a lower --max-length.")
+    return 1
+
+
+if __name__ == "__main__":
+    with errors_exit_with_2():
+        sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,102 @@
+"""The report as one HTML page with no script and no outside file. Everything from a run is escaped as text."""
+
+import base64
+import io
+from collections import defaultdict
+from typing import Any
+
+import jinja2
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from common import records
+from sweeps.results import Result
+
+_DRAWN = 10  # settings in the charts
+_ROLLOUTS = 4
+_CHARTS = ("eval/loss", "train/loss", "train/reward", "train/grad_norm", "train/length", "train/entropy", "train/lr")
+_TEMPLATE = jinja2.Environment(autoescape=True).from_string("""<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>plaintune report</title>
+<style>
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2330; max-width: 1140px; margin: 2em auto; padding: 0 1em; }
+h1 { font-size: 1.5em; } h2 { font-size: 1.15em; margin-top: 1.6em; }
+table { border-collapse: collapse; display: block; overflow-x: auto; }
+th, td { text-align: left; vertical-align: top; padding: .3em 1.6em .3em 0; border-bottom: 1px solid #dde1e8; }
+.note { background: #f2f5fa; border-left: 4px solid #4a6fa5; padding: .6em 1em; }
+.key { display: inline-block; width: .8em; height: .8em; border-radius: 50%; margin-right: .5em; }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(330px, 1fr)); gap: .5em; }
+.charts img { width: 100%; } .text { white-space: pre-wrap; overflow-wrap: anywhere; font: 13px ui-monospace, monospace; }
+</style></head><body>
+<h1>{{ runs }} runs, ranked by {{ metric }}</h1>
+{% for note in notes %}<p class="note">{{ note }}</p>{% endfor %}
+<table id="ranking"><tr>{% for name in table[0] %}<th>{{ name }}</th>{% endfor %}</tr>
+{% for row in table[1:] %}{% set colour = colours[loop.index0] if loop.index0 < colours|length else "transparent" %}
+<tr>{% for cell in row %}<td>{% if loop.first %}<span class="key" style="background: {{ colour }}"></span>{% endif %}{{ cell }}</td>
+{% endfor %}</tr>{% endfor %}</table>
+<h2>Curves</h2>
+<p>A line is the mean over seeds, and its band spans the lowest to the highest seed.
+{% if table|length - 1 > colours|length %}Only the best {{ colours|length }} settings are drawn.{% endif %}</p>
+<div class="charts">{% for name, image in charts.items() %}<img alt="{{ name }}" src="data:image/svg+xml;base64,{{ image }}">{% endfor %}</div>
+{% for name, samples in rollouts %}<h2>Last rollouts of {{ name }}</h2>
+<table class="rollouts"><tr><th>step</th><th>reward</th><th>prompt</th><th>completion</th></tr>
+{% for sample in samples %}<tr><td>{{ sample.step }}</td><td>{{ sample.reward }}</td>
+<td class="text">{{ sample.prompt }}</td><td class="text">{{ sample.completion }}</td></tr>{% endfor %}</table>{% endfor %}
+<h2>Flags that all runs share</h2>
+<p class="text">{% for name, value in shared.items() %}{{ name }}={{ value }}  {% endfor %}</p>
+</body></html>
+""")
+
+
+def render(settings: list[list[Result]], table: list[list[str]], notes: list[str], metric: str) -> str:
+    """`settings` are in rank order, each with its seeds' runs. `table` has a header, then one row for each."""
+    results, drawn = [result for setting in settings for result in setting], settings[:_DRAWN]
+    colours = [to_hex(colormaps["tab10"](index)) for index in range(len(drawn))]
+    names = [name for name in dict.fromkeys((metric, *_CHARTS)) if any(result.having(name) for result in results)]
+    rollouts = [(setting[0].path.name, _last_rollouts(setting[0])) for setting in drawn]
+    return _TEMPLATE.render(
+        runs=len(results),
+        metric=metric,
+        notes=notes,
+        table=table,
+        colours=colours,
+        charts={name: _chart(drawn, colours, name) for name in names},
+        rollouts=[(name, samples) for name, samples in rollouts if samples],
+        shared={
+            name: value for name, value in results[0].flags.items() if all(r.flags.get(name) == value for r in results)
+        },
+    )
+
+
+def _chart(settings: list[list[Result]], colours: list[str], metric: str) -> str:
+    figure = Figure(figsize=(4.2, 2.9), layout="constrained")
+    axes = figure.subplots()
+    for setting, colour in zip(settings, colours, strict=True):
+        by_samples = defaultdict(list)
+        for result in setting:
+            for record in result.having(metric):
+                by_samples[result.samples(record)].append(record[metric])
+        x = sorted(by_samples)
+        low, mean, high = ([reduce(by_samples[at]) for at in x] for reduce in (np.min, np.mean, np.max))
+        axes.plot(x, mean, color=colour, linewidth=1.5, marker="o" if len(x) < 12 else None, markersize=3)
+        axes.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0, rasterized=len(x) > 2000)
+    axes.set_title(metric, parse_math=False, fontsize=11)
+    axes.set_xlabel("samples")
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
+    return base64.b64encode(image.getvalue()).decode()
+
+
+def _last_rollouts(result: Result) -> list[dict[str, Any]]:
+    samples = records.read_lines(result.path / "rollouts.jsonl")[-_ROLLOUTS:]
+    for sample in samples:
+        if isinstance(sample.get("prompt"), list):
+            sample["prompt"] = "\n".join(f"{turn['role']}: {turn['content']}" for turn in sample["prompt"])
+        if isinstance(sample.get("reward"), float):
+            sample["reward"] = f"{sample['reward']:.4g}"
+    return samples

@@ -1,0 +1,68 @@
+"""Finds run directories and reads their curves, for the report and the convergence check."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from common import records
+from common.messages import Stop, require
+
+
+@dataclass
+class Result:
+    path: Path
+    config: dict[str, Any]
+    metrics: list[dict[str, Any]]
+
+    @property
+    def finished(self) -> bool:
+        """By the log, so that a run still counts once its model has been moved away."""
+        return (self.path / "model").is_dir() or (
+            bool(self.metrics) and self.metrics[-1]["step"] >= self.config["steps"]
+        )
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        """Those that can change the result, and the script."""
+        flags = {"script": self.config["script"], **records.flags_of(self.config)}
+        return {name: value for name, value in flags.items() if name not in records.FREE_FLAGS}
+
+    @property
+    def batch_samples(self) -> int:
+        """Samples in a step: pairs, or for GRPO, completions."""
+        return self.config["batch_size"] * self.config.get("group_size", 1)
+
+    def samples(self, record: dict[str, Any]) -> int:
+        return record.get("train/samples", record["step"] * self.batch_samples)
+
+    def having(self, metric: str) -> list[dict[str, Any]]:
+        return [r for r in self.metrics if isinstance(r.get(metric), int | float) and math.isfinite(r[metric])]
+
+
+def find_results(paths: list[Path]) -> list[Result]:
+    """Each path is a run directory, or a folder with run directories anywhere below it."""
+    require(paths, "Name at least one run directory, or a folder that holds some.")
+    found: dict[Path, Result] = {}
+    for path in paths:
+        folders = [report.parent for report in sorted(path.rglob("data_report.json"))]
+        folders = folders or [log.parent for log in sorted(path.rglob("metrics.jsonl"))]
+        require(folders, f"There is no run directory in {path}. Check the path.")
+        for folder in folders:
+            found[folder.resolve()] = Result(
+                folder, records.read_config(folder), records.read_lines(folder / "metrics.jsonl")
+            )
+    return list(found.values())
+
+
+def require_metric(results: list[Result], metric: str) -> None:
+    if not any(result.having(metric) for result in results):
+        logged = sorted({name for result in results for record in result.metrics for name in record} - {"step"})
+        raise Stop(
+            f"No run logged {metric}. Pass one of these as --metric: {', '.join(logged) or 'nothing was logged'}."
+        )
+
+
+def should_fall(metric: str, goal: str) -> bool:
+    """`goal` is "min", "max", or "auto", which minimises losses and errors."""
+    return goal == "min" or (goal == "auto" and any(word in metric for word in ("loss", "error", "seconds")))

@@ -1,0 +1,130 @@
+"""Run inside a launched script's process before it starts, to watch it or to make something go wrong."""
+
+import functools
+import importlib
+import itertools
+import json
+import os
+import resource
+import signal
+import sys
+
+import torch
+
+
+def _before(target, action):
+    """Call `action(*arguments)` before each call of `module:function` or `module:Class.method`."""
+    module, _, path = target.partition(":")
+    *owners, name = path.split(".")
+    owner = functools.reduce(getattr, owners, importlib.import_module(module))
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*arguments, **named):
+        action(*arguments)
+        return original(*arguments, **named)
+
+    setattr(owner, name, wrapped)
+
+
+def _at_call(target, number, rank, action):
+    calls = itertools.count(1)
+    _before(target, lambda *given: next(calls) == number and int(os.environ.get("RANK", 0)) == rank and action(*given))
+
+
+def _run_dir():
+    return next(word.partition("=")[2] for word in sys.argv if word.startswith("--run-dir="))
+
+
+def record_gradients():
+    updates = itertools.count()
+
+    def save(step, model, *_):
+        whole = {name: p.grad.full_tensor() for name, p in model.hf.named_parameters() if p.requires_grad}
+        if torch.distributed.get_rank() == 0:
+            torch.save(whole, f"{_run_dir()}-gradients-{next(updates):03}.pt")
+
+    _before("common.guards:check_finite", save)
+
+
+def record_rollouts():
+    def save(self, data, rows, completions, step):
+        if torch.distributed.get_rank() == 0:
+            with open(f"{_run_dir()}-rollouts.jsonl", "a") as file:
+                print(json.dumps({"step": step, "rows": rows, "completions": completions}), file=file)
+
+    _before("common.rewards:Rewards.score", save)
+
+
+def count_calls(target):
+    _before(target, lambda *_: print(f"[called {target}]", flush=True))
+
+
+def signal_at(target, number, name="SIGKILL", rank=0):
+    _at_call(target, number, rank, lambda *_: os.kill(os.getpid(), getattr(signal, name)))
+
+
+def raise_at(target, number, rank=0):
+    def fail(*_):
+        raise ValueError("the first cause")
+
+    _at_call(target, number, rank, fail)
+
+
+def exhaust_memory_at(target, number):
+    _at_call(target, number, 0, lambda *_: torch.empty(2**46, dtype=torch.uint8))
+
+
+def limit_file_size_at(target, number, size):
+    """Writes past `size` then fail in the kernel, as on a full disk."""
+    _at_call(target, number, 0, lambda *_: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)))
+
+
+def fixed_completions(shift=0.0):
+    """Replace the sampler's draws by completions that depend on the seed alone, with log-probs near the true ones."""
+    import oracle
+
+    from common.packing import Group, Pack, Piece
+    from common.sampler import Sample, Sampler
+
+    @torch.no_grad()
+    def generate(self, prompts, seeds):
+        groups = []
+        for prompt, group_seeds in zip(prompts, seeds, strict=True):
+            responses = [oracle.fixed_completion(seed, self._new_tokens) for seed in group_seeds]
+            pack = Pack([Piece(Group(prompt, responses), 0, 0)], self._model.route.layout, torch.device("cpu"))
+            logps = self._model(pack, self._temperature)
+            groups.append(
+                [
+                    Sample(
+                        ids,
+                        (logp[: len(ids)] + oracle.sampler_error(ids, shift)).tolist(),
+                        "end" if ids[-1] == 1 else "length",
+                    )
+                    for ids, logp in zip(responses, logps, strict=True)
+                ]
+            )
+        return groups
+
+    Sampler.generate = generate
+
+
+def device_memory(size):
+    importlib.import_module("common.memory").device_bytes = lambda: size
+
+
+def profile_tensor_memory(path):
+    """Write the peak of live tensor memory from the rehearsal on, as the allocator reports it to torch's profiler."""
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True)
+    profiler.start()
+
+    def stop(*_):
+        profiler.stop()
+        events = sorted(
+            (e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
+        )
+        if torch.distributed.get_rank() == 0:
+            with open(path, "w") as file:
+                print(max(itertools.accumulate(event.nbytes() for event in events)), file=file)
+
+    _before("common.run:Run.finish", stop)

@@ -1,0 +1,321 @@
+import csv
+import functools
+import gzip
+import io
+import json
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import tiny
+from hypothesis import given
+from hypothesis import strategies as st
+from launching import launch
+
+from common import readers, tokenised
+from common.chat import Chat
+from common.data import load_data
+from common.hub import ModelSource
+from common.messages import Stop
+from common.shapes import KNOWN_COLUMNS
+
+ROWS = [
+    {"prompt": "café – “naïve”, isn't it?", "chosen": "007", "rejected": "7.0"},
+    {"prompt": 'two\nlines; a "quote"\n\nand a gap', "chosen": "NA", "rejected": "trailing  "},
+    {"prompt": "=1+1", "chosen": "null", "rejected": "a\tb"},
+]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(rows=ROWS, header=("prompt", "chosen", "rejected"), **dialect):
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n", **dialect).writerows([header, *(row.values() for row in rows)])
+    return text.getvalue()
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+@pytest.fixture
+def load(llama, tmp_path):
+    chat = Chat(ModelSource(llama))
+
+    def read(source, name="data.jsonl", eval_data=None, **options):
+        if not isinstance(source, Path):
+            text = "".join(json.dumps(row) + "\n" for row in source) if isinstance(source, list) else source
+            (source := tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        defaults = dict(eval_size=0, max_length=400, columns=[], responses=2)
+        return load_data(chat, str(source), eval_data, **defaults | options)
+
+    read.chat = chat
+    return read
+
+
+def ids(data):
+    return data.train.groups(range(len(data.train)))
+
+
+SAVED = {
+    "bom.jsonl": "\ufeff" + JSONL,
+    "crlf-and-blank.jsonl": "\r\n" + JSONL.replace("\n", "\r\n\r\n"),
+    "utf16.jsonl": JSONL.encode("utf-16"),
+    "utf16-unmarked.jsonl": JSONL.encode("utf-16-be"),
+    "windows.jsonl": JSONL.encode("cp1252"),
+    "numbers.jsonl": JSONL.replace('"7.0"', "7.0"),
+    "keys.jsonl": JSONL.replace('"prompt"', '" Prompt"'),
+    "array.jsonl": json.dumps(ROWS, indent=2),
+    "one-line.json": json.dumps(ROWS),
+    "indented.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "lines.json.gz": gzip.compress(JSONL.encode()),
+    "plain.csv": table(),
+    "bom.csv": "\ufeff" + table(quoting=csv.QUOTE_ALL),
+    "crlf.csv": table().replace("\n", "\r\n"),
+    "windows.csv": table(delimiter=";").encode("cp1252"),
+    "utf16.txt": table(delimiter="\t").encode("utf-16"),
+    "tabs.tsv.gz": gzip.compress(table(delimiter="\t").encode()),
+    "blank-rows.csv": table().replace("7.0\n", "7.0\n\n,,\n") + ",,\n",
+    "title.csv": "[Draft] Preferences, March,,\n\n" + table(),
+    "sep-line.csv": "sep=;\n" + table(delimiter=";"),
+    "headers.csv": table(header=(" Prompt", "CHOSEN ", "Rejected")),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_saved_variants_give_the_same_ids_as_the_clean_file(load, name):
+    clean = load(JSONL)
+    assert ids(variant := load(SAVED[name], name)) == ids(clean)
+    assert variant.train.fingerprint == clean.train.fingerprint
+    texts = [[load.chat.decode(response) for response in group.responses] for group in ids(clean)]
+    assert texts == [[row["chosen"], row["rejected"]] for row in ROWS]
+
+
+def test_containers(load, tmp_path, monkeypatch):
+    import datasets
+
+    clean, rows = ids(load(JSONL)), datasets.Dataset.from_list(ROWS)
+    splits = datasets.DatasetDict(test=rows.select([0]), train=rows)
+    rows.to_parquet(tmp_path / "rows.parquet")
+    rows.save_to_disk(tmp_path / "saved", num_shards=2)
+    splits.save_to_disk(tmp_path / "splits")
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder/train-0.csv").write_text(table(ROWS[:2]))
+    tiny.write_rows(tmp_path / "folder/train-1.jsonl", ROWS[2:])
+    tiny.write_rows(tmp_path / "folder/test.jsonl", ROWS[:1])
+    for name in ("rows.parquet", "saved", "splits", "folder"):
+        assert ids(load(tmp_path / name)) == clean
+    for name in ("splits", "folder"):
+        assert ids(load(tmp_path / f"{name}@test")) == clean[:1]
+        assert len(load(tmp_path / name, eval_data=str(tmp_path / name)).eval) == 1
+
+    # The Hub is replaced by a local repository, which `datasets` loads in the same way.
+    (tmp_path / "repo/main").mkdir(parents=True)
+    for split, part in splits.items():
+        part.to_parquet(tmp_path / f"repo/main/{split}.parquet")
+    files = [{"split": split, "path": f"main/{split}.parquet"} for split in splits]
+    configs = [
+        {"config_name": "other", "data_files": "main/test.parquet"},
+        {"config_name": "main", "data_files": files},
+    ]
+    (tmp_path / "repo/README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    for name, more in (("load_dataset", {"cache_dir": str(tmp_path / "hub")}), ("get_dataset_config_names", {})):
+        real = functools.partial(getattr(datasets, name), str(tmp_path / "repo"), **more)
+        monkeypatch.setattr(datasets, name, lambda _, *rest, real=real: real(*rest))
+    assert ids(load(Path("owner/name"))) == clean
+    assert ids(load(Path("owner/name:main@test"))) == ids(load(Path("owner/name:other"))) == clean[:1]
+    with pytest.raises(Stop, match="no split 'dev'"):
+        load(Path("owner/name@dev"))
+
+
+SYSTEM = {"role": "system", "content": "be good"}
+SINGLE = {"prompt": [user("q\n\nc")], "chosen": [assistant("yes")], "rejected": [assistant("yet no")]}
+TURNS = [user("a"), assistant("b"), user("q")]
+MULTI = SINGLE | {"prompt": TURNS}
+WITH_SYSTEM = SINGLE | {"prompt": [SYSTEM, user("q")]}
+STRINGS = {"chosen": "yes", "rejected": "yet no"}
+HISTORY = "\n\nHuman: a\n\nAssistant: b\n\nHuman: q\n\nAssistant:"
+SHAPES = {
+    "strings": ({"prompt": "q\n\nc", **STRINGS}, SINGLE),
+    "implicit": ({side: TURNS + SINGLE[side] for side in STRINGS}, MULTI),
+    "repeated string": ({"prompt": "a", **{side: TURNS + SINGLE[side] for side in STRINGS}}, MULTI),
+    "repeated messages": ({"prompt": TURNS, **{side: TURNS + SINGLE[side] for side in STRINGS}}, MULTI),
+    "hh": ({side: f"{HISTORY} {text}" for side, text in STRINGS.items()}, MULTI),
+    "orca": ({"system": "be good", "question": "q", **STRINGS}, WITH_SYSTEM),
+    "alpaca": ({"instruction": "q", "input": "c", "output": "unused", **STRINGS}, SINGLE),
+    "dolly": ({"instruction": "q", "context": "c", **STRINGS}, SINGLE),
+    "sharegpt": (
+        {
+            "conversations": [{"from": "system", "value": "be good"}, {"from": "human", "value": "q"}],
+            **{side: {"from": "gpt", "value": text} for side, text in STRINGS.items()},
+        },
+        WITH_SYSTEM,
+    ),
+    "openai": (
+        {
+            "input": {"messages": TURNS},
+            "preferred_output": SINGLE["chosen"],
+            "non_preferred_output": SINGLE["rejected"],
+        },
+        MULTI,
+    ),
+    "nemo": (
+        {
+            "context": TURNS,
+            "completions": [{"rank": 1, "completion": SINGLE["rejected"]}, {"rank": 0, "completion": SINGLE["chosen"]}],
+        },
+        MULTI,
+    ),
+    "content parts": ({"prompt": [user([{"type": "text", "text": "q\n\nc"}])], **STRINGS}, SINGLE),
+}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_shapes(load, name):
+    row, plain = SHAPES[name]
+    (group,) = ids(load([row]))
+    tokenizer = load.chat.tokenizer
+    assert group.prompt == tokenizer.apply_chat_template(plain["prompt"], add_generation_prompt=True)["input_ids"]
+    for response, side in zip(group.responses, STRINGS, strict=True):
+        assert group.prompt + response == tokenizer.apply_chat_template(plain["prompt"] + plain[side])["input_ids"]
+
+
+def test_columns_rename_and_swap_and_cells_may_hold_messages(load):
+    expected = ids(load([SINGLE]))
+    row = {"Query": "q\n\nc", "rejected": "yes", "chosen": "yet no"}
+    assert ids(load([row], columns=["prompt=query", "chosen=rejected,rejected=chosen"])) == expected
+    for write in (json.dumps, repr):
+        assert ids(load(table([{name: write(value) for name, value in SINGLE.items()}]), "cells.csv")) == expected
+
+
+GOOD = json.dumps(ROWS[0]) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            GOOD + '{"prompt": "a", "chosen": "b", "reject": "c"}',
+            r'line 2: "rejected" is missing \(found: prompt, chosen, reject\).*--columns rejected=reject',
+        ),
+        ('{"a": 1, "b": 2}', r"line 1: .*\(found: a, b\).*--columns"),
+        ("a,b,c\n1,2,3\n", r"line 2: .*\(found: a, b, c\).*--columns"),
+        ('{"chosen": "one two", "rejected": "one three"}', '"prompt" is missing'),
+        (GOOD + "\n" + GOOD[:30], "line 3: not valid JSON"),
+        (GOOD + "[1]", "line 2: a row must be a JSON object"),
+        (GOOD + GOOD.replace('"007"', "null"), 'line 2: "chosen" is null'),
+        (GOOD.replace('"007"', "true"), "must be text or messages"),
+        (GOOD.replace('"007"', '[{"role": "assistant"}]'), 'needs "role" and "content"'),
+        (GOOD.replace('"007"', '[{"role": "narrator", "content": "a"}]'), "role 'narrator'"),
+        (GOOD.replace("007", "\\ud83d"), "surrogate"),
+        (GOOD.replace("{", '{"chosen": "x", '), 'the key "chosen" occurs twice'),
+        (GOOD.replace("{", '{"margin": "1,5", '), '"margin" must be a finite number'),
+        (json.dumps(ROWS, indent=1)[:-2], "before the array's closing bracket"),
+        (json.dumps(ROWS, indent=1).replace('"NA"', "NA"), "line 9: not valid JSON"),
+        (GOOD.replace('"007"', "[" * 100 + "]" * 100), "nested more than 64"),
+        (GOOD.replace('"007"', "[" * 100_000), "nested more than 64"),
+        (GOOD + GOOD.replace("007", "x" * 16_000_000), "line 2: the row is longer than"),
+        ("prompt,chosen,rejected\na,b,c\na, b,c,d\n", "line 3: the row has 4 cells"),
+        ('prompt,chosen,rejected\na,b,c\n"a,b,c\na,b,c\n', "line 3: the quotes do not add up"),
+        ("prompt,chosen,Chosen\n", 'two columns are named "chosen"'),
+        (JSONL.encode() + JSONL.encode("cp1252"), "line 4: .*mixes encodings"),
+        ("prompt,chosen,rejected\nпривет,да,нет\n".encode("cp1251"), "line 2: .*not UTF-8"),
+        (gzip.compress(JSONL.encode())[:-20], "cut short"),
+        (b"PAR1 and no more", "damaged"),
+        (b"PK\x03\x04", "spreadsheet"),
+        ("", "holds no rows"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_bad_input_names_the_file_the_line_and_the_cause(load, text, message):
+    with pytest.raises(Stop, match=f"data.jsonl.*{message}"):
+        load(text)
+
+
+def test_every_row_is_accounted_for(load, tmp_path):
+    unusable = [
+        {"prompt": "a", "chosen": "same", "rejected": "same"},
+        {"prompt": "a", "chosen": " ", "rejected": "b"},
+        {"prompt": "a", "chosen": "the " * 500, "rejected": "b"},
+        {"context": TURNS, "completions": [{"rank": 0, "completion": text} for text in "ab"]},
+        {"chosen": [user("a"), assistant("x")], "rejected": [user("b"), assistant("x")]},
+    ]
+    rows = [*unusable, {"prompt": "a </s>", **STRINGS}, *tiny.pairs(6)]
+    report = load(rows, eval_data=tiny.write_rows(tmp_path / "eval.jsonl", rows[-2:] + ROWS)).report
+    assert (report["train"]["rows"], report["train"]["kept"]) == (12, 7)
+    assert report["train"]["dropped"] == dict.fromkeys(
+        ("identical", "empty", "too long", "tied", "different prompts"), 1
+    )
+    assert report["train"]["examples"]["too long"] == [f"{tmp_path}/data.jsonl line 3"]
+    assert report["train"]["notes"] == {"text holds the model's control tokens": 1}
+    assert report["eval"]["notes"] == {"prompt also occurs in the training data": 2}
+    with pytest.raises(Stop, match="Most rows are unusable"):
+        load(unusable + ROWS)
+
+
+def test_rows_are_held_out_by_prompt(load):
+    data = load([row | {"chosen": side} for row in tiny.pairs(20) for side in "ab"], eval_size=6)
+    train, held_out = (
+        {tuple(group.prompt) for group in rows.groups(range(len(rows)))} for rows in (data.train, data.eval)
+    )
+    assert (len(data.train), len(data.eval)) == (34, 6) and not train & held_out
+
+
+def test_workers_keep_the_order_and_the_cache_follows_content(load, tmp_path, monkeypatch):
+    rows = tiny.pairs(50)
+    monkeypatch.setattr(tokenised, "_CHUNK_ROWS", 4)
+    parallel = ids(load(rows))
+    assert parallel == [ids(load([row]))[0] for row in rows]
+    with pytest.raises(Stop, match="line 51"):
+        load([*rows, {}])
+    with monkeypatch.context() as patch:
+        patch.setattr(tokenised, "_build", None)
+        assert ids(load(rows, "moved.jsonl", max_length=300)) == parallel
+    for path in (tmp_path / "cache/data").glob("*/tokens.bin"):
+        path.write_bytes(b"")
+    assert ids(load(rows)) == parallel
+
+
+TEXT = st.text(
+    st.sampled_from('ab ,;\t"\n\\é€{[0') | st.characters(codec="utf-8", exclude_characters="\r\0\ufeff"), max_size=12
+)
+
+
+@given(
+    st.lists(st.tuples(TEXT, TEXT, TEXT), min_size=1, max_size=4),
+    st.sampled_from(",;\tjJ"),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.booleans(),
+)
+def test_any_text_survives_reading_and_tokenising(load, tmp_path, cells, form, encoding, crlf):
+    rows = [{"prompt": f"p{a}", "chosen": f"{b}c", "rejected": f"{c}r"} for a, b, c in cells]
+    writers = {
+        "j": lambda: "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows),
+        "J": lambda: json.dumps(rows, indent=1),
+    }
+    text = writers.get(form, lambda: table(rows, delimiter=form))()
+    (path := tmp_path / "any").write_bytes((text.replace("\n", "\r\n") if crlf else text).encode(encoding))
+    assert [row.values for row in readers.read_rows(path, KNOWN_COLUMNS, Counter())] == rows
+    for row, group in zip(rows, ids(load(path)), strict=True):
+        for side, response in zip(STRINGS, group.responses, strict=True):
+            expected = f"<s><|turn|>user\n{row['prompt']}</s><|turn|>assistant\n{row[side]}</s>"
+            assert load.chat.decode(group.prompt + response, special=True) == expected
+
+
+def test_a_json_array_larger_than_the_read_buffer_keeps_its_line_numbers(tmp_path):
+    rows = [{"prompt": "é" * (index % 900), "n": index + 0.5} for index in range(3000)]
+    (path := tmp_path / "large.json").write_text(json.dumps(rows, indent=1))
+    found = list(readers.read_rows(path, (), Counter()))
+    assert [row.values for row in found] == rows and found[-1].number == 2 + 4 * 2999
+
+
+@pytest.mark.parametrize("script", ["dpo.py", "reward.py", "grpo.py"])
+def test_a_dry_run_of_the_demo_needs_no_weights(tmp_path, script):
+    folder = tiny.save_model(tmp_path / "model", max_position_embeddings=1024)
+    Path(folder, "model.safetensors").unlink()
+    result = launch(script, "--dry-run", model=folder, data="demo", run_dir=tmp_path / "run").succeeded()
+    assert "1,330 of 1,330 rows kept" in result.output and "<|turn|>assistant" in result.output
+    assert not result.dir.exists()

@@ -1,0 +1,48 @@
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from common import packing
+from common.order import Order
+from common.packing import Group, Pack
+
+CPU = torch.device("cpu")
+ROWS = st.lists(st.tuples(*[st.integers(1, 60)] * 4), min_size=1, max_size=12)
+
+
+def tokens(pieces, layout):
+    return Pack(pieces, layout, CPU).tokens
+
+
+@given(ROWS, st.integers(8, 400), st.integers(1, 4), st.sampled_from(["shared", "packed", "padded"]), st.booleans())
+def test_a_plan_covers_every_response_once_within_the_budget(monkeypatch, rows, budget, world, layout, split):
+    monkeypatch.setattr("common.distributed.world", lambda: world)
+    groups = [
+        Group([i] * prompt, [[3 * i + j] * n for j, n in enumerate(rest)]) for i, (prompt, *rest) in enumerate(rows)
+    ]
+    plan = packing.plan(groups, budget, layout, split)
+    assert len(plan) % world == 0
+    packs = [Pack(pieces, layout, CPU) for pieces in plan]
+    assert sorted(torch.cat([pack.responses for pack in packs]).tolist()) == list(range(3 * len(rows)))
+    for pieces, pack in zip(plan, packs, strict=True):
+        assert pack.tokens <= budget or len(pieces) == 1
+        assert split or all(len(piece.group.responses) == 3 for piece in pieces)
+        assert torch.equal(pack.by_response(pack.targets), pack.responses[:, None] * pack.mask)
+    rehearsed = tokens(packing.costliest(np.array(rows), len(rows), budget, layout, split), layout)
+    assert rehearsed >= max(pack.tokens for pack in packs)
+
+
+def test_a_prompt_is_laid_out_once():
+    pack = Pack([packing.Piece(Group([7, 8], [[1, 2], [3]]), 0, 0)], "shared", CPU)
+    assert pack.input_ids.tolist() == [[7, 8, 1, 2, 3]] and pack.position_ids.tolist() == [[0, 1, 2, 3, 2]]
+    assert (pack.predictors.tolist(), pack.last.tolist()) == ([1, 2, 1], [3, 4])
+
+
+@given(st.integers(1, 40), st.integers(1, 50), st.integers(0, 3))
+def test_each_epoch_visits_each_row_once(rows, batch_size, seed):
+    order = Order(rows, batch_size, seed, epochs=2)
+    visited = [row for step in range(1, order.steps + 1) for row in order.rows(step)]
+    assert sorted(visited[:rows]) == sorted(visited[rows:]) == list(range(rows))
+    assert order.rows_seen(order.steps) == 2 * rows
+    assert not set(order.spare_rows(1, 5)) & set(order.rows(1))

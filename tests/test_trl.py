@@ -1,0 +1,121 @@
+"""The same batch through TRL's trainers, where the definitions agree. docs/from-trl.md names where they do not."""
+
+import oracle
+import pytest
+import reward_functions
+import tiny
+import torch
+import transformers
+from launching import launch
+
+trl = pytest.importorskip("trl")
+datasets = pytest.importorskip("datasets")
+
+RUN = dict(batch_size=11, max_steps=2)
+GRADIENTS = ("record_gradients",)
+
+
+def train(trainer, config, options, rows, tmp_path, settings, **given):
+    gradients = []
+
+    class Record(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *_, model, **__):
+            gradients.append({name: parameter.grad.clone() for name, parameter in model.named_parameters()})
+
+    shared = dict(
+        use_cpu=True,
+        bf16=False,
+        report_to="none",
+        save_strategy="no",
+        logging_steps=1,
+        max_grad_norm=0,
+        disable_dropout=True,
+    )
+    shared |= dict(max_steps=2, per_device_train_batch_size=11, learning_rate=1e-3, lr_scheduler_type="constant")
+    arguments = config(tmp_path / "trl", **shared | settings)
+    trainer = trainer(
+        str(options["model"]),
+        args=arguments,
+        train_dataset=datasets.Dataset.from_list(rows),
+        callbacks=[Record()],
+        **given,
+    )
+    trainer.train()
+    return [line["loss"] for line in trainer.state.log_history if "loss" in line], gradients
+
+
+def as_chat(rows):
+    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+    return [{name: [{"role": role, "content": row[name]}] for name, role in roles.items()} for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (dict(loss="sigmoid"), "sigmoid"),
+        (dict(loss="hinge"), "hinge"),
+        (dict(loss="ipo", average_logps=True), "ipo"),
+        (dict(loss="sigmoid", average_logps=True), "sigmoid_norm"),
+    ],
+)
+def test_dpo(flags, family, tmp_path, ours, theirs):
+    options = flags("dpo.py", model=family("Qwen3"), max_grad_norm=0, **RUN, **ours)
+    result = launch("dpo.py", hooks=[GRADIENTS], **options).succeeded()
+    oracle.assert_matches(
+        result, train(trl.DPOTrainer, trl.DPOConfig, options, as_chat(flags.rows), tmp_path, dict(loss_type=[theirs]))
+    )
+
+
+def test_reward(flags, family, tmp_path):
+    start = launch("reward.py", **flags("reward.py", model=family("Qwen3"), run_dir=tmp_path / "start")).succeeded()
+    margins = [{"margin": index / 8} for index in range(11)]
+    data = tiny.write_rows(
+        tmp_path / "margins.jsonl", [row | margin for row, margin in zip(flags.rows, margins, strict=True)]
+    )
+    options = flags("reward.py", model=start.dir / "model", data=data, center_weight=0.1, max_grad_norm=0, **RUN)
+    result = launch("reward.py", hooks=[GRADIENTS], **options).succeeded()
+    rows = [row | margin for row, margin in zip(as_chat(flags.rows), margins, strict=True)]
+    oracle.assert_matches(
+        result,
+        train(trl.RewardTrainer, trl.RewardConfig, options, rows, tmp_path, dict(center_rewards_coefficient=0.1)),
+    )
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (dict(loss="dapo", mask_truncated=True), dict(loss_type="dapo", mask_truncated_completions=True)),
+        (dict(loss="grpo", kl_coef=0.2), dict(loss_type="grpo", beta=0.2, use_bias_correction_kl=False)),
+        (dict(loss="dr_grpo", advantage="mean"), dict(loss_type="dr_grpo", scale_rewards="none")),
+        (dict(loss="gspo"), dict(loss_type="grpo", importance_sampling_level="sequence")),
+        (dict(loss="cispo", clip_low=1), dict(loss_type="cispo", epsilon_high=1.03)),
+    ],
+    ids=lambda flags: flags.get("loss", ""),
+)
+def test_grpo(flags, family, tmp_path, ours, theirs):
+    shared = dict(batch_size=11, max_steps=1, updates=2, clip_low=0.02, clip_high=0.03, max_grad_norm=0)
+    options = flags("grpo.py", model=family("Qwen3"), **shared | ours)
+    result = launch("grpo.py", hooks=[GRADIENTS, ("fixed_completions",)], **options).succeeded()
+    tokenizer, prompts = (
+        transformers.AutoTokenizer.from_pretrained(options["model"]),
+        [row["prompt"] for row in flags.rows],
+    )
+
+    def rollout(batch, trainer):
+        ids = [oracle.fixed_completion((0, 1, prompts.index(prompt), i % 4), 12) for i, prompt in enumerate(batch)]
+        return {"prompt_ids": [oracle.prompt_ids(tokenizer, p) for p in batch], "completion_ids": ids, "logprobs": None}
+
+    settings = dict(
+        per_device_train_batch_size=44,
+        num_generations=4,
+        max_completion_length=12,
+        num_iterations=2,
+        epsilon=0.02,
+        epsilon_high=0.03,
+    )
+    rows = [{"prompt": row["prompt"], "flat": row["flat"]} for row in flags.rows]
+    given = dict(reward_funcs=reward_functions.by_tokens, rollout_func=rollout)
+    losses, gradients = train(trl.GRPOTrainer, trl.GRPOConfig, options, rows, tmp_path, settings | theirs, **given)
+    torch.testing.assert_close(result.series("train/loss")[0], losses[0], rtol=1e-4, atol=1e-4)
+    for actual, expected in zip(result.gradients, gradients, strict=True):
+        oracle.assert_same_gradients(actual, expected, 1e-3)  # TRL's flat groups keep rounding noise as advantages

@@ -135,7 +135,7 @@ class Args:
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """For compute and the export. Trained weights and the optimizer are always fp32."""
     pack_tokens: int | None = None
-    """Tokens in one forward pass on one rank. Trades memory for speed. Default: 8192 on a GPU, 2048 on CPU."""
+    """Tokens in one forward pass on one rank. Trades memory for speed. Default: 8192 on a GPU, 1536 on CPU."""
     sampler_tokens: int | None = None
     """Tokens in one rank's key-value cache. Default: the rank's rollouts, up to 15% of the device's memory."""
     activation_checkpointing: bool = False
@@ -334,7 +334,8 @@ def main(args: Args) -> None:
         policy(policy.costliest_pack(longest, args.batch_size, split=True)).sum().backward()
     watch = guards.WeightWatch(policy, max(rates))
     checkpoint.restore(run.checkpoint, policy, optimizer)
-    sampler.refresh(policy)
+    if run.checkpoint:
+        sampler.refresh(policy)
     seconds: dict[str, float] = defaultdict(float)
 
     def roll_out(split: Rows, rows: list[int], count: int, step: int) -> list[Rollout]:

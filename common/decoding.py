@@ -3,6 +3,7 @@
 Both leave the choice of each token to `Sequence`s and `draw`, so they sample the same distribution from the same seeds.
 """
 
+import functools
 from collections import Counter, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -10,15 +11,18 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import distributed, memory
+from common import distributed
 from common.attention import Attend, PackAttention
 from common.flash import Options
 from common.kernels import twins
 from common.kvcache import DecodeAttention, KVCache
 from common.model import Model
 from common.packing import Group, Pack, Piece
+
+_BLOCK = 128
 
 
 @dataclass
@@ -39,17 +43,39 @@ class Sequence:
 
 def draw(logits: Tensor, sequences: list[Sequence], greedy: bool) -> None:
     """Add one token to each sequence, from softmax(logits) by its inverse distribution function."""
+    count, size = logits.shape
     probabilities = logits.softmax(-1)
     if greedy:
         tokens = logits.argmax(-1, keepdim=True)
-    else:
-        running = probabilities.cumsum(-1)
-        uniforms = torch.tensor(np.array([[s.uniforms[len(s.tokens)]] for s in sequences]), device=logits.device)
-        tokens = torch.searchsorted(running, (1 - uniforms) * running[:, -1:]).clamp(max=logits.shape[1] - 1)
-    logps = (logits.gather(1, tokens) - logits.amax(-1, keepdim=True)) + probabilities.amax(-1, keepdim=True).log()
+    else:  # first a block of the vocabulary, then a token in it: two short sums in fp64 instead of a long one
+        blocks = F.pad(probabilities, (0, -size % _BLOCK)) if size % _BLOCK else probabilities
+        blocks = blocks.view(count, -1, _BLOCK)
+        uniforms = torch.tensor([[sequence.uniforms[len(sequence.tokens)]] for sequence in sequences])
+        block, rest = _invert(blocks.sum(-1), 1 - uniforms.to(logits.device))
+        within, _ = _invert(blocks.take_along_dim(block[..., None], 1)[:, 0], rest)
+        tokens = (block * _BLOCK + within).clamp(max=size - 1)
+    logps = probabilities.gather(1, tokens).log()
     for sequence, token, logp in zip(sequences, tokens.flatten().tolist(), logps.flatten().tolist(), strict=True):
         sequence.tokens.append(token)
         sequence.logps.append(logp)
+
+
+def _invert(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each row's running sum reaches its share in (0, 1] of the total, and that point's share of the entry there."""
+    running = weights.cumsum(-1, dtype=torch.float64)
+    point = shares * running[:, -1:]
+    index = torch.searchsorted(running, point).clamp(max=weights.shape[1] - 1)
+    return index, (1 - (running.gather(1, index) - point) / weights.gather(1, index)).clamp(1e-12, 1)
+
+
+def prepack_linears(model: nn.Module, rows: int) -> None:
+    """On CPU in bf16: lay the weights out as oneDNN wants them once, not in every decoding step. Redo on any change."""
+    for layer in model.modules():
+        suits = type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.dtype == torch.bfloat16
+        if suits and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, rows)
+            arguments = {"W": packed, "B": layer.bias, "attr": "none", "scalars": [], "algorithm": ""}
+            layer.forward = functools.partial(torch.ops.mkldnn._linear_pointwise.default, **arguments)
 
 
 def capture(step: Callable[[], Tensor], pool: Any) -> Callable[[], Tensor]:
@@ -74,12 +100,19 @@ class ContinuousBatch:
     """Finished sequences leave and waiting ones enter, within `cache_tokens`. A prompt is prefilled once."""
 
     def __init__(
-        self, model: Model, prompt_tokens: int, new_tokens: int, prompts: int, samples: int, cache_tokens: int | None
+        self,
+        model: Model,
+        prompt_tokens: int,
+        new_tokens: int,
+        prompts: int,
+        samples: int,
+        cache_tokens: int | None,
+        device_bytes: int,
     ) -> None:
         self._model, self._ops = model, model.ops if model.route.fused else twins
         layers, like = self._discover()
         if cache_tokens is None:
-            cache_tokens = int(0.15 * memory.device_bytes()) // (2 * len(layers) * like.nbytes)
+            cache_tokens = int(0.15 * device_bytes) // (2 * len(layers) * like.nbytes)
 
         def prompt_slots(slots: int) -> int:  # stragglers hold on to their prompts, so allow twice the fewest
             return min(prompts, slots, 2 * -(-slots // samples))
@@ -88,6 +121,7 @@ class ContinuousBatch:
         self.slots = next((n for n in fitting if n * new_tokens + prompt_slots(n) * prompt_tokens <= cache_tokens), 1)
         self._prompt_slots = prompt_slots(self.slots)
         self._cache = KVCache(layers, like, (self._prompt_slots, prompt_tokens), (self.slots, new_tokens))
+        self.cache_bytes = self._cache.prompts.nbytes + self._cache.own.nbytes
         # For each slot: its last token, prompt slot, prompt length, own tokens cached, and number in its group.
         self._state = torch.zeros(5, self.slots, dtype=torch.int64, device=like.device)
         self.graphs: dict[int, Callable[[], Tensor]] = {}

@@ -1,6 +1,7 @@
 """Ends a failed job: every rank exits promptly, and only the first error is shown."""
 
 import errno
+import gc
 import os
 import sys
 import threading
@@ -26,6 +27,7 @@ def first_error_ends_the_job() -> Iterator[None]:
     board = _connect()
     if board:
         threading.Thread(target=_exit_when_another_rank_fails, args=(board,), daemon=True).start()
+    gc.set_threshold(100_000)  # importing transformers would otherwise spend a second collecting nothing
     try:
         yield
     except SystemExit:
@@ -44,6 +46,7 @@ def first_error_ends_the_job() -> Iterator[None]:
         _exit(130 if isinstance(error, KeyboardInterrupt) else 1)
     if dist.is_initialized():
         dist.destroy_process_group()
+    gc.freeze()  # spares the exit a walk over every object
 
 
 def _describe(error: BaseException) -> str:

@@ -21,6 +21,7 @@ class Spans:
     def __init__(self, query_ends: list[int], key_ends: list[int], cu_queries: Tensor, cu_keys: Tensor) -> None:
         self.bounds = list(zip(query_ends, query_ends[1:], key_ends, key_ends[1:], strict=False))
         self.cu_queries, self.cu_keys = cu_queries, cu_keys
+        self.masks: dict[int | None, Tensor] = {}  # by window, for the tiled kernels
         self.max_queries = max(end - start for start, end, _, _ in self.bounds)
         self.max_keys = max(end - start for _, _, start, end in self.bounds)
 
@@ -132,17 +133,18 @@ def _torch_backward(
 
 def _tiles(spans: Spans, options: Options, device: torch.device) -> Iterator[tuple[slice, slice, Tensor]]:
     """Each tile's queries, its keys and its additive mask. torch's own causal mask would align top-left."""
+    block = 96 if device.type == "cpu" and spans.max_keys < 2048 else 512
+    if options.window not in spans.masks:  # every tile's mask is the bottom-right corner of this one
+        hidden = torch.full((block, spans.max_keys), -torch.inf, device=device)
+        spans.masks[options.window] = hidden.triu(spans.max_keys - block + 1)
+        if options.window:
+            spans.masks[options.window] += hidden.tril(spans.max_keys - block - options.window)
     for query_start, query_end, key_start, key_end in spans.bounds:
-        block = 128 if device.type == "cpu" and key_end - key_start < 2048 else 512
         for first in range(query_start, query_end, block):
             last = min(first + block, query_end)
-            keys_end = key_end - (query_end - last)
-            keys_start = max(key_start, keys_end - (last - first) - options.window + 1) if options.window else key_start
-            rows, columns = last - first, keys_end - keys_start
-            mask = torch.full((rows, columns), -torch.inf, device=device).triu_(columns - rows + 1)
-            if options.window:
-                mask += torch.full_like(mask, -torch.inf).tril_(columns - rows - options.window)
-            yield slice(first, last), slice(keys_start, keys_end), mask
+            end = key_end - (query_end - last)
+            start = max(key_start, end - (last - first) - options.window + 1) if options.window else key_start
+            yield slice(first, last), slice(start, end), spans.masks[options.window][first - last :, start - end :]
 
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:

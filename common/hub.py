@@ -95,7 +95,9 @@ class ModelSource:
 
     def _download(self, patterns: list[str], revision: str | None = None) -> Path:
         from huggingface_hub import errors, snapshot_download
+        from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 
+        (enable_progress_bars if revision and distributed.rank() == 0 else disable_progress_bars)()  # weights only
         try:
             folder = snapshot_download(self.name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"])
         except errors.GatedRepoError:

@@ -1,6 +1,8 @@
 """Memory: the peak so far, where the run is in case it runs out, and an allocator that keeps its pages."""
 
 import ctypes
+import functools
+import mmap
 import os
 import resource
 import sys
@@ -64,12 +66,22 @@ def peak_gib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
+@functools.cache
 def keep_freed_pages() -> None:
-    """Stop glibc from returning each freed tensor to the kernel, which would have to zero the next one page by page."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    if mallopt and distributed.device().type == "cpu":
-        mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
-        mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
+    """On CPU with glibc: serve tensors from one heap of huge pages, and never hand those back.
+
+    By default each large tensor is mapped afresh, and the kernel then zeroes it 4 KiB at a time, in every step.
+    """
+    libc = ctypes.CDLL(None)
+    if distributed.device().type != "cpu" or not hasattr(libc, "gnu_get_libc_version"):
+        return
+    libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD: never shrink the heap
+    libc.mallopt(-4, 0)  # M_MMAP_MAX: map nothing on its own
+    libc.malloc.restype = ctypes.c_void_p
+    size = device_bytes() // 2  # address space only: a page costs memory once it is touched
+    if start := libc.malloc(ctypes.c_size_t(size)):
+        libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))
 
 
 def device_bytes() -> int:

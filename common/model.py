@@ -20,7 +20,7 @@ from common.kernels import twins
 from common.messages import require
 from common.packing import Group, Layout, Pack
 
-PACK_TOKENS = {"cpu": 2048, "cuda": 8192}
+PACK_TOKENS = {"cpu": 1536, "cuda": 8192}
 _SWITCHES = ("prefix", "packing", "head", "kernels", "graphs")
 
 

@@ -54,4 +54,4 @@ def _read(path: Path, shape: tuple[int, int]) -> np.ndarray | None:
         values = np.load(path, allow_pickle=False)
     except (OSError, ValueError, EOFError):
         return None
-    return values if values.shape == shape else None
+    return values if (values.shape, values.dtype) == (shape, np.float32) else None

@@ -11,7 +11,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from common import distributed, memory
-from common.decoding import ContinuousBatch, OwnCache, Sequence
+from common.decoding import ContinuousBatch, OwnCache, Sequence, prepack_linears
 from common.messages import require, warn
 from common.model import Model, disabled
 from common.packing import Group, Pack, Piece
@@ -77,6 +77,8 @@ class Sampler:
                         else distributed.local(tensor)
                     )  # type: ignore[attr-defined]
                     ours[name].copy_(whole)
+        if policy.route.fused:
+            prepack_linears(self._model.hf.base_model, self._prompts * self._samples)
         if first:
             for buffer, source in zip(self._model.buffers(), policy.buffers(), strict=True):
                 buffer.copy_(source)
@@ -112,7 +114,7 @@ class Sampler:
     ) -> list[list[Sample]]:
         groups = [
             [
-                Sequence(index, member, np.random.default_rng(seed).random(new_tokens, np.float32), stop_ids)
+                Sequence(index, member, np.random.default_rng(seed).random(new_tokens), stop_ids)
                 for member, seed in enumerate(group_seeds)
             ]
             for index, group_seeds in enumerate(seeds)
@@ -134,7 +136,13 @@ class Sampler:
         if not problem:
             try:
                 fast = ContinuousBatch(
-                    model, self._prompt_tokens, self._new_tokens, self._prompts, self._samples, self._cache_tokens
+                    model,
+                    self._prompt_tokens,
+                    self._new_tokens,
+                    self._prompts,
+                    self._samples,
+                    self._cache_tokens,
+                    memory.device_bytes(),
                 )
                 gap, limit = self._gap(fast), _TOLERANCES[model.dtype]
             except Exception as error:

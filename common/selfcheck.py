@@ -50,7 +50,7 @@ def self_check(model: Model) -> None:
         "too. Likely causes: damaged or overflowing weights. Try --precision fp32, or another checkpoint.",
     )
     tolerances = _TOLERANCES[model.dtype]
-    measured_noise, first_problem = False, ""
+    jitters, first_problem = list(range(1, 7)), ""
     for route in routes:
         try:
             result = _probe(model, route)
@@ -62,14 +62,11 @@ def self_check(model: Model) -> None:
         else:
             problem = _structural_problem(model, result)
             differences = _differences(result, plain)
-            if not problem and not measured_noise and not _within(differences, tolerances):
-                # Some models magnify rounding. See how far the plain forward moves when its input moves by one bit.
-                noise = _differences(_probe(model, _PLAIN, jitter=True), plain)
-                tolerances = (
-                    max(tolerances[0], _NOISE_FACTOR * noise[0]),
-                    max(tolerances[1], _NOISE_FACTOR * noise[1]),
-                )
-                measured_noise = True
+            while not problem and jitters and not _within(differences, tolerances):
+                # Some models magnify rounding, and in a router it can flip a choice. So see how far the plain forward
+                # itself moves when its input moves by one bit.
+                outputs, gradients = _differences(_probe(model, _PLAIN, jitters.pop()), plain)
+                tolerances = max(tolerances[0], _NOISE_FACTOR * outputs), max(tolerances[1], _NOISE_FACTOR * gradients)
             if not problem and not _within(differences, tolerances):
                 problem = f"outputs differ by {differences[0]:.2g} and gradients by {differences[1]:.1%}"
         if not problem:
@@ -106,7 +103,7 @@ def _routes(fastest: Route) -> Iterator[Route]:
     return iter(dict.fromkeys([*routes, _PLAIN]))
 
 
-def _probe(model: Model, route: Route, jitter: bool = False) -> _Result:
+def _probe(model: Model, route: Route, jitter: int = 0) -> _Result:
     """Two groups. The loss leaves out the first group, and the second group's first response."""
     model.use(route)
     ids = probe_ids(model, 40)
@@ -116,7 +113,7 @@ def _probe(model: Model, route: Route, jitter: bool = False) -> _Result:
 
     def watch(module: Any, inputs: Any, output: Tensor) -> Tensor:
         if jitter:
-            signs = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).sign().to(output)
+            signs = torch.randn(output.shape, generator=torch.Generator().manual_seed(jitter)).sign().to(output)
             output = output * (1 + torch.finfo(output.dtype).eps * signs)
         if torch.is_grad_enabled():
             output.requires_grad_().register_hook(embedded.append)

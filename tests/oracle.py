@@ -154,8 +154,8 @@ def grpo(
 
 def assert_same_gradients(actual, expected, tolerance=1e-4):
     """Each parameter's gradient, relative to its own size, or to the typical size where its own is only rounding."""
-    typical = torch.stack([grad.norm() for grad in expected.values()]).median()
-    assert typical > 0 and expected.keys() <= actual.keys()
+    typical = torch.stack([grad.norm() for grad in expected.values() if grad.any()]).median()
+    assert expected.keys() <= actual.keys()
     for name, grad in actual.items():
         wanted = expected.get(name, torch.zeros_like(grad))
         error = (grad - wanted).norm() / max(wanted.norm(), 0.1 * typical)

@@ -67,12 +67,12 @@ def test_flat_groups_and_old_logprobs_cost_no_forward_and_no_reference_is_loaded
     assert sorted(result.series("train/flat_groups")) == [0, 1, 1]
 
 
-@pytest.mark.parametrize("changes", [{}, dict(lora_rank=4, kl_coef=0.01, lr=2e-2)], ids=["full", "lora"])
+@pytest.mark.parametrize("changes", [{}, dict(lora_rank=8, kl_coef=0.01, lr=5e-3, max_steps=40)], ids=["full", "lora"])
 def test_it_learns_from_its_own_samples_and_the_sampler_keeps_up(flags, changes):
     settings = dict(
         reward=[f"{FUNCTIONS}:low_ids"],
-        max_steps=12,
-        lr=5e-3,
+        max_steps=25,
+        lr=1e-2,
         group_size=8,
         eval_size=3,
         pass_reward=0.5,

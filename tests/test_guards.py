@@ -106,7 +106,7 @@ def test_a_gated_model(flags):
 def test_a_reference_that_is_not_the_policy(flags, tmp_path):
     launch("dpo.py", **flags("dpo.py", run_dir=tmp_path / "first")).succeeded()
     for path in (tmp_path / "cache/reference").glob("*/*.npy"):
-        np.save(path, np.load(path) + [0.5, 0])
+        np.save(path, np.load(path) + np.float32([0.5, 0]))
     launch("dpo.py", **flags("dpo.py")).failed_with("Step 1", "ln 2")
 
 
@@ -128,8 +128,9 @@ def test_a_run_that_trained_no_token_writes_no_model(flags):
 
 def test_a_fork_that_forgets_to_refresh_the_sampler(flags, tmp_path):
     script = Path("grpo.py").read_text()
-    assert script.count("        sampler.refresh(policy)\n") == 1
-    (tmp_path / "stale.py").write_text(script.replace("        sampler.refresh(policy)\n", ""))
+    update = "        metrics |= train_on(batch, step)\n"
+    assert f"{update}        sampler.refresh(policy)\n" in script
+    (tmp_path / "stale.py").write_text(script.replace(f"{update}        sampler.refresh(policy)\n", update))
     launch(tmp_path / "stale.py", **flags("grpo.py", lr=0.2)).failed_with(
         "sampler's and the trainer's log-probs differ"
     )
@@ -156,7 +157,7 @@ def test_a_tiny_rate_under_a_long_warm_up_is_healthy(flags, script):
 
 
 def test_a_loss_that_truly_reaches_zero_is_healthy(flags):
-    result = launch("dpo.py", **flags("dpo.py", loss="hinge", beta=1, lr=1e-2, max_steps=20, batch_size=11)).succeeded()
+    result = launch("dpo.py", **flags("dpo.py", loss="hinge", beta=1, lr=1e-3, max_steps=24, batch_size=11)).succeeded()
     assert result.series("train/loss")[-12:] == result.series("train/grad_norm")[-12:] == [0] * 12
 
 

@@ -27,10 +27,10 @@ from common.hub import ModelSource
 from common.messages import require
 from common.model import Model, compute_dtype
 from common.order import Order, in_batches
+from common.reference import reference_logps
 from common.run import Run
 from common.selfcheck import self_check
 from common.weights import load_weights
-from common.reference import reference_logps
 
 
 @dataclass
@@ -200,15 +200,7 @@ def main(args: Args) -> None:
     source = ModelSource(args.model)
     chat = Chat(source, args.chat_template, args.template_args)
     max_length = source.max_length(args.max_length)
-    data = load_data(
-        chat,
-        args.data,
-        args.eval_data,
-        eval_size=args.eval_size,
-        max_length=max_length,
-        columns=args.columns,
-        responses=2,
-    )
+    data = load_data(chat, args.data, args.eval_data, args.eval_size, max_length, args.columns, responses=2)
     if args.dry_run:
         return show_examples(chat, data.train, 3)
     order = Order(len(data.train), args.batch_size, args.seed, args.epochs, args.max_steps)
@@ -266,7 +258,7 @@ def main(args: Args) -> None:
         rows = order.rows(step)
         optimizer.zero_grad(set_to_none=False)
         results = run_batch(data.train, rows, train_ref)
-        grad_norm = get_total_norm([parameter.grad for parameter in parameters])
+        grad_norm = get_total_norm([p.grad for p in parameters if p.grad is not None])
         guards.check_finite(step, policy, grad_norm.item(), results[:, 0], data.train, rows)
         if args.max_grad_norm:
             clip_grads_with_norm_(parameters, args.max_grad_norm, grad_norm)
@@ -276,11 +268,8 @@ def main(args: Args) -> None:
             guards.check_reference(step, results[:, 1:] / args.beta)
 
         metrics = summarise(results, "train") | run.perf(data.train.groups(rows))
-        metrics |= {
-            "train/grad_norm": grad_norm.item(),
-            "train/lr": rates[step - 1],
-            "train/samples": order.rows_seen(step),
-        }
+        metrics |= {"train/grad_norm": grad_norm.item(), "train/lr": rates[step - 1]}
+        metrics["train/samples"] = order.rows_seen(step)
         if len(data.eval) and (step == order.steps or run.is_due(step, args.eval_every)):
             metrics |= evaluate()
         run.log(step, metrics)

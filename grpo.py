@@ -13,6 +13,7 @@ import math
 import time
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
+from itertools import compress
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -31,15 +32,16 @@ from common.hub import ModelSource
 from common.messages import require
 from common.model import Model, compute_dtype
 from common.order import Order
-from common.run import Run
-from common.selfcheck import self_check
-from common.weights import load_weights
 from common.packing import Group, Pack
 from common.rewards import Rewards
-from common.sampler import Sample, Sampler
+from common.run import Run
+from common.sampler import Sample, Sampler, Seed
+from common.selfcheck import self_check
+from common.weights import load_weights
 
 # Each loss's own clip range, (low, high), from its paper. CISPO's has no lower end.
 CLIPS = {"dapo": (0.2, 0.28), "grpo": (0.2, 0.2), "dr_grpo": (0.2, 0.2), "gspo": (3e-4, 4e-4), "cispo": (1.0, 4.0)}
+WATCHED = ("entropy", "kl", "clip_share", "sampler_gap", "ratio_masked")  # logged as means over the trained tokens
 
 
 @dataclass
@@ -167,7 +169,8 @@ class Args:
             positive="batch_size max_length pack_tokens lora_alpha shard_size keep_checkpoints max_new_tokens "
             "temperature eval_samples updates importance_cap mask_ratio_above sampler_tokens",
             non_negative="epochs max_steps lr warmup_steps weight_decay max_grad_norm seed lora_rank eval_size "
-            "eval_every save_every refills clip_low clip_high kl_coef mask_ratio_below log_rollouts patience max_sampler_gap",
+            "eval_every save_every refills clip_low clip_high kl_coef mask_ratio_below log_rollouts patience "
+            "max_sampler_gap",
         )
         require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set both.")
         require(self.group_size > 1, "--group-size must be 2 or more: advantages compare a prompt's completions.")
@@ -185,6 +188,17 @@ class Rollout(NamedTuple):
     samples: list[Sample]
     rewards: Tensor  # (G,), NaN where no source applied
     by_source: Tensor  # (G, sources), unweighted
+
+
+class Batch(NamedTuple):
+    """The completions of a step that need a forward pass. Each tensor has one row for each of them."""
+
+    groups: list[Group]
+    rows: list[int]
+    lengths: Tensor
+    advantage: Tensor
+    divisor: Tensor
+    sampler_logp: Tensor  # padded to --max-new-tokens
 
 
 def is_flat(rewards: Tensor) -> Tensor:
@@ -241,6 +255,23 @@ def denominators(lengths: Tensor, counted: Tensor, args: Args) -> Tensor:
     return (lengths * counted).sum().expand_as(lengths)
 
 
+def make_batch(rollouts: list[Rollout], rewards: Tensor, device: torch.device, args: Args) -> Batch:
+    """Leaves out the completions that would add exactly nothing to the loss. `rewards` is (P, G)."""
+    lengths = torch.tensor([[len(sample.tokens) for sample in rollout.samples] for rollout in rollouts])
+    truncated = torch.tensor([[sample.stop == "length" for sample in rollout.samples] for rollout in rollouts])
+    counted = ~(truncated & args.mask_truncated)
+    advantages = group_advantages(rewards, args)
+    trained = counted & ((advantages != 0) | (args.kl_coef > 0))
+    groups, rows, logps = [], [], []
+    for rollout, flags in zip(rollouts, trained.tolist(), strict=True):
+        samples = list(compress(rollout.samples, flags))
+        groups.append(Group(rollout.prompt, [sample.tokens for sample in samples]))
+        rows += [rollout.row] * len(samples)
+        logps += [sample.logps + [0.0] * (args.max_new_tokens - len(sample.logps)) for sample in samples]
+    tensors = lengths[trained], advantages[trained], denominators(lengths, counted, args)[trained], torch.tensor(logps)
+    return Batch(groups, rows, *(tensor.to(device) for tensor in tensors))
+
+
 def learning_rate(step: int, steps: int, args: Args) -> float:
     """The rate of `step`, counted from 1. Neither the first step nor the last is wasted on a rate of 0."""
     if step <= args.warmup_steps:
@@ -290,11 +321,11 @@ def main(args: Args) -> None:
         chat,
         args.data,
         args.eval_data,
-        eval_size=args.eval_size,
-        max_length=max_length,
-        columns=args.columns,
+        args.eval_size,
+        max_length,
+        args.columns,
         responses=0,
-        reserved_tokens=args.max_new_tokens,
+        reserve=args.max_new_tokens,
     )
     if args.dry_run:
         return show_examples(chat, data.train, 3)
@@ -342,7 +373,7 @@ def main(args: Args) -> None:
         """Sample and score `count` completions of each row. The ranks share the work, and all get the result."""
         began = time.perf_counter()
         prompts = [group.prompt for group in split.groups(rows)]
-        seeds = [[(args.seed, step, row, sample) for sample in range(count)] for row in rows]
+        seeds: list[list[Seed]] = [[(args.seed, step, row, sample) for sample in range(count)] for row in rows]
         samples = distributed.interleave(sampler.generate(prompts[rank::world], seeds[rank::world]))
         sampled = time.perf_counter()
         total, by_source = rewards.score(split, rows, [[sample.tokens for sample in group] for group in samples], step)
@@ -366,9 +397,8 @@ def main(args: Args) -> None:
 
     @memory.phase("evaluation")
     def evaluate() -> dict[str, float]:
-        rollouts = roll_out(
-            data.eval, list(range(len(data.eval))), args.eval_samples, step=0
-        )  # the same draws each time
+        # Step 0's seeds each time, so that two evaluations differ only by the model.
+        rollouts = roll_out(data.eval, list(range(len(data.eval))), args.eval_samples, step=0)
         total = torch.stack([rollout.rewards for rollout in rollouts])
         by_prompt = total.nanmean(-1)
         metrics = summarise(rollouts, "eval") | stats.mean_with_interval("eval/reward", by_prompt[by_prompt.isfinite()])
@@ -381,103 +411,73 @@ def main(args: Args) -> None:
         with lora.adapters_off(ref):
             return ref(pack, args.temperature)
 
-    def train_on(batch: list[Rollout], step: int) -> dict[str, float]:
-        """Update the policy. The loss and gradient norm that it reports are the first update's."""
-        lengths = torch.tensor([[len(sample.tokens) for sample in rollout.samples] for rollout in batch])  # (P, G)
-        truncated = torch.tensor([[sample.stop == "length" for sample in rollout.samples] for rollout in batch])
-        counted = ~(truncated & args.mask_truncated)
-        advantages = group_advantages(torch.stack([rollout.rewards for rollout in batch]), args)
-        trained = counted & ((advantages != 0) | (args.kl_coef > 0))  # the others would add exactly nothing
+    def run_batch(batch: Batch, old_logps: dict[int, Tensor], ref_logps: dict[int, Tensor]) -> Tensor:
+        """Forward and backward. Every rank gets, for each completion, its loss and its sum of each of WATCHED.
 
-        # From here on, one row for each trained completion.
-        chosen = [
-            [s for s, keep in zip(r.samples, row, strict=True) if keep] for r, row in zip(batch, trained, strict=True)
-        ]
-        groups = [Group(r.prompt, [sample.tokens for sample in own]) for r, own in zip(batch, chosen, strict=True)]
-        advantage, divisor = (
-            values[trained].to(device) for values in (advantages, denominators(lengths, counted, args))
-        )
-        padded = [sample.logps + [0.0] * (args.max_new_tokens - len(sample.logps)) for own in chosen for sample in own]
-        sampler_logp = torch.tensor(padded, device=device)
-        fixed: list[tuple[Tensor, Tensor]] = []  # for each pack: its old and its reference log-probs
-        reports = []
-        for update in range(args.updates):
-            optimizer.zero_grad(set_to_none=False)
-            results = torch.zeros(len(advantage), 6, device=device)
-            for index, pack in enumerate(policy.packs(groups, split=True)):
-                own, length = pack.responses, pack.lengths[:, None]
-                ref_logp = reference(pack) if args.kl_coef and not update else None
-                token_logp, entropy = policy(pack, args.temperature, entropy=True)  # (R, L)
-                if not update:  # the policy has not moved yet, so the old log-probs cost no forward pass
-                    fixed.append((token_logp.detach(), token_logp.detach() if ref_logp is None else ref_logp))
-                old_logp, ref_logp = fixed[index]
-                drawn_logp = sampler_logp[own, : old_logp.shape[1]]
+        The first update fills the two dicts, by pack. The policy has not moved yet, so old log-probs cost no forward.
+        """
+        results = torch.zeros(len(batch.rows), 1 + len(WATCHED), device=device)
+        for index, pack in enumerate(policy.packs(batch.groups, split=True)):
+            own, lengths = pack.responses, pack.lengths[:, None]
+            if args.kl_coef and index not in ref_logps:
+                ref_logps[index] = reference(pack)
+            token_logp, entropy = policy(pack, args.temperature, entropy=True)  # (R, L)
+            old_logp = old_logps.setdefault(index, token_logp.detach())
+            sampler_logp = batch.sampler_logp[own, : old_logp.shape[1]]
 
-                token_loss, clipped = policy_loss(token_logp, old_logp, advantage[own, None], length, args)
-                weight, keep = sampler_correction(old_logp, drawn_logp, length, args)
-                kl = token_kl(token_logp, ref_logp) if args.kl_coef else torch.zeros_like(token_logp)
-                loss = ((token_loss * weight * keep + args.kl_coef * kl) * pack.mask).sum(-1) / divisor[own]  # (R,)
-                (loss.sum() * world).backward()  # times world, because FSDP averages over ranks
+            token_loss, clipped = policy_loss(token_logp, old_logp, batch.advantage[own, None], lengths, args)
+            weight, keep = sampler_correction(old_logp, sampler_logp, lengths, args)
+            kl = token_kl(token_logp, ref_logps[index]) if args.kl_coef else torch.zeros_like(token_logp)
+            loss = ((token_loss * weight * keep + args.kl_coef * kl) * pack.mask).sum(-1) / batch.divisor[own]  # (R,)
+            (loss.sum() * world).backward()  # times world, because FSDP averages over ranks
 
-                watched = entropy, kl, clipped, (old_logp - drawn_logp).abs(), ~keep
-                results[own] = torch.column_stack([loss, *((value * pack.mask).sum(-1) for value in watched)]).detach()
-            results = distributed.sum_over_ranks(results)
-            row_loss = torch.zeros(trained.shape).masked_scatter(trained, results[:, 0]).sum(-1)
-            grad_norm = get_total_norm([parameter.grad for parameter in parameters])
-            guards.check_finite(
-                step, policy, grad_norm.item(), row_loss, data.train, [rollout.row for rollout in batch]
-            )
-            if args.max_grad_norm:
-                clip_grads_with_norm_(parameters, args.max_grad_norm, grad_norm)
-            optimizer.param_groups[0]["lr"] = rates[step - 1]
-            optimizer.step()
-            reports.append((row_loss.sum().item(), grad_norm.item(), results[:, 1:].sum(0) / lengths[trained].sum()))
-
-        metrics = {"train/loss": reports[0][0], "train/grad_norm": reports[0][1]}
-        if trained.any():  # means over the trained tokens, and over the updates
-            names = ["entropy", "kl", "clip_share", "sampler_gap", "ratio_masked"]
-            means = torch.stack([report[2] for report in reports]).mean(0).tolist()
-            metrics |= {
-                f"train/{name}": mean for name, mean in zip(names, means, strict=True) if name != "kl" or args.kl_coef
-            }
-        return metrics
+            watched = entropy, kl, clipped, (old_logp - sampler_logp).abs(), ~keep
+            results[own] = torch.column_stack([loss, *((value * pack.mask).sum(-1) for value in watched)]).detach()
+        return distributed.sum_over_ranks(results)
 
     # Training
     if len(data.eval) and run.start_step == 0:
         run.log(0, evaluate())
     for step in run.steps():
         seconds.clear()
-        drawn = batch = roll_out(data.train, order.rows(step), args.group_size, step)
-        metrics = summarise(drawn, "train")  # of the first draw, because refills would flatter the reward
-        spare = order.spare_rows(step, args.refills * len(batch))
-        while spare and sum(not is_flat(rollout.rewards) for rollout in drawn) < len(batch):
-            drawn, spare = drawn + roll_out(data.train, spare[: len(batch)], args.group_size, step), spare[len(batch) :]
-        if args.refills:
-            batch = sorted(drawn, key=lambda rollout: bool(is_flat(rollout.rewards)))[: len(batch)]
-            metrics |= {
-                "train/flat_groups": summarise(batch, "train")["train/flat_groups"],
-                "train/prompts_drawn": len(drawn),
-            }
+        drawn = roll_out(data.train, order.rows(step), args.group_size, step)
+        size, metrics = len(drawn), summarise(drawn, "train")  # before any refill, which would flatter the reward
+        spare = order.spare_rows(step, args.refills * size)
+        while spare and sum(not is_flat(rollout.rewards) for rollout in drawn) < size:
+            drawn += roll_out(data.train, spare[:size], args.group_size, step)
+            spare = spare[size:]
+        rollouts = sorted(drawn, key=lambda rollout: bool(is_flat(rollout.rewards)))[:size]
+        total = torch.stack([rollout.rewards for rollout in rollouts])  # (P, G)
+        metrics |= {"train/flat_groups": is_flat(total).double().mean().item(), "train/prompts_drawn": len(drawn)}
 
-        began = time.perf_counter()
-        metrics |= train_on(batch, step)
+        began, batch = time.perf_counter(), make_batch(rollouts, total, device, args)
+        old_logps: dict[int, Tensor] = {}
+        ref_logps: dict[int, Tensor] = {}
+        watched = torch.zeros(len(WATCHED))
+        for update in range(args.updates):
+            optimizer.zero_grad(set_to_none=False)
+            results = run_batch(batch, old_logps, ref_logps)
+            grad_norm = get_total_norm([p.grad for p in parameters if p.grad is not None])
+            guards.check_finite(step, policy, grad_norm.item(), results[:, 0], data.train, batch.rows)
+            if args.max_grad_norm:
+                clip_grads_with_norm_(parameters, args.max_grad_norm, grad_norm)
+            optimizer.param_groups[0]["lr"] = rates[step - 1]
+            optimizer.step()
+            watched += results[:, 1:].sum(0) / args.updates
+            if update == 0:
+                metrics |= {"train/loss": results[:, 0].sum().item(), "train/grad_norm": grad_norm.item()}
         sampler.refresh(policy)
-        metrics |= {
-            f"perf/{name}_seconds": value for name, value in {**seconds, "train": time.perf_counter() - began}.items()
-        }
-        metrics |= run.perf([Group(rollout.prompt, [sample.tokens for sample in rollout.samples]) for rollout in drawn])
+        seconds["train"] = time.perf_counter() - began
+
+        for name, value in zip(WATCHED, watched.tolist(), strict=True):
+            if batch.rows and (name != "kl" or args.kl_coef):
+                metrics[f"train/{name}"] = value / batch.lengths.sum().item()
         metrics |= {"train/lr": rates[step - 1], "train/samples": order.rows_seen(step) * args.group_size}
-        for rollout in batch[: args.log_rollouts]:
-            prompt = data.train.prompt(rollout.row)
-            shown = [
-                {
-                    "prompt": prompt,
-                    "completion": chat.decode(sample.tokens),
-                    "reward": None if math.isnan(reward) else reward,
-                }
-                for sample, reward in zip(rollout.samples, rollout.rewards.tolist(), strict=True)
-            ]
-            run.log_rollouts(step, shown)
+        metrics |= {f"perf/{name}_seconds": value for name, value in seconds.items()}
+        metrics |= run.perf([Group(rollout.prompt, [sample.tokens for sample in rollout.samples]) for rollout in drawn])
+        for rollout in rollouts[: args.log_rollouts]:
+            completions = [chat.decode(sample.tokens) for sample in rollout.samples]
+            run.log_rollouts(step, data.train.prompt(rollout.row), completions, rollout.rewards.tolist())
         if len(data.eval) and (step == order.steps or run.is_due(step, args.eval_every)):
             metrics |= evaluate()
         run.log(step, metrics)

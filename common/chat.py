@@ -113,7 +113,7 @@ class Chat:
         prompt_ids, *whole = self._ids([opening, *texts])
         if self.template is None:
             prompt_ids, whole = self._with_bos(prompt_ids), [self._with_eos(self._with_bos(ids)) for ids in whole]
-        shared = len(commonprefix([prompt_ids, *whole]))  # type: ignore[arg-type]
+        shared = len(commonprefix([prompt_ids, *whole]))
         if not shared and prompt_ids and self.template is None:  # a one-token prompt merged into its response
             apart = self._ids([text[len(opening) :] for text in texts])
             return Encoded(prompt_ids, [self._with_eos(ids) for ids in apart], notes)

@@ -17,7 +17,10 @@ from common.messages import Stop, require, warn
 
 FORMAT = 1
 _MANIFEST = "manifest.json"
-_METADATA_NAMES = "Metadata MetadataIndex StorageMeta TensorStorageMetadata ChunkStorageMetadata TensorProperties _MEM_FORMAT_ENCODING"
+_METADATA_NAMES = (
+    "Metadata MetadataIndex StorageMeta TensorStorageMetadata ChunkStorageMetadata "
+    "TensorProperties _MEM_FORMAT_ENCODING"
+)
 _METADATA_CLASSES = {
     *(f"torch.distributed.checkpoint.metadata.{name}" for name in _METADATA_NAMES.split()),
     *(f"torch.{name}" for name in ("Size", "float32", "float64", "bfloat16", "int64", "serialization._get_layout")),
@@ -69,7 +72,8 @@ def save(root: Path, step: int, model: nn.Module, optimizer: torch.optim.Optimiz
         shutil.rmtree(partial, ignore_errors=True)
         earlier = _listed(root)
         raise Stop(
-            f"Step {step}: the checkpoint could not be written to {root} ({cause.__context__ or cause}). The likely cause "
+            f"Step {step}: the checkpoint could not be written to {root} ({cause.__context__ or cause}). "
+            "The likely cause "
             f"is a full disk or quota. Free space and run the same command: it continues from "
             f"{earlier[0] if earlier else 'the start'}."
         ) from None

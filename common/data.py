@@ -75,23 +75,23 @@ def load_data(
     chat: Chat,
     data: str,
     eval_data: str | None,
-    *,
     eval_size: int | None,
     max_length: int,
     columns: list[str],
+    *,
     responses: int,
-    reserved_tokens: int = 0,
+    reserve: int = 0,
 ) -> Data:
     """Read, tokenise, filter and split the data, and print the report.
 
     `responses` is 2 for pairs, 1 for demonstrations and 0 for prompts alone. A row is dropped, never cut, when its
-    prompt, its longest response and `reserved_tokens` come to more than `max_length`.
+    prompt, its longest response and `reserve` come to more than `max_length`.
     """
     require(not (eval_data and eval_size), "--eval-size holds rows out of --data, so it cannot go with --eval-data.")
 
     def read(spec: str, role: str) -> tuple[Tokenised, np.ndarray, dict[str, Any]]:
         table = Tokenised(data_files(spec, role, responses), chat, responses, parse_columns(columns))
-        kept, report = _filter(table, spec, max_length - reserved_tokens)
+        kept, report = _filter(table, spec, max_length - reserve)
         _check_vocabulary(table, kept, chat)
         return table, kept, report
 
@@ -142,7 +142,8 @@ def _filter(table: Tokenised, spec: str, limit: int) -> tuple[np.ndarray, dict[s
     longest = lengths[:, 0] + lengths[:, 1:].max(1, initial=0)
     too_long = (records["dropped"] == 0) & (longest > limit)
     usable = (records["dropped"] == 0) & ~too_long
-    report = _blank_report(spec, len(records)) | {"kept": int(usable.sum()), "notes": dict(table.file_notes)}
+    report = _blank_report(spec, len(records))
+    report.update(kept=int(usable.sum()), notes=dict(table.file_notes))
     _count(report, "dropped", "too long", table, np.flatnonzero(too_long))
     for number, label in enumerate(table.labels, 1):
         _count(report, "dropped", label, table, np.flatnonzero(records["dropped"] == number))

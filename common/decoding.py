@@ -61,7 +61,7 @@ def draw(logits: Tensor, sequences: list[Sequence], greedy: bool) -> None:
 
 
 def _invert(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-    """Where each row's running sum reaches its share in (0, 1] of the total, and that point's share of the entry there."""
+    """The entry at which each row's running sum reaches a share in (0, 1] of its total, and how far into it."""
     running = weights.cumsum(-1, dtype=torch.float64)
     point = shares * running[:, -1:]
     index = torch.searchsorted(running, point).clamp(max=weights.shape[1] - 1)
@@ -134,13 +134,15 @@ class ContinuousBatch:
         self.graphs = {n: capture(lambda n=n: self._step(n), pool) for n in sorted(sizes, reverse=True)}  # type: ignore[misc]
 
     def run(self, prompts: list[list[int]], sequences: list[Sequence], temperature: float) -> None:
-        waiting, running = deque(sequences), []
+        waiting = deque(sequences)
+        running: list[Sequence] = []
         unfinished = Counter(sequence.prompt for sequence in sequences)
         free, slot_of = list(range(self._prompt_slots))[::-1], {}
         last_hidden: dict[int, Tensor] = {}  # of each prefilled prompt: it gives every member's first token
         hidden: list[Tensor] = []
         while waiting or running:
-            entering, new_prompts = [], []
+            entering: list[Sequence] = []
+            new_prompts = []
             while waiting and len(running) + len(entering) < self.slots and (waiting[0].prompt in slot_of or free):
                 entering.append(waiting.popleft())
                 if entering[-1].prompt not in slot_of:
@@ -166,7 +168,7 @@ class ContinuousBatch:
             ]
             hidden = [self._decode(state)] if running else []
 
-    def _decode(self, state: list[tuple[int, ...]]) -> Tensor:
+    def _decode(self, state: list[tuple[int, int, int, int, int]]) -> Tensor:
         size = min((size for size in self.graphs if size >= len(state)), default=len(state))
         self._state[:, :size] = torch.tensor(state + [(0,) * 5] * (size - len(state))).T  # spare slots do idle work
         return (self.graphs[size]() if self.graphs else self._step(size))[: len(state)]
@@ -195,10 +197,9 @@ class ContinuousBatch:
         last_hidden: dict[int, Tensor] = {}
         for indices in packs:
             pack = _prompt_pack([prompts[index] for index in indices])
-            slots = np.concatenate([[slot_of[index]] * len(prompts[index]) + [-1] for index in indices])
-            slots, tokens = (
-                torch.tensor(x, device=self._state.device) for x in (slots[slots >= 0], np.flatnonzero(slots >= 0))
-            )
+            owners = np.concatenate([[slot_of[index]] * len(prompts[index]) + [-1] for index in indices])  # -1: dummy
+            real = np.flatnonzero(owners >= 0)
+            slots, tokens = (torch.tensor(values, device=self._state.device) for values in (owners[real], real))
             attend = PackAttention(pack, self._model.attention_kernels)
             recording = self._cache.recording(attend, slots, pack.position_ids[0, tokens], tokens)
             last_hidden |= zip(

@@ -208,7 +208,7 @@ def _write_config_and_tokenizer(model: Model, chat: Chat, folder: Path) -> None:
 
 
 def scoring_pad_id(chat: Chat) -> int:
-    """A pad id that no conversation ends with, because transformers' classifiers read the last token that is not pad."""
+    """A pad id that no conversation ends with. transformers' classifiers read the last token that is not pad."""
     tokenizer = chat.tokenizer
     special = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
     # Failing those, a rare token whose spelling in the vocabulary does not occur in text, so no text changes its ids.

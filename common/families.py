@@ -1,4 +1,4 @@
-"""What a model's config says about how it can be built and run. No architecture is named: new ones get the same rules."""
+"""What a model's config says about how it can be built and run. The rules name no architecture."""
 
 from typing import Any
 

@@ -28,7 +28,7 @@ class _RMSNorm(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         return *ctx.ops.rms_norm_backward(dy, *ctx.saved_tensors, ctx.offset), None, None, None
 
 
@@ -40,7 +40,7 @@ class _SwiGLU(torch.autograd.Function):
         return ops.swiglu_forward(gate, up)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         return *ctx.ops.swiglu_backward(dy, *ctx.saved_tensors), None
 
 
@@ -52,7 +52,7 @@ class _RoPE(torch.autograd.Function):
         return ops.rope(x, cos, sin, False)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         return ctx.ops.rope(dy, *ctx.saved_tensors, True), None, None, None
 
 
@@ -85,7 +85,7 @@ def find_fused(model: nn.Module, ops: ModuleType) -> dict[nn.Module, tuple[str, 
         elif hasattr(module, "down_proj") and isinstance(module.down_proj, nn.Module):
             if _is_swiglu(module):
                 found[module] = "swiglu", functools.partial(_gated_mlp, module, ops)
-        elif forward := _with_fused_rope(type(module), ops):
+        elif forward := _with_fused_rope(type(module).forward, ops):
             found[module] = "rope", MethodType(forward, module)
     return found
 
@@ -136,9 +136,9 @@ def _is_swiglu(module: Any) -> bool:
 
 
 @functools.cache
-def _with_fused_rope(kind: Any, ops: ModuleType) -> Forward | None:
-    """A copy of an attention class's forward that finds our rotation under the name of its own. Nothing global changes."""
-    forward = inspect.unwrap(kind.forward)
+def _with_fused_rope(method: Forward, ops: ModuleType) -> Forward | None:
+    """A copy of an attention class's forward that calls our rotation instead of its own. Nothing global changes."""
+    forward = inspect.unwrap(method)
     if "apply_rotary_pos_emb" not in getattr(getattr(forward, "__code__", None), "co_names", ()):
         return None
     own = forward.__globals__["apply_rotary_pos_emb"]

@@ -41,13 +41,14 @@ def check_finite(
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     broken = torch.tensor([int(not distributed.local(grad).norm().isfinite()) for grad in gradients.values()])
     names = [name for name, count in zip(gradients, distributed.sum_over_ranks(broken), strict=True) if count]
-    involved = bad_rows or list(rows)
+    involved = list(dict.fromkeys(bad_rows or rows))
     listed = ", ".join(data.where(row) for row in involved[:8]) + (", ..." if involved[8:] else "")
     raise Stop(
         f"Step {step}: the {'loss' if bad_rows else 'gradient'} is non-finite (NaN or infinity), so the update was not "
         f"applied.\n  {'Rows with that loss' if bad_rows else 'Rows in the batch'} ({len(involved)}): {listed}\n"
         f"  First parameter with a non-finite gradient: {names[0].removeprefix('hf.') if names else 'none'}\n"
-        "Likely causes: the learning rate is too high, a loss weight is extreme, or bf16 overflowed. Lower --lr, look at "
+        "Likely causes: the learning rate is too high, a loss weight is extreme, or bf16 overflowed. Lower --lr, "
+        "look at "
         "those rows, or try --precision fp32."
     )
 
@@ -84,7 +85,8 @@ class WeightWatch:
             pushed or not finished,
             f"Step {step}: the gradient was zero in every step, so no token was trained and no model was written. "
             "Likely causes: in GRPO, every group's rewards were equal or every completion was masked; otherwise, the "
-            "loss ignores the policy. Look at rollouts.jsonl, then try more steps, easier prompts, a larger --group-size "
+            "loss ignores the policy. Look at rollouts.jsonl, then try more steps, easier prompts, "
+            "a larger --group-size "
             "or --max-new-tokens, or a reward with partial credit.",
         )
         require(
@@ -123,7 +125,8 @@ def check_rollouts(history: History, patience: int, max_gap: float) -> None:
         "train/flat_groups": "every group has had equal rewards, so nothing is learnt. Likely causes: the task is too "
         "hard, or the reward never fires. Read rollouts.jsonl, then try easier prompts, a larger --group-size or "
         "--refills",
-        "train/truncated": "every completion has been cut off. Likely causes: --max-new-tokens is too low, or the model "
+        "train/truncated": "every completion has been cut off. Likely causes: --max-new-tokens is too low, "
+        "or the model "
         "never ends its turn. Read rollouts.jsonl, then raise --max-new-tokens or check --chat-template",
     }
     for key, description in trouble.items() if patience else ():

@@ -91,7 +91,7 @@ class _Logprobs(torch.autograd.Function):
         return picked.sum(0) - lse, lse - mean
 
     @staticmethod
-    def backward(ctx: Any, dlogp: Tensor | None, dentropy: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, dlogp: Tensor | None, dentropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, lse, mean = ctx.saved_tensors
         head, transform, ops = ctx.call
         dlogp = torch.zeros_like(lse) if dlogp is None else dlogp

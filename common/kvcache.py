@@ -94,7 +94,9 @@ class DecodeAttention:
             bounds = first.new_zeros(2, int(slot.max()) + 1, int(member.max()) + 1)
             bounds[0][slot, member], bounds[1][slot, member] = first, last
             self._masks[options.window] = [
-                twins.range_mask(*bounds, int(last.max())).repeat_interleave(heads // kv_heads, 1)[:, None],
+                twins.range_mask(bounds[0], bounds[1], int(last.max())).repeat_interleave(heads // kv_heads, 1)[
+                    :, None
+                ],
                 twins.range_mask(own_first, own_last, int(own_last.max()))[:, None, None],
             ]
 

@@ -98,7 +98,7 @@ class Model(nn.Module):
             for block in self.blocks:
                 block.forward = functools.partial(
                     checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False
-                )  # type: ignore[method-assign]
+                )
         self.why_padded = families.why_not_packed(self.hf, self.config, max_length)
         self._rope_by_row = max_length > (families.rope_switch_length(self.config) or max_length)
         if self._rope_by_row:
@@ -125,7 +125,7 @@ class Model(nn.Module):
         for module, (_, forward) in self._fused.items():
             module.__dict__.pop("forward", None)
             if route.fused:
-                module.forward = forward  # type: ignore[method-assign]
+                module.forward = forward
 
     def describe(self) -> dict[str, Any]:
         """The kernels in use, once the self-check has run."""
@@ -171,7 +171,8 @@ class Model(nn.Module):
         if self.kind == "lm" and not self.route.chunked_head:
             logits = self.hf(**inputs).logits.flatten(0, 1)[pack.predictors].float()
             logp = (logits / temperature).log_softmax(-1)
-            values = logp.gather(1, pack.targets[:, None]).squeeze(1), -(logp.exp() * logp).sum(-1) if entropy else None
+            values: Any = [logp.gather(1, pack.targets[:, None]).squeeze(1)]
+            values += [-(logp.exp() * logp).sum(-1)] if entropy else []
         else:
             hidden = self.hf.base_model(**inputs).last_hidden_state.flatten(0, 1)
             if self.kind == "score":
@@ -198,7 +199,8 @@ def _build(source: ModelSource, head: str) -> Any:
     layer = getattr(model, "score", None) if head == "score" else model.get_output_embeddings()
     require(
         isinstance(layer, nn.Linear) and (head == "lm" or layer.bias is None),
-        f"The head of {kind.__name__} is not a single linear layer, so it cannot be trained here. Choose another model.",
+        f"The head of {kind.__name__} is not a single linear layer, so it cannot be trained here. "
+        "Choose another model.",
     )
     # Buffers such as RoPE's frequencies are in no file. Initialising sets them, and skips the meta parameters.
     for module in model.modules():
@@ -222,4 +224,4 @@ def _rotate_rows_apart(model: nn.Module) -> None:
 
     for module in model.modules():
         if type(module).__name__.endswith("RotaryEmbedding"):
-            module.forward = functools.partial(forward, module.forward)  # type: ignore[method-assign]
+            module.forward = functools.partial(forward, module.forward)

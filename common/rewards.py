@@ -41,7 +41,8 @@ class Rewards:
         require(specs, "--reward needs a value: math, FILE.py:FUNCTION or model:NAME_OR_DIR.")
         require(
             len(weights) in (0, len(specs)) and all(map(math.isfinite, weights)) and (any(weights) or not weights),
-            f"--reward-weights needs one finite number for each of the {len(specs)} rewards, not all 0, but got {weights}.",
+            f"--reward-weights needs one finite number for each of the {len(specs)} rewards, not all 0, "
+            f"but got {weights}.",
         )
         self._chat, self._weights = chat, torch.tensor(weights or [1.0] * len(specs), dtype=torch.float64)
         self._columns = _column_names(splits, needs_gold=specs == ["math"])
@@ -189,7 +190,8 @@ class _Function:
         for index, value in enumerate(values):
             if value is not None and not (isinstance(value, numbers.Real) and math.isfinite(value)):
                 raise Stop(
-                    f"{who} returned {shorten(repr(value), 60)} for {places[index // size]}. Return a finite number, or "
+                    f"{who} returned {shorten(repr(value), 60)} for {places[index // size]}. Return a finite number, "
+                    "or "
                     f"None where it does not apply. The completion was {shorten(repr(batch['completions'][index]))}"
                 )
         return [math.nan if value is None else float(value) for value in values]
@@ -262,7 +264,8 @@ class _Model:
                 ) from None
             require(
                 len(prompt) + max(map(len, responses)) <= self._context,
-                f"--reward {self.spec} reads {self._context} tokens, fewer than a rollout of {place}. Lower --max-length.",
+                f"--reward {self.spec} reads {self._context} tokens, fewer than a rollout of {place}. "
+                "Lower --max-length.",
             )
             mine.append(Group(prompt, responses))
         groups = distributed.interleave(mine)

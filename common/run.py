@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import math
 import os
 import signal
 import time
@@ -145,9 +146,14 @@ class Run:
         if "eval/count" in record:
             say(f"step {step}: {_describe_evaluation(record)}")
 
-    def log_rollouts(self, step: int, samples: list[dict[str, Any]]) -> None:
+    def log_rollouts(self, step: int, prompt: Any, completions: list[str], rewards: list[float]) -> None:
+        """Add one group to rollouts.jsonl. A NaN reward, which means that none applied, becomes null."""
+        lines = [
+            {"step": step, "prompt": prompt, "completion": text, "reward": None if math.isnan(reward) else reward}
+            for text, reward in zip(completions, rewards, strict=True)
+        ]
         if self._writes:
-            self._append("rollouts.jsonl", [{"step": step, **sample} for sample in samples])
+            self._append("rollouts.jsonl", lines)
 
     def save(self, step: int, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
         """Checkpoint `step`, which must be logged already. Every rank must call this."""

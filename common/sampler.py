@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Collection
-from collections.abc import Sequence as Ints
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from common.packing import Group, Pack, Piece
 from common.selfcheck import probe_ids
 from common.weights import allocate
 
+Seed = tuple[int, ...]
 _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.08}  # mean gap to the training forward, in nats
 
 
@@ -52,12 +52,14 @@ class Sampler:
         needed, available = sum(parameter.nbytes for parameter in model.parameters()), memory.device_bytes()
         require(
             needed < 0.9 * available,
-            f"Sampling needs a whole copy of {model.source.name} on each device, and its {needed / 2**30:.1f} GiB do not "
+            f"Sampling needs a whole copy of {model.source.name} on each device, "
+            f"and its {needed / 2**30:.1f} GiB do not "
             f"fit in {available / 2**30:.1f} GiB. More ranks will not help: use a smaller model or larger devices.",
         )
         require(
             (cache_tokens or math.inf) >= max_prompt_tokens + max_new_tokens,
-            f"--sampler-tokens {cache_tokens} cannot hold one sequence. Give it {max_prompt_tokens + max_new_tokens} or more.",
+            f"--sampler-tokens {cache_tokens} cannot hold one sequence. "
+            f"Give it {max_prompt_tokens + max_new_tokens} or more.",
         )
 
     @torch.no_grad()
@@ -70,13 +72,9 @@ class Sampler:
             ours = self._model.state_dict(keep_vars=True)
             for name, tensor in policy.named_parameters():
                 if first or tensor.requires_grad:
-                    sharded = isinstance(tensor, DTensor) and distributed.world() > 1
-                    whole = (
-                        tensor.to(ours[name].device, ours[name].dtype).full_tensor()
-                        if sharded
-                        else distributed.local(tensor)
-                    )  # type: ignore[attr-defined]
-                    ours[name].copy_(whole)
+                    if isinstance(tensor, DTensor) and distributed.world() > 1:
+                        tensor = tensor.to(ours[name].device, ours[name].dtype).full_tensor()  # type: ignore[attr-defined]
+                    ours[name].copy_(distributed.local(tensor))
         if policy.route.fused:
             prepack_linears(self._model.hf.base_model, self._prompts * self._samples)
         if first:
@@ -86,7 +84,7 @@ class Sampler:
             with memory.phase("sampling"):
                 self._decoder = self._choose_decoder()
 
-    def generate(self, prompts: list[list[int]], seeds: list[list[Ints[int]]]) -> list[list[Sample]]:
+    def generate(self, prompts: list[list[int]], seeds: list[list[Seed]]) -> list[list[Sample]]:
         """For each prompt, one sample for each of its seeds. A sample's randomness depends on its seed alone."""
         assert self._decoder, "call refresh first"
         require(
@@ -107,7 +105,7 @@ class Sampler:
     def _run(
         decoder: ContinuousBatch | OwnCache,
         prompts: list[list[int]],
-        seeds: list[list[Ints[int]]],
+        seeds: list[list[Seed]],
         stop_ids: Collection[int],
         new_tokens: int,
         temperature: float,

@@ -60,7 +60,7 @@ def _folder_files(folder: Path, role: str, split: str | None) -> list[Path]:
     by_split: dict[str, list[Path]] = {}
     for path in files:
         words = re.split(r"[^a-z]+", str(path.relative_to(folder)).lower())
-        for name in {*_SPLITS["train"], *_SPLITS["eval"], split}.intersection(words):
+        for name in {*_SPLITS["train"], *_SPLITS["eval"], split or "train"}.intersection(words):
             by_split.setdefault(name, []).append(path)
     require(by_split or not split, f"No file in {folder} has {split!r} in its name. Leave out @{split}.")
     if by_split:

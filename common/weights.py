@@ -49,7 +49,8 @@ def load_weights(model: Model, seed: int = 0, cpu_offload: bool = False) -> None
         )
     if keys.unused:
         say(
-            f"{model.source.name}: {len(keys.unused)} stored tensor(s) are not used or exported, such as {keys.unused[0]}"
+            f"{model.source.name}: {len(keys.unused)} stored tensor(s) are not used or exported, "
+            f"such as {keys.unused[0]}"
         )
 
 

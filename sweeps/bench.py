@@ -187,7 +187,7 @@ def matmul_peak(dtype: torch.dtype) -> float:
 
 
 def useful_flops(model: Model, lengths: list[list[float]], with_head: bool) -> float:
-    """Forward and backward of a dense model, with each prompt once. No padding, recomputation, reference or sampling."""
+    """Forward and backward of a dense model, each prompt once. No padding, recomputation, reference or sampling."""
     body = sum(parameter.numel() for block in model.blocks for parameter in block.parameters())
     head = model.output_layer.weight.numel() * with_head
     config, total = model.config, 0.0
@@ -205,7 +205,12 @@ def useful_flops(model: Model, lengths: list[list[float]], with_head: bool) -> f
 
 def bench(script: str, args: Args, chat: Chat, peer: str, peak: float, scratch: Path) -> dict[str, Any]:
     say(f"\n{script}.py")
-    job = asdict(args) | {"script": script, "baseline": peer, "lr": 1e-6, "data": scratch / "rows.jsonl"}
+    job: dict[str, Any] = asdict(args) | {
+        "script": script,
+        "baseline": peer,
+        "lr": 1e-6,
+        "data": scratch / "rows.jsonl",
+    }
     if script == "grpo":
         job |= {"batch_size": args.grpo_batch_size, "steps": args.grpo_steps}
     spec, responses, reserved = (args.prompts, 0, args.max_new_tokens) if script == "grpo" else (args.pairs, 2, 0)
@@ -230,7 +235,8 @@ def bench(script: str, args: Args, chat: Chat, peer: str, peak: float, scratch: 
     tokens = sum(map(sum, lengths)) / job["steps"]
     peer_seconds = statistics.median(timing.seconds for timing in timings[peer])
     say(
-        f"\n| {script}.py | Whole process (range) | Speed-up | Steady tokens/s | Peak GiB | Share of matmul peak |\n|---|---|---|---|---|---|"
+        f"\n| {script}.py | Whole process (range) | Speed-up | Steady tokens/s | Peak GiB | Share of matmul peak "
+        "|\n|---|---|---|---|---|---|"
     )
     for name, runs in timings.items():
         seconds, steady = [run.seconds for run in runs], statistics.median(run.steady for run in runs)
@@ -241,7 +247,8 @@ def bench(script: str, args: Args, chat: Chat, peer: str, peak: float, scratch: 
         )
         spread = f" ({min(seconds):.1f} to {max(seconds):.1f})" if runs[1:] else ""
         say(
-            f"| {label} | {statistics.median(seconds):.1f} s{spread} | {peer_seconds / statistics.median(seconds):.2f}x "
+            f"| {label} | {statistics.median(seconds):.1f} s{spread} | "
+            f"{peer_seconds / statistics.median(seconds):.2f}x "
             f"| {tokens / steady:,.0f} | {max(run.peak_gib for run in runs):.2f} | {flops / steady / peak:.0%} |"
         )
     return {

@@ -88,7 +88,8 @@ def measure(result: Result, reference: Reference) -> Entry:
     hit = next((record for record in records if sign * record[metric] >= sign * reference["target"]), None)
     require(
         hit is None or hit["step"],
-        f"{result.path} meets the target before any training ({metric} starts at {records[0][metric] if records else 0:.4g}). "
+        f"{result.path} meets the target before any training ({metric} starts at "
+        f"{records[0][metric] if records else 0:.4g}). "
         "Choose a harder --target.",
     )
     last = hit or (records[-1] if records else {})
@@ -132,7 +133,7 @@ def warn_about_schedule(entries: list[Entry], whose: str, tolerated: float) -> N
 
 
 def rows_needed(entries: list[Entry], reference: Reference) -> tuple[int, int] | None:
-    """The evaluation rows in use, and how many would bring their noise under half of the gain that the target asks for."""
+    """The evaluation rows in use, and how many would bring their noise under half the gain to the target."""
     entries = [entry for entry in entries if entry.get("eval_rows") and entry["values"]]
     if not entries:
         return None
@@ -151,7 +152,8 @@ def rows_needed(entries: list[Entry], reference: Reference) -> tuple[int, int] |
 def warn_about_rows(entries: list[Entry], reference: Reference) -> None:
     if (rows := rows_needed(entries, reference)) and rows[0] < rows[1]:
         warn(
-            f"The evaluation set is too small for this target: noise on {rows[0]} rows can reach it. Use {rows[1]:,} rows or more."
+            f"The evaluation set is too small for this target: noise on {rows[0]} rows can reach it. "
+            f"Use {rows[1]:,} rows or more."
         )
 
 
@@ -161,7 +163,8 @@ def save(path: Path, reference: Reference) -> None:
         say(f"Batch size {batch}: {len(entries)} run(s) reach the target at {samples} samples")
         if len(entries) < 3:
             warn(
-                f"Batch size {batch} has only {len(entries)} run(s), too few to show the spread between seeds. Six do well."
+                f"Batch size {batch} has only {len(entries)} run(s), too few to show the spread between seeds. "
+                "Six do well."
             )
     warn_about_schedule(reference["runs"], "reference", Check.tolerated)
     warn_about_rows(reference["runs"], reference)
@@ -204,7 +207,8 @@ def record(args: Record) -> int:
     short = [entry["run"] for entry in reference["runs"] if entry["samples"] is None]
     require(
         not short,
-        f"{len(short)} run(s) never reach {args.metric} {args.target:g}: {', '.join(short[:3])}. Leaving them out would "
+        f"{len(short)} run(s) never reach {args.metric} {args.target:g}: {', '.join(short[:3])}. "
+        "Leaving them out would "
         "make the reference look fast. Train longer, or choose an easier --target.",
     )
     for batch, entries in by_batch(reference["runs"]).items():
@@ -267,7 +271,8 @@ def to_mlperf(args: ToMlperf) -> int:
             mlperf.result_log(reference["benchmark"], entry["batch"], curve, entry["samples"])
         )
     say(
-        f"Check with: python -m mlperf_logging.rcp_checker {args.out} --rcp_version 6.1.0 --custom_rcps {args.out / 'rcps.json'}"
+        f"Check with: python -m mlperf_logging.rcp_checker {args.out} --rcp_version 6.1.0 --custom_rcps "
+        f"{args.out / 'rcps.json'}"
     )
     return 0
 

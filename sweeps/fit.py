@@ -171,7 +171,7 @@ def row_lengths(args: Args, flags: Any, source: ModelSource, read_data: bool) ->
             "eval_size": flags.eval_size,
             "columns": flags.columns,
             "responses": 0 if new else 2,
-            "reserved_tokens": new,
+            "reserve": new,
         }
         lengths = load_data(chat, flags.data, flags.eval_data, max_length=limit, **options).train.lengths
         if not new:
@@ -191,7 +191,9 @@ def show(estimate: Estimate, args: Args) -> None:
 
 
 def main(argv: list[str]) -> int:
-    ours, theirs, names = [], [], {f"--{item.name.replace('_', '-')}" for item in dataclasses.fields(Args)} | {"--help"}
+    ours: list[str] = []
+    theirs: list[str] = []
+    names = {f"--{item.name.replace('_', '-')}" for item in dataclasses.fields(Args)} | {"--help"}
     target = ours
     for word in argv:
         if word.startswith("--"):

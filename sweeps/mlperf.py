@@ -49,8 +49,8 @@ def read_points(path: Path, content: dict[str, Any]) -> list[dict[str, Any]]:
             )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise Stop(
-                f'{path}: "{name}" is not a reference convergence point ({error}). Each needs Benchmark, BS, Hyperparams '
-                'and "Epochs to converge". Or pass a file that `record` wrote.'
+                f'{path}: "{name}" is not a reference convergence point ({error}). Each needs Benchmark, BS, '
+                'Hyperparams and "Epochs to converge".'
             ) from None
     return points
 
@@ -89,7 +89,7 @@ def verdict(
     benchmark: str, reference: dict[int, list[float]], batch: int, checked: list[float | None]
 ) -> tuple[bool | None, str]:
     """What `rcp_checker` says, and why. None where it has no answer. It objects only to runs that are too fast."""
-    if min(map(len, [checked, *reference.values()])) < 3:
+    if min(len(checked), *map(len, reference.values())) < 3:
         return None, "it needs three or more runs on each side"
     if benchmark in ("unet3d", "llama31_405b"):
         return None, f"{benchmark} has rules of its own"

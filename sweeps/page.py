@@ -30,22 +30,26 @@ th, td { text-align: left; vertical-align: top; padding: .3em 1.6em .3em 0; bord
 .note { background: #f2f5fa; border-left: 4px solid #4a6fa5; padding: .6em 1em; }
 .key { display: inline-block; width: .8em; height: .8em; border-radius: 50%; margin-right: .5em; }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(330px, 1fr)); gap: .5em; }
-.charts img { width: 100%; } .text { white-space: pre-wrap; overflow-wrap: anywhere; font: 13px ui-monospace, monospace; }
+.charts img { width: 100%; }
+.text { white-space: pre-wrap; overflow-wrap: anywhere; font: 13px ui-monospace, monospace; }
 </style></head><body>
 <h1>{{ runs }} runs, ranked by {{ metric }}</h1>
 {% for note in notes %}<p class="note">{{ note }}</p>{% endfor %}
 <table id="ranking"><tr>{% for name in table[0] %}<th>{{ name }}</th>{% endfor %}</tr>
 {% for row in table[1:] %}{% set colour = colours[loop.index0] if loop.index0 < colours|length else "transparent" %}
-<tr>{% for cell in row %}<td>{% if loop.first %}<span class="key" style="background: {{ colour }}"></span>{% endif %}{{ cell }}</td>
+<tr>{% for cell in row %}
+<td>{% if loop.first %}<span class="key" style="background: {{ colour }}"></span>{% endif %}{{ cell }}</td>
 {% endfor %}</tr>{% endfor %}</table>
 <h2>Curves</h2>
 <p>A line is the mean over seeds, and its band spans the lowest to the highest seed.
 {% if table|length - 1 > colours|length %}Only the best {{ colours|length }} settings are drawn.{% endif %}</p>
-<div class="charts">{% for name, image in charts.items() %}<img alt="{{ name }}" src="data:image/svg+xml;base64,{{ image }}">{% endfor %}</div>
+<div class="charts">{% for name, image in charts.items() %}
+<img alt="{{ name }}" src="data:image/svg+xml;base64,{{ image }}">{% endfor %}</div>
 {% for name, samples in rollouts %}<h2>Last rollouts of {{ name }}</h2>
 <table class="rollouts"><tr><th>step</th><th>reward</th><th>prompt</th><th>completion</th></tr>
 {% for sample in samples %}<tr><td>{{ sample.step }}</td><td>{{ sample.reward }}</td>
-<td class="text">{{ sample.prompt }}</td><td class="text">{{ sample.completion }}</td></tr>{% endfor %}</table>{% endfor %}
+<td class="text">{{ sample.prompt }}</td><td class="text">{{ sample.completion }}</td></tr>
+{% endfor %}</table>{% endfor %}
 <h2>Flags that all runs share</h2>
 <p class="text">{% for name, value in shared.items() %}{{ name }}={{ value }}  {% endfor %}</p>
 </body></html>

@@ -26,7 +26,7 @@ from common.flags import parse
 from common.messages import Stop, require, say
 from sweeps import slurm
 from sweeps.command import errors_exit_with_2
-from sweeps.spec import ROOT, Sweep, import_script, read_sweep
+from sweeps.spec import ROOT, Sweep, Trial, import_script, read_sweep
 
 FORMAT = 1
 
@@ -73,7 +73,8 @@ def validate(sweep: Sweep, path: Path, out: Path) -> None:
             for name in flags.keys() - set(records.FREE_FLAGS):
                 require(
                     str(before.get(name, flags[name])) == str(flags[name]),
-                    f"{out / trial.name} finished with {name} {before.get(name)}, but the sweep now says {flags[name]}. "
+                    f"{out / trial.name} finished with {name} {before.get(name)}, "
+                    f"but the sweep now says {flags[name]}. "
                     "Choose another --out.",
                 )
 
@@ -120,7 +121,8 @@ def run_here(sweep: Sweep, out: Path, parallel: int | None) -> int:
     """Returns the number of trials that failed."""
     waiting = deque(trial for trial in sweep.trials if not (out / trial.name / "model").is_dir())
     say(f"{len(sweep.trials)} trials in {out}, {len(sweep.trials) - len(waiting)} already finished")
-    free, running, failed = device_groups(sweep.ranks, parallel), {}, 0
+    free, failed = device_groups(sweep.ranks, parallel), 0
+    running: dict[subprocess.Popen[bytes], tuple[Trial, dict[str, str], int]] = {}
     launcher = torchrun(sweep.ranks, "--standalone") if sweep.ranks > 1 else [sys.executable]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -148,7 +150,8 @@ def run_here(sweep: Sweep, out: Path, parallel: int | None) -> int:
                     failed += 1
                     log_path = out / f"{trial.name}.log"
                     say(
-                        f"FAILED    {trial.name}: {cause_of_failure(log_path, start, process.returncode)}\n          see {log_path}"
+                        f"FAILED    {trial.name}: {cause_of_failure(log_path, start, process.returncode)}\n          "
+                        f"see {log_path}"
                     )
                 else:
                     say(f"finished  {trial.name}")

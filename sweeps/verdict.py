@@ -30,7 +30,7 @@ class Verdict:
 
 
 def judge(reference: list[tuple[float, list[Crossing]]], checked: list[Crossing], tolerated: float = 1.5) -> Verdict:
-    """`reference` is one group of runs with weight 1, or two to interpolate between. All of those reached the target."""
+    """`reference` is one group of runs with weight 1, or two to interpolate between. All reached the target."""
     if any(len(runs) < 2 for _, runs in reference):
         return Verdict("unclear", "The reference has a single run, which shows no spread. Record it with 5 more seeds.")
     centre = sum(weight * statistics.fmean(_logs(runs)) for weight, runs in reference)

@@ -87,8 +87,11 @@ def _flash_attn_varlen_backward(
     return torch.empty(0)  # softmax_d: the gradients are not returned
 
 
-def _aten_forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, *, scale, window_size_left, window_size_right):
-    out, lse = _forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, scale, causal, window_size_left, window_size_right, 0)
+def _aten_forward(
+    q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, *, scale, window_size_left, window_size_right,
+):
+    mask = causal, window_size_left, window_size_right
+    out, lse = _forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, scale, *mask, 0)
     return out, lse, torch.empty(2, dtype=torch.uint64), torch.empty(0), torch.empty(0)
 
 

@@ -1,0 +1,1 @@
+"""The installed form of the project. The scripts, `common/` and `sweeps/` lie inside this package, unchanged."""

@@ -1,0 +1,262 @@
+import csv
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import yaml
+from launching import ROOT, Job, finish, launch, torchrun, wait_until
+
+from common.messages import Stop
+from sweeps import report, run
+from sweeps.results import Result
+from sweeps.spec import read_sweep
+
+RECIPES = sorted((ROOT / "sweeps/recipes").glob("*.yaml"))
+HOSTILE = "=HYPERLINK(1) <img src=x onerror=alert(1)> $(touch pwned); `touch pwned`"
+
+
+@pytest.fixture
+def sweep_file(tmp_path):
+    def write(spec):
+        (tmp_path / "sweep.yaml").write_text(
+            spec if isinstance(spec, str) else yaml.safe_dump(json.loads(json.dumps(spec, default=str)))
+        )
+        return tmp_path / "sweep.yaml"
+
+    return write
+
+
+def test_a_killed_sweep_continues_and_a_failed_trial_stops_no_other(flags, sweep_file, tmp_path):
+    fixed = flags("reward.py", run_dir=None, lr=None, max_steps=60, eval_size=3)
+    fixed["data"] = shutil.copy(fixed["data"], tmp_path / HOSTILE)
+    fork = shutil.copy(ROOT / "reward.py", tmp_path / "fork.py")
+    path, out = (
+        sweep_file(dict(script=fork.name, flags=fixed, grid=dict(lr=[1e-3, 1e-30]), seeds=[0])),
+        tmp_path / "out",
+    )
+    job = Job("sweeps.run", path, out=out, cwd=tmp_path)
+    wait_until(
+        lambda: (
+            any(log.stat().st_size for log in out.glob("*/metrics.jsonl"))
+            and "step 0" in next(out.glob("*.log")).read_text()
+            and "loss" in next(out.glob("*.log")).read_text().rpartition("step/s")[2]
+        )
+    )
+    job.processes[0].kill()
+    job.wait()
+    wait_until(lambda: "Stopped by a signal" in next(out.glob("*.log")).read_text())  # it saved when its parent died
+
+    result = launch("sweeps.run", path, out=out, parallel=2, cwd=tmp_path)
+    assert result.codes == [1] and "1 finished, 1 failed" in result.output and "have not changed" in result.output
+    assert "resuming after step" in next(out.glob("lr-0.001*.log")).read_text()
+    assert not list(tmp_path.rglob("pwned"))
+    again = launch(
+        "sweeps.run", sweep_file(dict(script=fork.name, flags=fixed, grid=dict(lr=[1e-3]), seeds=[0])), out=out
+    ).succeeded()
+    assert "1 already finished" in again.output and "started" not in again.output
+    assert "finished with max_steps 60" in launch("sweeps.run", path, out=out, set=["max_steps=5"]).output
+
+
+@pytest.mark.parametrize(
+    ("text", "phrase"),
+    [
+        ("grid: {lr: [1e-5, -1]}", "--lr is -1"),
+        ("grid: {loss: [ipo, kto]}", "kto"),
+        ("grid: {learning_rate: [1]}", "no flag learning_rate"),
+        ("grid: {lr: 1e-5}", "needs a list"),
+        ("gird: {}", '"gird" is not a key'),
+        ("grid: {model: [b]}", "set in two places"),
+        ("grid: {lr: [1], lr: [2]}", "line 3: lr is given twice"),
+        ("grid: {lr: [1", "not valid YAML"),
+        ("random: {lr: {normal: [0, 1]}}\ntrials: 2", "log_uniform"),
+    ],
+)
+def test_every_trial_is_validated_before_the_first_starts(sweep_file, tmp_path, text, phrase):
+    with pytest.raises(Stop, match=phrase):
+        run.main(run.Args(sweep_file(f"script: dpo.py\nflags: {{model: a}}\n{text}"), out=tmp_path / "out"))
+    assert not (tmp_path / "out").exists()
+
+
+def test_random_search_is_seeded_and_in_range(sweep_file):
+    path = sweep_file(
+        "script: dpo.py\nrandom: {lr: {log_uniform: [1e-7, 1e-5]}, loss: [ipo, hinge]}\ntrials: 20\nseeds: [0, 1]"
+    )
+    trials = read_sweep(path, {}).trials
+    assert trials == read_sweep(path, {}).trials and len(trials) == 40
+    rates = sorted(float(trial.flags["lr"]) for trial in trials)
+    assert 1e-7 <= rates[0] < 3e-7 and 3e-6 < rates[-1] <= 1e-5
+
+
+def test_mlperfs_scaling_rule():
+    trial = read_sweep(ROOT / "sweeps/recipes/grpo-mlperf.yaml", {"batch_size": "72"}).trials[0]  # 1,152 samples
+    assert (trial.flags["lr"], trial.flags["max_grad_norm"]) == pytest.approx((2.1213203436e-6, 0.0589255651), rel=1e-9)
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
+def test_every_recipe_runs_for_two_steps(flags, tmp_path, recipe):
+    run.validate(read_sweep(recipe, {}), recipe, tmp_path)
+    assert "# Run at full size: " in recipe.read_text()
+    spec = yaml.safe_load(recipe.read_text())
+    small = {name: value for name, value in flags(spec["script"]).items() if name in ("model", "data")}
+    small |= dict(max_steps=2, max_length=400, batch_size=4)
+    small |= dict(eval_data=small["data"]) if "eval_data" in spec["flags"] else dict(eval_size=2)
+    if spec["script"] == "grpo.py":
+        small |= dict(reward="tests/reward_functions.py:low_ids", max_new_tokens=120)
+    sweep = read_sweep(recipe, small)
+    launch(sweep.script, *sweep.trials[0].arguments(tmp_path / "run")).succeeded()
+    assert (tmp_path / "run/model/config.json").exists()
+
+
+@pytest.mark.parametrize("script", ["dpo", "reward", "grpo"])
+def test_wandb_sweep_files_run_under_torchrun(flags, script):
+    spec = yaml.safe_load((ROOT / f"sweeps/wandb/{script}.yaml").read_text())
+    drawn = {
+        name: rule.get("value") or rule.get("max") or rule["values"][-1] for name, rule in spec["parameters"].items()
+    }
+    values = drawn | flags(f"{script}.py", eval_size=2, max_steps=1)
+    arguments = [
+        f"--{name}={value[0] if isinstance(value, list) else value}" for name, value in values.items()
+    ]  # as the agent does
+    assert spec["command"] == ["torchrun", "--standalone", "--nproc_per_node=gpu", "${program}", "${args}"]
+    result = finish(
+        torchrun("--standalone", "--nproc_per_node=1", spec["program"], *arguments), values["run_dir"]
+    ).succeeded()
+    assert result.series(spec["metric"]["name"]) and len(list(result.dir.glob("wandb/offline-run-*"))) == 1
+
+
+def test_the_slurm_script_runs_a_trial_and_holds_no_flag_value(flags, sweep_file, tmp_path):
+    fixed = flags("reward.py", run_dir=None, seed=None)
+    fixed["data"] = shutil.copy(fixed["data"], tmp_path / HOSTILE)
+    path, out = (
+        sweep_file(dict(script="reward.py", flags=fixed, seeds=[0, 1], slurm=dict(nodes=2))),
+        tmp_path / "it's out",
+    )
+    run.main(run.Args(path, out=out, slurm=True))
+    script = (out / "sweep.sbatch").read_text()
+    assert (
+        all(line in script for line in ('--array="0-1"', '--nodes="2"', "#SBATCH --requeue\n"))
+        and "pwned" not in script
+    )
+
+    # Stand-ins for Slurm's commands. This srun starts one task for each of two nodes.
+    stubs = {
+        "scontrol": "echo 127.0.0.1",
+        "srun": 'shift; SLURM_NODEID=1 "$@" & SLURM_NODEID=0 "$@" && wait $!',
+    }
+    for name, body in stubs.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    slurm = dict(
+        SLURM_JOB_ID=str(os.getpid()),
+        SLURM_ARRAY_TASK_ID="1",
+        SLURM_JOB_NUM_NODES="2",
+        PATH=f"{tmp_path}:{os.environ['PATH']}",
+    )
+    subprocess.run(["bash", out / "sweep.sbatch"], env=os.environ | slurm, check=True, timeout=200)
+    (model,) = out.glob("*/model")
+    config = json.loads((model.parent / "config.json").read_text())
+    assert (config["seed"], config["world_size"]) == (1, 2)
+
+
+def setting(values, radius=0.0):
+    finals = [{"m": value, "m_low": value - radius, "m_high": value + radius} for value in values]
+    return report.Setting({}, [Result(Path(), {}, [])] * len(values), finals, values)
+
+
+@pytest.mark.parametrize(
+    ("best", "second", "phrase"),
+    [
+        (setting([0.80, 0.81, 0.82]), setting([0.60, 0.61, 0.62]), "leads the next by 0.2"),
+        (setting([0.75, 0.85]), setting([0.70, 0.80]), "noise from seeds"),
+        (setting([0.8, 0.8], 0.15), setting([0.7, 0.7], 0.15), "noise from evaluation rows"),
+        (setting([0.9]), setting([0.5]), "one seed"),
+    ],
+)
+def test_the_report_says_when_the_best_cannot_be_told_from_the_next(best, second, phrase):
+    assert phrase in report.verdict([best, second], "m")
+
+
+@pytest.fixture
+def reported(flags, tmp_path):
+    data = tiny.write_rows(
+        tmp_path / "markup.jsonl", [{"prompt": f"</td><script>alert({i})</script><b>bold</b>"} for i in range(9)]
+    )
+    for name, lr, seed in ((HOSTILE, 1e-2, 0), ("b", 1e-2, 1), ("c", 1e-6, 0)):
+        options = flags(
+            "grpo.py", data=data, run_dir=tmp_path / "runs" / name, lr=lr, seed=seed, max_steps=8, eval_size=2
+        )
+        launch("grpo.py", **options | dict(reward=["tests/reward_functions.py:low_ids"])).succeeded()
+    output = launch("sweeps.report", tmp_path / "runs").succeeded().output
+    return tmp_path / "runs", output
+
+
+def test_the_report_ranks_and_keeps_users_text_as_text(reported):
+    folder, output = reported
+    best, second = csv.DictReader((folder / "report.csv").open())
+    assert (best["lr"], best["finished"], second["lr"]) == ("0.01", "2", "1e-06") and "seed" not in best
+    assert best["runs"] == f"'{HOSTILE} b" and "cannot be told from the next" in output
+
+    browser = shutil.which("chromium") or shutil.which("chromium-browser") or pytest.skip("needs chromium on the PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=browser).new_page()
+        requests = []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto((folder / "report.html").as_uri())
+        assert "</td><script>alert(" in page.inner_text(".rollouts") and HOSTILE in page.inner_text("body")
+        assert page.locator("script, b, img:not(.charts img)").count() == 0
+        assert page.eval_on_selector_all(".charts img", "images => images.filter(i => i.naturalWidth).length") >= 5
+        assert [url for url in requests if not url.startswith("data:")] == [(folder / "report.html").as_uri()]
+
+
+def test_the_benchmark_runs_beside_a_plain_loop(llama, tmp_path):
+    options = dict(
+        model=llama,
+        baseline="plain",
+        scripts=["dpo"],
+        repeats=1,
+        micro_batches=[2],
+        batch_size=2,
+        steps=2,
+        max_length=256,
+    )
+    result = launch("sweeps.bench", "--no-ablations", out=tmp_path / "bench.json", **options).succeeded()
+    timings = json.loads((tmp_path / "bench.json").read_text())["dpo"]["timings"]
+    assert [len(runs[0]["step_seconds"]) for runs in timings.values()] == [2, 2] and "| plaintune |" in result.output
+
+
+@pytest.mark.parametrize("baseline", ["plain", "trl"])
+@pytest.mark.parametrize("script", ["reward", "grpo"])
+def test_each_peer_takes_its_steps(llama, tmp_path, monkeypatch, script, baseline):
+    from sweeps import baseline as peer
+
+    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+    rows = [{name: [{"role": role, "content": row[name]}] for name, role in roles.items()} for row in tiny.pairs(4)]
+    job = dict(
+        script=script,
+        baseline=baseline,
+        model=llama,
+        data=tiny.write_rows(tmp_path / "rows.jsonl", rows),
+        out=str(tmp_path),
+    )
+    job |= dict(
+        batch_size=2,
+        steps=2,
+        group_size=2,
+        max_new_tokens=4,
+        micro_batch=2,
+        checkpointing=False,
+        lr=1e-3,
+        precision="bf16",
+        max_length=256,
+    )
+    (tmp_path / "job.json").write_text(json.dumps(job))
+    monkeypatch.setattr(sys, "argv", ["baseline.py", str(tmp_path / "job.json")])
+    peer.main()
+    assert len(json.loads((tmp_path / "step_seconds.json").read_text())["step_seconds"]) == 2

@@ -352,6 +352,7 @@ def main(args: Args) -> None:
     )
     policy = load(source, args)
     ref = load(source, args, trainable=False) if args.kl_coef and not args.lora_rank else policy
+    ref.use(policy.route)  # one numerical path, so that the KL starts at exactly 0
     rewards.load_models(policy.dtype, args.pack_tokens)
     sampler.refresh(policy)
     run.describe(policy.describe() | sampler.describe())

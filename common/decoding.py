@@ -80,14 +80,21 @@ def prepack_linears(model: nn.Module, rows: int) -> None:
 
 def capture(step: Callable[[], Tensor], pool: Any) -> Callable[[], Tensor]:
     """`step` as a CUDA graph. It must read its inputs from tensors that stay where they are."""
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):  # compiles kernels and makes workspaces, which a capture may not do
+    main, side, graph = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(main)
+    try:
+        torch.cuda.set_stream(side)
+        step()  # compiles kernels and makes workspaces, which a capture may not do
+        torch.cuda.set_sync_debug_mode("error")  # a step that reads a value back fails here, before a capture begins
         step()
-    torch.cuda.current_stream().wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):  # NCCL's watchdog thread keeps running
-        output = step()
+        torch.cuda.set_sync_debug_mode("default")
+        # Thread-local, because NCCL's watchdog thread keeps running.
+        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+            output = step()
+    finally:  # a failed capture would leave its own stream current
+        torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.set_stream(main)
+        main.wait_stream(side)
 
     def replay() -> Tensor:
         graph.replay()

@@ -94,7 +94,8 @@ def _flash_attn_backward(
     library: Any = _flash_attn()
     dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
     tensors = {"dout": dout, "q": q, "k": k, "v": v, "out": out, "softmax_lse": lse, "dq": dq, "dk": dk, "dv": dv}
-    library._flash_attn_varlen_backward(**tensors, deterministic=False, **_flash_attn_arguments(spans, options))
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    library._flash_attn_varlen_backward(**tensors, deterministic=deterministic, **_flash_attn_arguments(spans, options))
     return dq, dk, dv
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from common import distributed
 from common.data import Rows
 from common.messages import Stop, require, warn
+from common.selfcheck import gives_finite_outputs
 
 History = list[dict[str, Any]]
 
@@ -96,6 +97,11 @@ class WeightWatch:
             "--max-grad-norm is too small for fp32, or a fork does not step the optimizer. Raise --lr.",
         )
         if finished:
+            require(
+                gives_finite_outputs(self._model),
+                f"Step {step}: after the last update the model gives non-finite outputs, so it was not written. The "
+                "likely cause is that training diverged. Lower --lr.",
+            )
             dtype, now = self._model.dtype, self._sample()
             changed, total = distributed.sum_over_ranks(
                 torch.tensor([(now.to(dtype) != self._start.to(dtype)).sum(), len(now)])
@@ -134,7 +140,7 @@ def check_rollouts(history: History, patience: int, max_gap: float) -> None:
         if key == "train/flat_groups" and streak and _has_solved_the_task(history):
             continue
         message = f"Step {now['step']}: for {streak} steps, {description}"
-        require(streak < patience, f"{message}. To go on regardless, resume with a larger --patience.")
+        require(streak < patience, f"{message}. With a larger --patience, it resumes from its last checkpoint.")
         if streak == max(1, patience // 5):
             warn(f"{message}. The run stops if this lasts for {patience} steps (--patience).")
 

@@ -17,9 +17,11 @@ _MAX_ANSWER = 1000  # characters
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 _NUMBER = re.compile(rf"(?:(?<![\w)])-\$?)?(?:{_DIGITS})(?:/\d+)?")
 _PLAIN = re.compile(rf"-?(?:{_DIGITS})")
-_MARKER = re.compile(r"<answer>\s*|####(?!#)|\banswer\b\**(?: is\b:?|:)|^A:", re.IGNORECASE | re.MULTILINE)
+_MARKER = re.compile(r"<answer>\s*|####(?!#)|(?<!\bto )\banswer\b\**(?: is\b:?|:)|^A:", re.IGNORECASE | re.MULTILINE)
 _LATEX = re.compile(r"\$\$?([^$]+)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]")
 _WORD = re.compile(r"(?<![\\a-zA-Z])(?!sqrt|sin|cos|tan|log|pi\b)[a-zA-Z]{2,}")
+_SENTENCE = re.compile(r"(?<![\\{\w])[a-zA-Z]{2,},? [a-zA-Z]{2,}\b")
+_LIST_ITEM = re.compile(r"\d+[.)]\s+[a-zA-Z*]")
 
 
 def _boxed(text: str) -> str | None:
@@ -40,8 +42,9 @@ def _marked(text: str) -> str | None:
     for marker in reversed(list(_MARKER.finditer(text))[-8:]):
         line = text[marker.end() :][:_MAX_ANSWER].lstrip(" *\n").partition("\n")[0].partition("</answer>")[0]
         line = line.strip().rstrip(".* ")
-        if marker[0] == "####" and _WORD.match(line):
-            continue  # a Markdown heading
+        opens_a_line = marker[0] == "####" or text[marker.end() :][:9].lstrip(" *").startswith("\n")
+        if (marker[0] == "####" and _WORD.match(line)) or (opens_a_line and _LIST_ITEM.match(line)):
+            continue  # a Markdown heading or list
         if (latex := _LATEX.search(line)) and not _WORD.search(formula := next(filter(None, latex.groups()))):
             return formula
         if line and not _WORD.search(line):
@@ -66,7 +69,7 @@ def gold_answer(answer: Any, solution: Any) -> str | None:
         ):
             if "####" in text:
                 return text.rpartition("####")[2].strip()
-            is_prose = "\n" in text or len(_WORD.findall(re.sub(r"\\\w+\{[^{}]*\}", "", text))) > 0
+            is_prose = "\n" in text or _SENTENCE.search(text)
             return _boxed(text) or _marked(text) or (is_prose and final_answer(text)) or text
     return None
 

@@ -22,6 +22,7 @@ MAX_ROW_CHARACTERS = 16_000_000
 MAX_NESTING = 64
 _HEADER_SEARCH_LINES = 30
 _SPACE = re.compile(r"[\s\ufeff]*")
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _MESSAGE_LIST = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|rank|completion)["']\s*:""")
 
 
@@ -53,7 +54,7 @@ def read_rows(path: Path, known_columns: Collection[str], notes: Counter[str]) -
         with open_bytes(path) as file:
             magic = file.read(6)
         if magic.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
-            yield from _arrow_rows(path, magic)
+            yield from _arrow_rows(path, magic, known_columns)
             return
         encoding = detect_encoding(path)
         if encoding == "cp1252":
@@ -196,31 +197,55 @@ def _json_stream(path: Path, text: IO[str], in_array: bool) -> Iterator[tuple[in
 
 
 def _find_header(path: Path, lines: list[str], known: Collection[str]) -> tuple[int, str]:
-    """The header's index and its delimiter: the first line that names the most known columns."""
-    candidates = []
+    """The header's index and its delimiter: the first line that names columns we know, or else the first wide one."""
+    first_wide = None
     for index, line in enumerate(lines):
-        for delimiter in ",\t;|":
-            names = {column_key(cell).strip('"') for cell in line.split(delimiter)} - {""}
-            # Two known names make a header. Counting further would let a later row of data beat it.
-            candidates.append((min(2, sum(name in known for name in names)), -index, len(names), delimiter))
-    matches, index, _, delimiter = max(candidates, key=lambda candidate: candidate[:3])
-    if not matches:  # take the first widest line, so that the error can list the user's columns
-        _, index, width, delimiter = max(candidates, key=lambda candidate: (min(candidate[2], 3), *candidate[1:3]))
-        if width < 2:
-            raise Stop(f"{path} line 1: this is neither JSON nor a table with a header. Name the columns in line 1.")
-    return -index, delimiter
+        splits = {mark: {column_key(cell).strip('"') for cell in line.split(mark)} - {""} for mark in ",\t;|"}
+        delimiter = max(splits, key=lambda mark: (len(splits[mark].intersection(known)), len(splits[mark])))
+        names, matches = splits[delimiter], len(splits[delimiter].intersection(known))
+        # A title may hold a known word, and so may a row of data under a header that we do not know.
+        if matches > 1 or (
+            matches and first_wide is None and (len(names) == 1 or not _header_follows(lines[index + 1 :], known))
+        ):
+            return index, delimiter
+        if first_wide is None and len(names) > 1 and not line.startswith("sep="):
+            first_wide = index, delimiter
+    if first_wide is None:
+        raise Stop(f"{path} line 1: this is neither JSON nor a table with a header. Name the columns in line 1.")
+    return first_wide
+
+
+def _header_follows(lines: list[str], known: Collection[str]) -> bool:
+    cells = ({column_key(cell).strip('"') for cell in re.split(r"[,\t;|]", line)} - {""} for line in lines[:3])
+    return any(len(names) > 1 and names <= set(known) for names in cells)
+
+
+def _has_bare_quotes(lines: Iterator[str], tabs: int) -> bool:
+    """Many programs write TSV with no quoting. Then each row is one line, and some quote is not as CSV would put it."""
+    bare = False
+    for line in lines:
+        if line.strip() and line.count("\t") != tabs:
+            return False
+        cells = line.rstrip("\r\n").split("\t")
+        bare = bare or any('"' in cell and not _QUOTED.fullmatch(cell) for cell in cells)
+    return bare
 
 
 def _table(path: Path, text: IO[str], known: Collection[str], notes: Counter[str]) -> Iterator[tuple[int, Any]]:
-    lines = _lines(path, text)
-    head = list(itertools.islice(lines, _HEADER_SEARCH_LINES))
+    head = list(itertools.islice(_lines(path, text), _HEADER_SEARCH_LINES))
     if not "".join(head).strip():
         return
     skipped, delimiter = _find_header(path, head, known)
     notes["lines above a header, skipped"] += sum(bool(line.strip(f"{delimiter} \r\n")) for line in head[:skipped])
     line_ending = head[skipped][len(head[skipped].rstrip("\r\n")) :]
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    reader = csv.reader(itertools.chain(head[skipped:], lines), delimiter=delimiter, strict=True)
+
+    def from_header() -> Iterator[str]:
+        text.seek(0)
+        return itertools.islice(_lines(path, text), skipped, None)
+
+    unquoted = delimiter == "\t" and _has_bare_quotes(from_header(), head[skipped].count("\t"))
+    reader = csv.reader(from_header(), delimiter=delimiter, quotechar=None if unquoted else '"', strict=True)
     line = skipped + 1
     try:
         header = next(reader)
@@ -257,7 +282,7 @@ def _cell(text: str, where: str) -> Any:
     """A cell is text, unless it holds a list of messages as JSON or as pandas prints one."""
     if not _MESSAGE_LIST.match(text):
         return text
-    for parser in (json.loads, ast.literal_eval):
+    for parser in (json.loads, lambda text: ast.literal_eval(re.sub(r"\}\n\s*\{", "}, {", text))):  # NumPy omits commas
         try:
             return _checked({"cell": parser(text)}, text, where)["cell"]
         except (ValueError, SyntaxError, TypeError):
@@ -270,7 +295,7 @@ def _cell(text: str, where: str) -> Any:
 # Parquet and Arrow
 
 
-def _arrow_rows(path: Path, magic: bytes) -> Iterator[Row]:
+def _arrow_rows(path: Path, magic: bytes, known: Collection[str]) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
 
@@ -286,15 +311,28 @@ def _arrow_rows(path: Path, magic: bytes) -> Iterator[Row]:
                 batches = pyarrow.ipc.open_stream(file)
             for batch in batches:
                 encoded = _json_columns(batch.schema)
+                structured = [
+                    field.name
+                    for field in batch.schema
+                    if "struct<" in str(field.type) and column_key(field.name) in known
+                ]
                 for values in batch.to_pylist():
                     number += 1
                     where = f"{path} row {number}"
                     if batch.nbytes > MAX_ROW_CHARACTERS and len(repr(values)) > MAX_ROW_CHARACTERS:
                         raise Stop(f"{where}: the row is longer than {MAX_ROW_CHARACTERS:,} characters. Remove it.")
                     decoded = {name: _decode_json(values[name], kind) for name, kind in encoded.items()}
-                    yield Row(str(path), "row", number, values | decoded)
+                    padded = {name: _without_nulls(values[name]) for name in structured}
+                    yield Row(str(path), "row", number, values | padded | decoded)
     except (pyarrow.ArrowException, OSError) as error:
         raise Stop(f"{path} row {number + 1}: the file is damaged or cut short ({error}). Copy it again.") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every object in a column every key that any of them has, as null. Templates would print those."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _json_columns(schema: Any) -> dict[str, Any]:

@@ -29,6 +29,7 @@ from common.shapes import Unusable
 from common.weights import load_weights
 
 _ALWAYS = ("prompts", "completions", "completion_ids")
+_EVENT_LOOP = asyncio.Runner()  # one for the whole run, as async clients expect
 _TRAINER_HOOKS = ("trainer_state", "log_metric", "log_extra")  # TRL passes these too
 
 
@@ -162,7 +163,7 @@ class _Function:
         result = self._function(
             **{name: copy.deepcopy(batch[name]) if name in batch else hooks[name] for name in self._accepted}
         )
-        return asyncio.run(result) if inspect.iscoroutine(result) else result
+        return _EVENT_LOOP.run(result) if inspect.iscoroutine(result) else result
 
     def _checked(self, batch: dict[str, list[Any]], places: list[str], size: int, step: int) -> list[float]:
         who = f"{f'Step {step}' if step else 'Evaluation'}: the reward {self.spec}"

@@ -130,6 +130,11 @@ class Run:
     def log(self, step: int, metrics: dict[str, Any]) -> None:
         """Write a step's one line of metrics.jsonl. Values may be one-element tensors."""
         record = {"step": step} | {k: v.item() if isinstance(v, torch.Tensor) else v for k, v in metrics.items()}
+        for name, value in record.items():
+            require(
+                not name.startswith("eval/") or not isinstance(value, float) or math.isfinite(value),
+                f"Step {step}: {name} is non-finite ({value}). The likely cause is that training diverged. Lower --lr.",
+            )
         self.history.append(record)
         if not self._writes:
             return
@@ -203,7 +208,7 @@ class Run:
             for name, fingerprint in self._config["code"].items():
                 if before["code"].get(name, fingerprint) != fingerprint:
                     warn(f"{name} has changed since this run last started. It resumes with the new code.")
-            self._config["wandb_id"] = before["wandb_id"]
+            self._config |= {name: before[name] for name in ("wandb_id", "kernels") if name in before}
         write_json(self.dir / "config.json", self._config)
         write_json(self.dir / "data_report.json", data.report)
         copy, fingerprint = self.dir / self._script.name, self._config["code"][self._script.name]

@@ -37,6 +37,14 @@ def probe_ids(model: Model, count: int) -> list[int]:
     return (ids * count)[:count]
 
 
+@torch.no_grad()
+def gives_finite_outputs(model: Model) -> bool:
+    """For a short text. Every rank must ask."""
+    ids = probe_ids(model, 16)
+    pack = Pack([Piece(Group(ids[:8], [ids[8:]]), 0, 0)], model.route.layout, distributed.device())
+    return not distributed.any_rank(not model(pack).isfinite().all())
+
+
 @memory.phase("the self-check")
 def self_check(model: Model) -> None:
     """Leave `model` on the fastest route that agrees with its own forward. Every rank must call this."""

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from dataclasses import dataclass, field
+from datetime import datetime, timedelta
 from typing import Any
 
 from common.messages import Stop, shorten
@@ -58,8 +59,9 @@ def parse_columns(pairs: list[str]) -> dict[str, str]:
 def to_example(values: dict[str, Any], responses: int, columns: dict[str, str]) -> Example:
     """Read one row. `responses` is what the script needs of it: 2 (a pair), 1 (a demonstration) or 0 (a prompt)."""
     row = _Columns(values, columns)
-    prompt_name, prompt, tools = _prompt(row)
-    example = Example(prompt or "", [], _tools(row.get("tools") or tools))
+    notes: list[str] = []
+    prompt_name, prompt, tools = _prompt(row, notes)
+    example = Example(prompt or "", [], _tools(row.get("tools") or tools), notes=notes)
     if responses == 2:
         example.responses = _pair(row, example.notes)
         example.margin = _number(row.get("margin"), "margin") if row.get("margin") not in (None, "") else 0.0
@@ -73,14 +75,14 @@ def to_example(values: dict[str, Any], responses: int, columns: dict[str, str]) 
         _separate_prompt(example)
     elif prompt is None:
         raise row.missing("prompt")
-    elif ends_in_answer := isinstance(prompt, list) and bool(prompt) and prompt[-1]["role"] == "assistant":
+    elif isinstance(prompt, list) and bool(prompt) and prompt[-1]["role"] == "assistant":
         example.prompt, example.responses = prompt[:-1], [prompt[-1:]] * responses
-        example.notes += ["final assistant turn left out of the prompt"] * (ends_in_answer and not responses)
+        example.notes += ["final assistant turn left out of the prompt"] * (not responses)
     elif responses == 1:
         raise row.missing("response")
 
     if not responses:
-        example.columns = row.others(prompt_name)
+        example.prompt, example.columns = _plain(example.prompt), row.others(prompt_name)
     if _is_empty(example.prompt) or any(_is_empty(response) for response in example.responses):
         raise Unusable("empty")
     system = _string(row.get("system"), "system") if row.get("system") is not None else ""
@@ -146,10 +148,14 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_plain(item) for item in value]
+    if isinstance(value, datetime):  # Arrow hands out pandas' subclass, and time zones of other libraries
+        return datetime.fromisoformat(value.isoformat())
+    if isinstance(value, timedelta):
+        return timedelta(value.days, value.seconds, value.microseconds)
     return float(value) if isinstance(value, WrittenFloat) else value
 
 
-def _prompt(row: _Columns) -> tuple[str | None, Text | None, Any]:
+def _prompt(row: _Columns, notes: list[str]) -> tuple[str | None, Text | None, Any]:
     """The prompt's column, the prompt, and any tools that came inside it."""
     name = row.first(_PROMPTS)
     if name is None:
@@ -158,9 +164,14 @@ def _prompt(row: _Columns) -> tuple[str | None, Text | None, Any]:
     if isinstance(value, dict) and "messages" in value:  # OpenAI's preference format
         return name, _text(value["messages"], name), value.get("tools")
     prompt = _text(value, name)
-    if isinstance(prompt, str) and name in ("instruction", "question"):  # Alpaca and Dolly keep the passage apart
-        passages = [_string(row.get(key), key) for key in ("input", "context") if row.get(key) is not None]
-        prompt = "\n\n".join([prompt, *(passage for passage in passages if passage.strip())])
+    for other in (other for other in _PROMPTS if other != name and isinstance(prompt, str)):
+        given = row.get(other)
+        if other in ("input", "context") and not isinstance(given, list | dict | None):
+            passage = _string(given, other)  # Alpaca and Dolly keep it apart from the instruction
+            if passage.strip() and (name == "instruction" or passage.strip() not in prompt):
+                prompt = f"{prompt}\n\n{passage}"
+        elif given and given != row.get("chosen") and not (isinstance(given, str) and given.strip() in prompt):
+            notes.append(f'"{other}" left out, because "{name}" is the prompt (see --columns)')
     if isinstance(prompt, str) and prompt.startswith("\n\nHuman:") and prompt.rstrip(" ").endswith("\n\nAssistant:"):
         prompt = _transcript(prompt)[:-1]
     return name, prompt, None
@@ -220,16 +231,17 @@ def _separate_prompt(example: Example) -> None:
         raise Unusable("no final assistant turn")
     if any(turn["role"] in ("user", "system") for tail in tails for turn in tail):
         raise Unusable("different prompts")
-    opening, column = chats[0][:shared], example.prompt
-    if isinstance(column, list) and opening[: len(column)] != column:
-        if opening and opening[0]["role"] == "assistant" or not any(turn["role"] == "user" for turn in column):
-            opening = column + opening  # the responses carry on from the prompt column
+    opening = chats[0][:shared]
+    column = as_messages(example.prompt, "user") if example.prompt else []
+    said = [turn["content"].strip() for turn in opening]
+    if not any(turn["role"] == "user" for turn in opening) and all(turn["role"] != "assistant" for turn in opening):
+        opening = [turn for turn in opening if turn not in column] + column  # they share only a system turn
+    elif column[-len(opening) :] == opening:  # they repeat the end of the prompt column
+        opening = column
+    elif not all(turn["content"].strip() in said for turn in column):
+        if opening[0]["role"] == "assistant" or all(turn["role"] != "user" for turn in column):
+            opening = column + opening  # they carry on from the prompt column
         else:
-            example.notes.append("prompt column left out, because the messages hold another prompt")
-    elif isinstance(column, str) and column.strip():
-        if opening and opening[0]["role"] == "assistant":
-            opening = as_messages(column, "user") + opening
-        elif not any(column.strip() == turn["content"].strip() for turn in opening):
             example.notes.append("prompt column left out, because the messages hold another prompt")
     example.prompt, example.responses = opening, list(tails)
 
@@ -266,7 +278,6 @@ def _number(value: Any, name: str) -> float:
 
 
 def _message(turn: Any, name: str) -> Message:
-    # Arrow gives every message every key that any message has, as null.
     given = {key: value for key, value in turn.items() if value is not None} if isinstance(turn, dict) else {}
     role = str(given.pop("role", None) or given.pop("from", "")).strip().lower()
     content = given.pop("content", given.pop("value", "" if given.get("tool_calls") else None))

@@ -1,6 +1,7 @@
 """Turns a --data value into files: a file, a folder, `save_to_disk` output, a Hub data set, or `demo`."""
 
 import re
+from collections import Counter
 from pathlib import Path
 
 from common import demo
@@ -37,8 +38,9 @@ def _choose_split(source: object, available: list[str], role: str, split: str | 
     for wanted in [split] if split else _SPLITS[role]:
         if wanted in available:
             return wanted
-    if len(available) == 1 and not split and role == "train":
-        return available[0]
+    similar = [name for name in available if name.startswith(_SPLITS[role])]
+    if not split and (len(similar) == 1 or (len(available) == 1 and role == "train")):
+        return (similar or available)[0]
     raise Stop(
         f"{source} has no split {split or _SPLITS[role][0]!r} (found: {', '.join(available)}). "
         f"Name one, as in {source}@{available[0]}."
@@ -59,20 +61,32 @@ def _folder_files(folder: Path, role: str, split: str | None) -> list[Path]:
     require(files, f"{folder} holds no data files ({', '.join(_EXTENSIONS)}). Pass a file by its name.")
     by_split: dict[str, list[Path]] = {}
     for path in files:
-        words = re.split(r"[^a-z]+", str(path.relative_to(folder)).lower())
-        for name in {*_SPLITS["train"], *_SPLITS["eval"], split or "train"}.intersection(words):
-            by_split.setdefault(name, []).append(path)
-    require(by_split or not split, f"No file in {folder} has {split!r} in its name. Leave out @{split}.")
-    if by_split:
-        unnamed = len(set(files).difference(*by_split.values()))
+        by_split.setdefault(_split_of(path.relative_to(folder), split), []).append(path)
+    if split or by_split.keys() != {""}:
+        named = sorted(by_split.keys() - {""})
+        require(named, f"No file in {folder} has {split!r} in its name. Leave out @{split}.")
         require(
-            not unnamed or split or by_split.keys() & set(_SPLITS[role]),
-            f"{folder} mixes files named for a split ({', '.join(by_split)}) with others. Pass the one file to use.",
+            "" not in by_split or split or set(named) & set(_SPLITS[role]),
+            f"{folder} mixes files named for a split ({', '.join(named)}) with others. Pass the one file to use.",
         )
-        files = by_split[_choose_split(folder, sorted(by_split), role, split)]
+        files = by_split[_choose_split(folder, named, role, split)]
+    for stem, count in Counter(path.with_name(path.name.removesuffix(".gz")).with_suffix("") for path in files).items():
+        require(
+            count == 1, f"{stem} is there in {count} formats, which would repeat its rows. Pass the one file to use."
+        )
     if others := [path.name for path in found if path not in files]:
         say(f"{folder}: reading {len(files)} file(s) as {role} data, leaving {len(others)} ({', '.join(others[:5])})")
     return files
+
+
+def _split_of(path: Path, wanted: str | None) -> str:
+    """The split that a file is named for, or "". train-00001.json is train, but train_sft.json is its own."""
+    for part in reversed(path.parts):
+        for name in filter(None, (wanted, *_SPLITS["train"], *_SPLITS["eval"])):
+            suffix = "" if name == wanted else "(?:_(?!part|shard)[a-z]+)*"
+            if found := re.search(f"(?<![a-z]){re.escape(name.lower())}{suffix}(?![a-z])", part.lower()):
+                return name if name == wanted else found[0]
+    return ""
 
 
 def _hub_files(name: str, config: str | None, role: str, split: str | None) -> list[Path]:

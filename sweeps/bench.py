@@ -125,6 +125,9 @@ def run_peer(job: dict[str, Any], folder: Path) -> Timing:
 def tune_peer(job: dict[str, Any], folder: Path, sizes: list[int]) -> dict[str, Any]:
     """Its fastest setting. TRL checkpoints activations by default; that is used only if nothing fits without it."""
     per_step, problem = job["batch_size"] * (job["group_size"] if job["script"] == "grpo" else 1), ""
+    if len(sizes) == 1:
+        require(per_step % sizes[0] == 0, f"--micro-batches {sizes[0]} does not divide {per_step}.")
+        return {"micro_batch": sizes[0], "checkpointing": False}
     for checkpointing in (False, True):
         best: tuple[float, dict[str, Any]] | None = None
         for size in (size for size in sizes if per_step % size == 0):

@@ -69,7 +69,7 @@ def verdict(settings: list[Setting], metric: str) -> str:
     best, second = settings[:2]
     gap = abs(best.mean - second.mean)
     if min(len(best.values), len(second.values)) < 2:
-        return f"The best setting cannot be told from the next: one seed shows no spread. Run more seeds."
+        return "The best setting cannot be told from the next: one seed shows no spread. Run more seeds."
     variances = [statistics.variance(s.values) / len(s.values) for s in (best, second)]
     by_seeds = 0.0
     if sum(variances):  # Welch's interval

@@ -106,6 +106,7 @@ def compile_all():
             name: "constexpr" if name in constants else types[getattr(given[name], "dtype", type(given[name]))]
             for name in kernel.arg_names
         }
+        signature |= {p.name: p.annotation for p in kernel.params if p.annotation == "i64"}
         for architecture in (80, 90):
             target = GPUTarget("cuda", architecture, 32)
             compiled = triton.compile(ASTSource(kernel, signature, constants), target, {"num_warps": num_warps})

@@ -112,10 +112,6 @@ def grpo(
             prompt = prompt_ids(tokenizer, rows[row]["prompt"])
             group = [fixed_completion((0, step, row, sample), max_new_tokens) for sample in range(group_size)]
             rewards = torch.tensor([token_reward(ids, rows[row]["flat"]) for ids in group], dtype=torch.float64)
-            if run.get("kl_in_reward"):
-                with torch.no_grad():
-                    drift = [(token_logps(policy, prompt, ids) - token_logps(ref, prompt, ids)).sum() for ids in group]
-                rewards = rewards - run["kl_in_reward"] * torch.stack(drift)
             for sample, ids in enumerate(group):
                 if run.get("mask_truncated") and ids[-1] != 1:
                     continue
@@ -139,7 +135,7 @@ def grpo(
                     term = term * mismatch.exp().clamp(max=run["importance_cap"])
                 if not run.get("mask_ratio_below", 0) <= mismatch.mean().exp() <= run.get("mask_ratio_above", 9):
                     term = term * 0
-                if run.get("kl_coef") and not run.get("kl_in_reward"):
+                if run.get("kl_coef"):
                     inverse = (token_logps(ref, prompt, ids, temperature).detach() - logp).exp()
                     term = term + run["kl_coef"] * (inverse - inverse.log() - 1)
                 terms.append(term.mean() if loss in ("grpo", "gspo") else term.sum())

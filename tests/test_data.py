@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 from collections import Counter
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -146,6 +147,9 @@ SHAPES = {
     "hh": ({side: f"{HISTORY} {text}" for side, text in STRINGS.items()}, MULTI),
     "orca": ({"system": "be good", "question": "q", **STRINGS}, WITH_SYSTEM),
     "alpaca": ({"instruction": "q", "input": "c", "output": "unused", **STRINGS}, SINGLE),
+    "prompt and passage": ({"prompt": "q", "context": "c", **STRINGS}, SINGLE),
+    "shared system turn": ({"prompt": "q", **{side: [SYSTEM, *SINGLE[side]] for side in STRINGS}}, WITH_SYSTEM),
+    "repeated last turn": (WITH_SYSTEM | {side: [user("q"), *SINGLE[side]] for side in STRINGS}, WITH_SYSTEM),
     "dolly": ({"instruction": "q", "context": "c", **STRINGS}, SINGLE),
     "sharegpt": (
         {
@@ -319,3 +323,54 @@ def test_a_dry_run_of_the_demo_needs_no_weights(tmp_path, script):
     result = launch(script, "--dry-run", model=folder, data="demo", run_dir=tmp_path / "run").succeeded()
     assert "1,330 of 1,330 rows kept" in result.output and "<|turn|>assistant" in result.output
     assert not result.dir.exists()
+
+
+def read(path):
+    return [row.values for row in readers.read_rows(path, KNOWN_COLUMNS, Counter())]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('prompt\tchosen\n"Hi" he said\t"b"\n', [{"prompt": '"Hi" he said', "chosen": '"b"'}]),
+        ('prompt\n"a, input, output"\nb\n', [{"prompt": "a, input, output"}, {"prompt": "b"}]),
+        ("query,good\nq,a\nq,answer\n", [{"query": "q", "good": "a"}, {"query": "q", "good": "answer"}]),
+        ("Notes, prompt\nprompt,chosen\na,b\n", [{"prompt": "a", "chosen": "b"}]),
+        (table([{"prompt": f"[{user('a')}\n {assistant('b')}]"}], ["prompt"]), [{"prompt": TURNS[:2]}]),
+    ],
+)
+def test_tables_that_are_easy_to_misread(tmp_path, text, expected):
+    (tmp_path / "table").write_text(text)
+    assert read(tmp_path / "table") == expected
+
+
+def test_parquet_gives_back_what_was_written(load, tmp_path):
+    import pyarrow.parquet
+
+    when = datetime(2024, 1, 5, tzinfo=UTC)
+    rows = [
+        {"prompt": [user("a") | {"weight": 1.5}], "tools": [{key: 1}], "meta": {"a": None}, "when": when}
+        for key in "xy"
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    assert read(tmp_path / "rows.parquet") == rows
+    columns = load(tmp_path / "rows.parquet", responses=0).train.columns(1)
+    assert columns == {"tools": [{"y": 1}], "meta": {"a": None}, "when": when}
+    assert load([{"prompt": rows[0]["prompt"]}], responses=0).train.prompt(0) == rows[0]["prompt"]
+
+
+def test_a_folder_never_mixes_splits_or_repeats_rows(load, tmp_path):
+    (folder := tmp_path / "folder").mkdir()
+    tiny.write_rows(folder / "train_prefs-0.jsonl", ROWS)
+    tiny.write_rows(folder / "train_sft-0.jsonl", ROWS[:1])
+    with pytest.raises(Stop, match="found: train_prefs, train_sft"):
+        load(folder)
+    assert len(load(tmp_path / "folder@train_prefs").train) == 3
+    (folder / "train_prefs-0.csv").write_text(table())
+    with pytest.raises(Stop, match="in 2 formats"):
+        load(tmp_path / "folder@train_prefs")
+
+
+def test_a_second_prompt_column_is_reported(load):
+    notes = load([{"prompt": "a", "messages": TURNS, **STRINGS}]).report["train"]["notes"]
+    assert list(notes) == ['"messages" left out, because "prompt" is the prompt (see --columns)']

@@ -5,7 +5,7 @@ import pytest
 import tiny
 from launching import launch
 
-WIDE = dict(hidden_size=256, intermediate_size=512, vocab_size=4096, num_hidden_layers=3, max_position_embeddings=2048)
+WIDE = dict(hidden_size=256, intermediate_size=512, vocab_size=4096, num_hidden_layers=2, max_position_embeddings=2048)
 
 
 def peaks(output):
@@ -30,13 +30,12 @@ def test_the_estimate_is_within_15_percent_of_a_real_run(flags, family, tmp_path
     )
     launch(script, ranks=ranks, hooks=[("profile_tensor_memory", tmp_path / "peak")], **options).succeeded()
     (estimate,) = peaks(launch("sweeps.fit", script, devices=ranks, device="cpu", **options).succeeded().output)
-    print(estimate, (tmp_path / "peak").read_text())
     assert estimate == pytest.approx(int((tmp_path / "peak").read_text()), rel=0.15)
 
 
 @pytest.mark.parametrize(("script", "name"), [("dpo.py", "gpt-oss"), ("grpo.py", "Qwen3.5")])
 def test_it_needs_no_weights_and_names_flags_that_fit(tmp_path, script, name):
-    folder = tiny.save_model(tmp_path / "model", name, **WIDE | dict(num_hidden_layers=2))
+    folder = tiny.save_model(tmp_path / "model", name, **WIDE)
     Path(folder, "model.safetensors").unlink()
     options = dict(
         model=folder,

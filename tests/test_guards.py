@@ -174,3 +174,8 @@ def test_a_solved_task_is_healthy():
         {"step": step, "train/reward": min(1, step / 5), "train/flat_groups": int(step >= 5)} for step in range(99)
     ]
     assert check_rollouts(history, patience=10, max_gap=0.5) is None
+
+
+@pytest.mark.parametrize("eval_size", [0, 2])
+def test_a_run_that_diverges_in_its_last_update(flags, eval_size):
+    launch("dpo.py", **flags("dpo.py", lr=1e30, max_steps=1, eval_size=eval_size)).failed_with("Step 1", "diverged")

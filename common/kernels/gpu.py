@@ -258,7 +258,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, inverse: bool) -> Tensor:
 
 
 @triton.jit
-def _swiglu_forward(gate: tl.tensor, up: tl.tensor, y: tl.tensor, size: int, BLOCK: tl.constexpr) -> None:
+def _swiglu_forward(gate: tl.tensor, up: tl.tensor, y: tl.tensor, size: tl.int64, BLOCK: tl.constexpr) -> None:
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     g = tl.load(gate + at, mask=at < size, other=0.0).to(tl.float32)
     u = tl.load(up + at, mask=at < size, other=0.0).to(tl.float32)
@@ -267,7 +267,7 @@ def _swiglu_forward(gate: tl.tensor, up: tl.tensor, y: tl.tensor, size: int, BLO
 
 @triton.jit
 def _swiglu_backward(
-    dy: tl.tensor, gate: tl.tensor, up: tl.tensor, dgate: tl.tensor, dup: tl.tensor, size: int, BLOCK: tl.constexpr
+    dy: tl.tensor, gate: tl.tensor, up: tl.tensor, dgate: tl.tensor, dup: tl.tensor, size: tl.int64, BLOCK: tl.constexpr
 ) -> None:
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     g = tl.load(gate + at, mask=at < size, other=0.0).to(tl.float32)

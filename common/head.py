@@ -79,16 +79,18 @@ class _Logprobs(torch.autograd.Function):
         ops: ModuleType,
     ) -> tuple[Tensor, Tensor]:
         transform = head.scale, head.softcap, temperature
-        tiles = [
-            ops.head_forward(logits, targets - columns.start, *transform, entropy)
-            for columns, logits in head._tiles(hidden, weight, bias)
-        ]
-        tile_lse, picked, tile_mean = (torch.stack(values) for values in zip(*tiles, strict=True))  # (tiles, T)
-        lse, mean = tile_lse.logsumexp(0), (tile_lse.softmax(0) * tile_mean).sum(0)
+        picked, mean = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
+        lse = torch.full_like(picked, -torch.inf, dtype=torch.float64)  # fp64, because it is updated for every tile
+        for columns, logits in head._tiles(hidden, weight, bias):
+            tile_lse, tile_picked, tile_mean = ops.head_forward(logits, targets - columns.start, *transform, entropy)
+            torch.logaddexp(lse, tile_lse.double(), out=lse)
+            picked += tile_picked
+            mean.lerp_(tile_mean, (tile_lse - lse).exp().float())
+        lse = lse.float()
         ctx.save_for_backward(hidden, weight, bias, targets, lse, mean)
         ctx.call = head, transform, ops
         ctx.set_materialize_grads(False)
-        return picked.sum(0) - lse, lse - mean
+        return picked - lse, lse - mean
 
     @staticmethod
     def backward(ctx: Any, dlogp: Tensor | None, dentropy: Tensor | None) -> tuple[Tensor | None, ...]:

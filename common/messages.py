@@ -27,7 +27,8 @@ def printable(text: str) -> str:
 def say(text: str) -> None:
     """Print once per job, above the progress bar."""
     if os.environ.get("RANK", "0") == "0":
-        tqdm.write(printable(text))
+        encoding = sys.stdout.encoding or "utf-8"
+        tqdm.write(printable(text).encode(encoding, "backslashreplace").decode(encoding))
         sys.stdout.flush()
 
 

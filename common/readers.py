@@ -67,6 +67,8 @@ def read_rows(path: Path, known_columns: Collection[str], notes: Counter[str]) -
             elif head.startswith("{"):
                 indented = head.partition("\n")[0].strip() == "{"
                 values = _json_stream(path, text, in_array=False) if indented else _json_lines(path, text)
+            elif re.match(r'(```|#|//).*\n\s*[\[{]\s*["{]', head):
+                raise Stop(f"{path} line 1: JSON cannot have a comment or a code fence before it. Remove that line.")
             else:
                 values = _table(path, text, known_columns, notes)
             for line, value in values:
@@ -265,6 +267,8 @@ def _table(path: Path, text: IO[str], known: Collection[str], notes: Counter[str
                     f"around cells that hold {delimiter!r} or a line break, and remove notes that are not rows."
                 )
             else:
+                if cells[1:] and all(cell.startswith(" ") for cell in cells[1:]):
+                    notes["rows with a space after each delimiter, which is kept as text"] += 1
                 if "\r" in line_ending:  # whatever changed the file's line endings changed those in its cells too
                     cells = [cell.replace(line_ending, "\n") for cell in cells]
                 named = ((name.strip(), cell) for name, cell in zip(header, cells, strict=False) if name.strip())

@@ -230,6 +230,7 @@ GOOD = json.dumps(ROWS[0]) + "\n"
         (gzip.compress(JSONL.encode())[:-20], "cut short"),
         (b"PAR1 and no more", "damaged"),
         (b"PK\x03\x04", "spreadsheet"),
+        ("# exported today\n" + GOOD, "line 1: JSON cannot have a comment"),
         ("", "holds no rows"),
     ],
     ids=lambda value: str(value)[:30],

@@ -27,7 +27,6 @@ def first_error_ends_the_job() -> Iterator[None]:
     board = _connect()
     if board:
         threading.Thread(target=_exit_when_another_rank_fails, args=(board,), daemon=True).start()
-    gc.set_threshold(100_000)  # importing transformers would otherwise spend a second collecting nothing
     try:
         yield
     except SystemExit:

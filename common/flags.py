@@ -8,8 +8,6 @@ import typing
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-import tyro
-
 from common.messages import Stop, require
 
 T = TypeVar("T")
@@ -22,6 +20,8 @@ def parse(schema: type[T], argv: Sequence[str] | None = None, description: str |
 
     Accepts `--pack-tokens 8`, `--pack_tokens=8`, `--flag`, `--no-flag` and `--flag=False`. A list flag may be repeated.
     """
+    import tyro
+
     words = _normalise(sys.argv[1:] if argv is None else argv, typing.get_type_hints(schema))
     speaks = os.environ.get("LOCAL_RANK", "0") == "0"
     try:

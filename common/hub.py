@@ -4,7 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from common import distributed
+from common import distributed, memory
 from common.files import digest, file_digest, read_json
 from common.messages import Stop, require
 
@@ -16,6 +16,7 @@ EXPORT_NOTE = "plaintune.json"  # in an exported model: how its inputs were rend
 class ModelSource:
     """A model's config and tokenizer, and where its weights are. Nothing in the model's folder is ever executed."""
 
+    @memory.no_garbage_collection()
     def __init__(self, name: str) -> None:
         import transformers
 

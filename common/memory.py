@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import mmap
 import os
 import resource
@@ -30,6 +31,18 @@ def phase(name: str) -> Iterator[None]:
     outer, now.phase, now.pack = now.phase, name, ""
     yield
     now.phase = outer
+
+
+@contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    """For blocks that import transformers, where the collector would spend a second finding nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

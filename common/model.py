@@ -184,6 +184,7 @@ class Model(nn.Module):
         return tuple(tables) if entropy else tables[0]
 
 
+@memory.no_garbage_collection()
 def _build(source: ModelSource, head: str) -> Any:
     attention.register()
     kind, config = families.model_class(source, head), copy.deepcopy(source.config)

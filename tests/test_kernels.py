@@ -110,3 +110,11 @@ def test_the_self_check_catches_an_unknown_habit_of_the_head(family, monkeypatch
     monkeypatch.setattr(Head, "of", lambda *given: Head())
     route = loaded(family("Granite")).route
     assert (route.layout, route.chunked_head) == ("shared", False)
+
+
+def test_every_kernel_has_a_timing(capsys):
+    from sweeps import bench_kernels
+
+    bench_kernels.main(bench_kernels.Args(tokens=8))
+    timed = {line.split()[0]: float(line.split()[1]) for line in capsys.readouterr().out.splitlines()[1:]}
+    assert timed.keys() == {name for name, _ in kernel_cases.cases("cpu", torch.float32)} and min(timed.values()) > 0

@@ -97,12 +97,13 @@ class WeightWatch:
             "--max-grad-norm is too small for fp32, or a fork does not step the optimizer. Raise --lr.",
         )
         if finished:
-            require(
-                gives_finite_outputs(self._model),
-                f"Step {step}: after the last update the model gives non-finite outputs, so it was not written. The "
-                "likely cause is that training diverged. Lower --lr.",
-            )
             dtype, now = self._model.dtype, self._sample()
+            overflows = distributed.any_rank(not now.square().sum().isfinite())  # norms would turn such values into 0
+            require(
+                not overflows and gives_finite_outputs(self._model),
+                f"Step {step}: after the last update the model overflows, so it was not written. The likely cause is "
+                "that training diverged. Lower --lr.",
+            )
             changed, total = distributed.sum_over_ranks(
                 torch.tensor([(now.to(dtype) != self._start.to(dtype)).sum(), len(now)])
             )

@@ -17,7 +17,7 @@ def constant(completions):
 
 
 def sparse(completion_ids, **kwargs):
-    return [float(ids[0] % 29 == 0) for ids in completion_ids]
+    return [float(sum(ids) % 23 == 0) for ids in completion_ids]
 
 
 async def only_flat(flat, trainer_state):

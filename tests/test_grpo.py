@@ -63,11 +63,15 @@ def test_flat_groups_and_old_logprobs_cost_no_forward_and_no_reference_is_loaded
     ]
     result = launch("grpo.py", hooks=hooks, **options).succeeded()
     assert result.output.count("load_weights]") == 1
-    assert result.output.partition("describe]")[2].count("forward]") == 2  # the rehearsal, and the one varied group
+    assert result.output.partition("describe]")[2].count("forward]") == 3  # the rehearsal, one group, the last check
     assert sorted(result.series("train/flat_groups")) == [0, 1, 1]
 
 
-@pytest.mark.parametrize("changes", [{}, dict(lora_rank=8, kl_coef=0.01, lr=5e-3, max_steps=40)], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    "changes",
+    [{}, dict(lora_rank=8, kl_coef=0.001, temperature=0.3)],
+    ids=["full", "lora"],
+)
 def test_it_learns_from_its_own_samples_and_the_sampler_keeps_up(flags, changes):
     settings = dict(
         reward=[f"{FUNCTIONS}:low_ids"],

@@ -128,9 +128,9 @@ def test_a_run_that_trained_no_token_writes_no_model(flags):
 
 def test_a_fork_that_forgets_to_refresh_the_sampler(flags, tmp_path):
     script = Path("grpo.py").read_text()
-    update = "        metrics |= train_on(batch, step)\n"
-    assert f"{update}        sampler.refresh(policy)\n" in script
-    (tmp_path / "stale.py").write_text(script.replace(f"{update}        sampler.refresh(policy)\n", update))
+    after = '        seconds["train"]'
+    assert f"        sampler.refresh(policy)\n{after}" in script
+    (tmp_path / "stale.py").write_text(script.replace(f"        sampler.refresh(policy)\n{after}", after))
     launch(tmp_path / "stale.py", **flags("grpo.py", lr=0.2)).failed_with(
         "sampler's and the trainer's log-probs differ"
     )

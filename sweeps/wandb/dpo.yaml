@@ -1,0 +1,12 @@
+# From the project's root: wandb sweep --project plaintune sweeps/wandb/dpo.yaml, then the `wandb agent` line it prints.
+# Each trial takes all of the agent's GPUs, and gets a directory of its own under runs/.
+program: dpo.py
+method: bayes
+metric: {name: eval/accuracy, goal: maximize}
+command: [torchrun, --standalone, --nproc_per_node=gpu, "${program}", "${args}"]
+parameters:
+  wandb_project: {value: plaintune}
+  model: {value: Qwen/Qwen2.5-0.5B-Instruct}
+  lr: {distribution: log_uniform_values, min: 1.0e-7, max: 5.0e-6}
+  beta: {values: [0.01, 0.05, 0.1]}
+  average_logps: {values: [true, false]}

@@ -73,8 +73,7 @@ def save(root: Path, step: int, model: nn.Module, optimizer: torch.optim.Optimiz
         earlier = _listed(root)
         raise Stop(
             f"Step {step}: the checkpoint could not be written to {root} ({cause.__context__ or cause}). "
-            "The likely cause "
-            f"is a full disk or quota. Free space and run the same command: it continues from "
+            f"The likely cause is a full disk or quota. Free space and run the same command: it continues from "
             f"{earlier[0] if earlier else 'the start'}."
         ) from None
     for old in _listed(root)[keep:] if first else ():

@@ -49,8 +49,7 @@ def check_finite(
         f"applied.\n  {'Rows with that loss' if bad_rows else 'Rows in the batch'} ({len(involved)}): {listed}\n"
         f"  First parameter with a non-finite gradient: {names[0].removeprefix('hf.') if names else 'none'}\n"
         "Likely causes: the learning rate is too high, a loss weight is extreme, or bf16 overflowed. Lower --lr, "
-        "look at "
-        "those rows, or try --precision fp32."
+        "look at those rows, or try --precision fp32."
     )
 
 
@@ -87,8 +86,7 @@ class WeightWatch:
             f"Step {step}: the gradient was zero in every step, so no token was trained and no model was written. "
             "Likely causes: in GRPO, every group's rewards were equal or every completion was masked; otherwise, the "
             "loss ignores the policy. Look at rollouts.jsonl, then try more steps, easier prompts, "
-            "a larger --group-size "
-            "or --max-new-tokens, or a reward with partial credit.",
+            "a larger --group-size or --max-new-tokens, or a reward with partial credit.",
         )
         require(
             self._moved or (len(due) < _STEPS_TO_MOVE and not finished),
@@ -133,8 +131,7 @@ def check_rollouts(history: History, patience: int, max_gap: float) -> None:
         "hard, or the reward never fires. Read rollouts.jsonl, then try easier prompts, a larger --group-size or "
         "--refills",
         "train/truncated": "every completion has been cut off. Likely causes: --max-new-tokens is too low, "
-        "or the model "
-        "never ends its turn. Read rollouts.jsonl, then raise --max-new-tokens or check --chat-template",
+        "or the model never ends its turn. Read rollouts.jsonl, then raise --max-new-tokens or check --chat-template",
     }
     for key, description in trouble.items() if patience else ():
         streak = next((count for count, record in enumerate(reversed(history)) if record.get(key) != 1), len(history))

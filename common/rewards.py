@@ -192,8 +192,7 @@ class _Function:
             if value is not None and not (isinstance(value, numbers.Real) and math.isfinite(value)):
                 raise Stop(
                     f"{who} returned {shorten(repr(value), 60)} for {places[index // size]}. Return a finite number, "
-                    "or "
-                    f"None where it does not apply. The completion was {shorten(repr(batch['completions'][index]))}"
+                    f"or None where it does not apply. The completion was {shorten(repr(batch['completions'][index]))}"
                 )
         return [math.nan if value is None else float(value) for value in values]
 

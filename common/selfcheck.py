@@ -22,6 +22,7 @@ _PLAIN = Route(eager=True)
 # Allowed differences: in the outputs (mean, in nats), and in the gradient of each kind of parameter (relative).
 _TOLERANCES = {torch.float32: (2e-4, 2e-3), torch.bfloat16: (0.06, 0.12)}
 _NOISE_FACTOR = 4
+_TOO_NOISY = (0.3, 0.5)
 _SAMPLED = 4096
 
 
@@ -73,14 +74,20 @@ def self_check(model: Model) -> None:
             while not problem and jitters and not _within(differences, tolerances):
                 # Some models magnify rounding, and in a router it can flip a choice. So see how far the plain forward
                 # itself moves when its input moves by one bit.
-                outputs, gradients = _differences(_probe(model, _PLAIN, jitters.pop()), plain)
-                tolerances = max(tolerances[0], _NOISE_FACTOR * outputs), max(tolerances[1], _NOISE_FACTOR * gradients)
+                noise = [_NOISE_FACTOR * moved for moved in _differences(_probe(model, _PLAIN, jitters.pop()), plain)]
+                if math.isfinite(sum(noise)):
+                    tolerances = max(tolerances[0], noise[0]), max(tolerances[1], noise[1])
             if not problem and not _within(differences, tolerances):
                 problem = f"outputs differ by {differences[0]:.2g} and gradients by {differences[1]:.1%}"
         if not problem:
             break
         first_problem = first_problem or problem
     model.use(route)
+    if not _within(differences, _TOO_NOISY):
+        warn(
+            f"Rounding alone moves the outputs of {model.source.name} by about {differences[0]:.2g} and its gradients "
+            f"by {differences[1]:.0%}, so the self-check could rule out only gross errors. Consider --precision fp32."
+        )
     if first_problem:
         changes = [
             text
@@ -114,6 +121,7 @@ def _routes(fastest: Route) -> Iterator[Route]:
 def _probe(model: Model, route: Route, jitter: int = 0) -> _Result:
     """Two groups. The loss leaves out the first group, and the second group's first response."""
     model.use(route)
+    model.zero_grad()  # a probe that raised may have left some
     ids = probe_ids(model, 40)
     decoy, group = Group(ids[30:34], [ids[34:38]]), Group(ids[:11], [ids[25:30], ids[11:30]])
     pack = Pack([Piece(decoy, 0, 0), Piece(group, 1, 1)], route.layout, distributed.device())

@@ -62,7 +62,7 @@ class Args:
     """Timed runs of each side. The two sides alternate."""
     baseline: Literal["auto", "trl", "plain"] = "auto"
     micro_batches: list[int] = field(default_factory=lambda: [1, 2, 4, 8, 16, 32])
-    """The peer tries these for one step each, in order, until it gets slower."""
+    """The peer tries these for one step each, in order, until it gets clearly slower."""
     ablations: bool = True
     """Also run once with each of our gains switched off."""
     out: Path | None = None
@@ -138,9 +138,10 @@ def tune_peer(job: dict[str, Any], folder: Path, sizes: list[int]) -> dict[str, 
                 problem = str(error)
                 break
             say(f"  the peer at micro-batch {size}: {seconds:.1f} s for a step")
-            if best and seconds > best[0]:
+            if best is None or seconds < best[0]:
+                best = seconds, setting
+            elif seconds > 1.1 * best[0]:  # less could be noise
                 break
-            best = seconds, setting
         if best:
             return best[1]
     raise Stop(problem or f"None of --micro-batches divides {per_step}.")

@@ -9,7 +9,6 @@
 """
 
 import math
-import statistics
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,14 +21,22 @@ from common.flags import parse
 from common.messages import Stop, require, say, warn
 from sweeps import mlperf
 from sweeps.command import errors_exit_with_2
-from sweeps.results import Result, find_results, require_metric, should_fall
-from sweeps.verdict import Crossing, Verdict, judge
+from sweeps.crossings import (
+    Entry,
+    Reference,
+    by_batch,
+    crossing,
+    measure,
+    rows_needed,
+    warn_about_rows,
+    warn_about_schedule,
+)
+from sweeps.drawing import describe, plot
+from sweeps.results import find_results, require_metric, should_fall
+from sweeps.verdict import Verdict, judge
 
 FORMAT = 1
 EXIT_CODES = {"regression": 1, "unclear": 3, "pass": 0}  # worst first
-
-Reference = dict[str, Any]  # a reference file: format, metric, target, goal, benchmark, runs
-Entry = dict[str, Any]  # one of its runs
 
 
 @dataclass
@@ -80,81 +87,6 @@ class ToMlperf:
     runs: Positional[list[Path]]
     out: Path
     reference: Path = Path("reference.json")
-
-
-def measure(result: Result, reference: Reference) -> Entry:
-    metric, sign = reference["metric"], -1 if reference["goal"] == "min" else 1
-    records = result.having(metric)
-    hit = next((record for record in records if sign * record[metric] >= sign * reference["target"]), None)
-    require(
-        hit is None or hit["step"],
-        f"{result.path} meets the target before any training ({metric} starts at "
-        f"{records[0][metric] if records else 0:.4g}). "
-        "Choose a harder --target.",
-    )
-    last = hit or (records[-1] if records else {})
-    return {
-        "run": str(result.path),
-        "batch": result.batch_samples,
-        "samples": result.samples(hit) if hit else None,
-        "evaluated_at": [result.samples(record) for record in records],
-        "values": [record[metric] for record in records],
-        "eval_rows": last.get("eval/count"),
-        "eval_radius": (last[f"{metric}_high"] - last[f"{metric}_low"]) / 2 if f"{metric}_high" in last else None,
-        "flags": result.flags,
-    }
-
-
-def crossing(entry: Entry) -> Crossing:
-    at = entry["samples"]
-    return Crossing(max((samples for samples in entry["evaluated_at"] if at is None or samples < at), default=0), at)
-
-
-def by_batch(entries: list[Entry]) -> dict[int, list[Entry]]:
-    return {
-        batch: [entry for entry in entries if entry["batch"] == batch]
-        for batch in sorted({e["batch"] for e in entries})
-    }
-
-
-def warn_about_schedule(entries: list[Entry], whose: str, tolerated: float) -> None:
-    reached = [run for run in map(crossing, entries) if run.at]
-    if first := sum(not run.before for run in reached):
-        warn(
-            f"{first} of {len(entries)} {whose} runs cross the target at their first evaluation, so their samples show "
-            "the evaluation schedule and not convergence. Evaluate earlier, or choose a harder target."
-        )
-    gaps = [(run.at - run.before) / run.at for run in reached if run.before and run.at]
-    if gaps and statistics.median(gaps) >= 1 - 1 / tolerated - 1e-9:
-        warn(
-            f"The {whose} runs' evaluations are {statistics.median(gaps):.0%} of the way to the target apart, coarser "
-            f"than the {tolerated:g}x slowdown to be detected. Lower --eval-every."
-        )
-
-
-def rows_needed(entries: list[Entry], reference: Reference) -> tuple[int, int] | None:
-    """The evaluation rows in use, and how many would bring their noise under half the gain to the target."""
-    entries = [entry for entry in entries if entry.get("eval_rows") and entry["values"]]
-    if not entries:
-        return None
-    metric, target, rows = reference["metric"], reference["target"], min(entry["eval_rows"] for entry in entries)
-    starts = [entry["values"][0] for entry in entries if entry["evaluated_at"][0] == 0]
-    if "accuracy" in metric and 0.5 < target <= 1:
-        starts = [max(0.5, start) for start in starts] or [0.5]  # a coin gets half of all pairs
-    radii = [entry["eval_radius"] for entry in entries if entry["eval_radius"] is not None]
-    if not radii and ("accuracy" in metric or "pass@" in metric) and 0 < target < 1:
-        radii = [1.96 * math.sqrt(target * (1 - target) / rows)]
-    if not starts or not radii:
-        return None
-    return rows, math.ceil(rows * (2 * statistics.fmean(radii) / abs(target - statistics.fmean(starts))) ** 2)
-
-
-def warn_about_rows(entries: list[Entry], reference: Reference) -> None:
-    if (rows := rows_needed(entries, reference)) and rows[0] < rows[1]:
-        warn(
-            f"The evaluation set is too small for this target: noise on {rows[0]} rows can reach it. "
-            f"Use {rows[1]:,} rows or more."
-        )
 
 
 def save(path: Path, reference: Reference) -> None:
@@ -208,8 +140,7 @@ def record(args: Record) -> int:
     require(
         not short,
         f"{len(short)} run(s) never reach {args.metric} {args.target:g}: {', '.join(short[:3])}. "
-        "Leaving them out would "
-        "make the reference look fast. Train longer, or choose an easier --target.",
+        "Leaving them out would make the reference look fast. Train longer, or choose an easier --target.",
     )
     for batch, entries in by_batch(reference["runs"]).items():
         if differing := differing_flags(entries, entries[0]):
@@ -323,67 +254,6 @@ def check(args: Check) -> int:
     if args.plot:
         plot(args.plot, reference, checked, verdicts, args.tolerated)
     return next(code for outcome, code in EXIT_CODES.items() if any(v.outcome == outcome for v in verdicts.values()))
-
-
-def describe(verdict: Verdict, tolerated: float) -> str:
-    headline = {"pass": "PASS", "regression": "REGRESSION", "unclear": "CANNOT TELL"}[verdict.outcome]
-    if verdict.ratio is None:
-        return f"  {headline}. {verdict.reason}"
-    low, estimate, high = verdict.ratio
-    reach = max(2 * tolerated, 1 / low, high)
-
-    def column(ratio: float) -> int:
-        return round(30 + 30 * math.log(ratio) / math.log(reach))
-
-    bar = " " * column(low) + "=" * (column(high) - column(low) + 1) + ">" * verdict.at_least
-    axis = "-" * column(1) + "|" + "-" * (column(tolerated) - column(1) - 1) + "!"
-    interval = f"95% interval: {low:.2f} {'or more' if verdict.at_least else f'to {high:.2f}'}"
-    return (
-        f"  {headline}. These runs need {'at least ' * verdict.at_least}{estimate:.2f} times the reference's samples "
-        f"({interval}). {verdict.reason}\n"
-        f"           {bar[: column(estimate)]}o{bar[column(estimate) + 1 :]}\n"
-        f"    faster {axis.ljust(61, '-')} slower    (| is 1x, ! is {tolerated:g}x)"
-    )
-
-
-def plot(
-    path: Path, reference: Reference, checked: dict[int, list[Entry]], verdicts: dict[int, Verdict], tolerated: float
-) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    curves, ratios = figure.subplots(1, 2, width_ratios=(2, 1))
-    for label, colour, entries in (
-        ("reference", "grey", reference["runs"]),
-        ("checked", "C0", sum(checked.values(), [])),
-    ):
-        for index, entry in enumerate(entry for entry in entries if entry["values"]):
-            curves.plot(
-                entry["evaluated_at"], entry["values"], ".-", color=colour, alpha=0.7, label=None if index else label
-            )
-    curves.axhline(reference["target"], color="black", linestyle=":", label="target")
-    curves.set_xlabel("samples")
-    curves.set_ylabel(reference["metric"], parse_math=False)
-    curves.legend(frameon=False)
-    for batch, verdict in verdicts.items():
-        if verdict.ratio:
-            low, estimate, high = verdict.ratio
-            ratios.errorbar(
-                [f"batch {batch}\n{verdict.outcome}"],
-                [estimate],
-                [[estimate - low], [high - estimate]],
-                fmt="o",
-                capsize=4,
-                lolims=verdict.at_least,
-            )
-    ratios.axhline(1, color="grey")
-    ratios.axhline(tolerated, color="C3", linestyle=":")
-    ratios.set_ylabel("samples / reference's samples")
-    try:
-        figure.savefig(path)
-    except ValueError as error:
-        raise Stop(f"--plot {path}: {error}") from None
-    say(f"Wrote {path}")
 
 
 def main(argv: list[str]) -> int:

@@ -74,8 +74,7 @@ def validate(sweep: Sweep, path: Path, out: Path) -> None:
                 require(
                     str(before.get(name, flags[name])) == str(flags[name]),
                     f"{out / trial.name} finished with {name} {before.get(name)}, "
-                    f"but the sweep now says {flags[name]}. "
-                    "Choose another --out.",
+                    f"but the sweep now says {flags[name]}. Choose another --out.",
                 )
 
 

@@ -169,3 +169,11 @@ def test_weights_that_do_not_fit_the_config_are_refused(tmp_path, damage, phrase
     save_file(tensors, path)
     with pytest.raises(Stop, match=phrase):
         loaded(path.parent)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "GPT-2", "Gemma 3 multimodal", "Qwen3.5-MoE"])
+def test_grpo_runs_in_bf16_with_a_reference(flags, family, name):
+    options = flags("grpo.py", model=family(name), precision="bf16", kl_coef=0.1, max_steps=2)
+    result = launch("grpo.py", **options).succeeded()
+    assert result.series("train/kl")[0] == 0 < result.series("train/kl")[1]
+    assert max(result.series("train/sampler_gap")) < 0.05

@@ -118,3 +118,11 @@ def test_every_kernel_has_a_timing(capsys):
     bench_kernels.main(bench_kernels.Args(tokens=8))
     timed = {line.split()[0]: float(line.split()[1]) for line in capsys.readouterr().out.splitlines()[1:]}
     assert timed.keys() == {name for name, _ in kernel_cases.cases("cpu", torch.float32)} and min(timed.values()) > 0
+
+
+def test_a_model_that_bf16_cannot_hold_gets_a_warning(llama, capsys):
+    model = loaded(llama, torch.bfloat16, check=False)
+    for parameter in model.parameters():
+        parameter.data *= 20
+    self_check(model)
+    assert "Consider --precision fp32" in capsys.readouterr().out

@@ -41,6 +41,7 @@ def test_the_head_starts_small_and_depends_on_the_seed_alone(flags, tmp_path):
         ("GPT-2", True),
         ("gpt-oss", False),
         ("Gemma 3 multimodal", False),
+        ("Qwen3.5", False),
     ],
 )
 def test_the_export_gives_our_scores_alone_and_padded(flags, family, tmp_path, name, raw):

@@ -13,8 +13,9 @@ flags:
   loss: dapo
   advantage: leave_one_out
   mask_truncated: true
+  # These three values are ours, not MLPerf's. Tighten the two bounds as far as train/ratio_masked stays small.
   importance_cap: 2
-  mask_ratio_below: 0.99  # ours, not MLPerf's: watch train/ratio_masked, and tighten these as far as it stays small
+  mask_ratio_below: 0.99
   mask_ratio_above: 1.01
   eval_samples: 4  # logs eval/pass@4
   eval_every: 1

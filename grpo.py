@@ -137,7 +137,7 @@ class Args:
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """For compute and the export. Trained weights and the optimizer are always fp32."""
     pack_tokens: int | None = None
-    """Tokens in one forward pass on one rank. Trades memory for speed. Default: 8192 on a GPU, 1536 on CPU."""
+    """Tokens in one forward pass on one rank. Trades memory for speed. Default: 8192 on a GPU, 1280 on CPU."""
     sampler_tokens: int | None = None
     """Tokens in one rank's key-value cache. Default: the rank's rollouts, up to 15% of the device's memory."""
     activation_checkpointing: bool = False
@@ -356,6 +356,7 @@ def main(args: Args) -> None:
     rewards.load_models(policy.dtype, args.pack_tokens)
     sampler.refresh(policy)
     run.describe(policy.describe() | sampler.describe())
+    sampler.release()
 
     # Optimizer. Its state and the costliest pack meet now, so a run that survives this has the memory to finish.
     parameters = [parameter for parameter in policy.parameters() if parameter.requires_grad]
@@ -366,8 +367,7 @@ def main(args: Args) -> None:
         policy(policy.costliest_pack(longest, args.batch_size, split=True)).sum().backward()
     watch = guards.WeightWatch(policy, max(rates))
     checkpoint.restore(run.checkpoint, policy, optimizer)
-    if run.checkpoint:
-        sampler.refresh(policy)
+    sampler.refresh(policy)
     seconds: dict[str, float] = defaultdict(float)
 
     def roll_out(split: Rows, rows: list[int], count: int, step: int) -> list[Rollout]:
@@ -455,6 +455,7 @@ def main(args: Args) -> None:
         old_logps: dict[int, Tensor] = {}
         ref_logps: dict[int, Tensor] = {}
         watched = torch.zeros(len(WATCHED))
+        sampler.release()
         for update in range(args.updates):
             optimizer.zero_grad(set_to_none=False)
             results = run_batch(batch, old_logps, ref_logps)

@@ -90,7 +90,7 @@ class Args:
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """For compute and the export. Trained weights and the optimizer are always fp32."""
     pack_tokens: int | None = None
-    """Tokens in one forward pass on one rank. Trades memory for speed. Default: 8192 on a GPU, 1536 on CPU."""
+    """Tokens in one forward pass on one rank. Trades memory for speed. Default: 8192 on a GPU, 1280 on CPU."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass: far less memory for about a third more time."""
     cpu_offload: bool = False

@@ -5,7 +5,8 @@ Both leave the choice of each token to `Sequence`s and `draw`, so they sample th
 
 import functools
 from collections import Counter, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from common import distributed
 from common.attention import Attend, PackAttention
 from common.flash import Options
-from common.kernels import twins
+from common.kernels import cpu, twins
 from common.kvcache import DecodeAttention, KVCache
 from common.model import Model
 from common.packing import Group, Pack, Piece
@@ -68,14 +69,22 @@ def _invert(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
     return index, (1 - (running.gather(1, index) - point) / weights.gather(1, index)).clamp(1e-12, 1)
 
 
-def prepack_linears(model: nn.Module, rows: int) -> None:
-    """On CPU in bf16: lay the weights out as oneDNN wants them once, not in every decoding step. Redo on any change."""
-    for layer in model.modules():
-        suits = type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.dtype == torch.bfloat16
-        if suits and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
-            packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, rows)
-            arguments = {"W": packed, "B": layer.bias, "attr": "none", "scalars": [], "algorithm": ""}
-            layer.forward = functools.partial(torch.ops.mkldnn._linear_pointwise.default, **arguments)
+@contextmanager
+def _thin_linears(model: nn.Module) -> Iterator[None]:
+    """The C kernel does the matmuls within this block alone, so the sampler's check compares it with torch's."""
+    layers: list[Any] = [layer for layer in model.modules() if type(layer) is nn.Linear]
+    for layer in layers:
+        layer.forward = functools.partial(_thin_linear, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward
+
+
+def _thin_linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    y = cpu.thin_linear(x, layer.weight, layer.bias, wide=False)
+    return F.linear(x, layer.weight, layer.bias) if y is None else y
 
 
 def capture(step: Callable[[], Tensor], pool: Any) -> Callable[[], Tensor]:
@@ -128,7 +137,7 @@ class ContinuousBatch:
         self.slots = next((n for n in fitting if n * new_tokens + prompt_slots(n) * prompt_tokens <= cache_tokens), 1)
         self._prompt_slots = prompt_slots(self.slots)
         self._cache = KVCache(layers, like, (self._prompt_slots, prompt_tokens), (self.slots, new_tokens))
-        self.cache_bytes = self._cache.prompts.nbytes + self._cache.own.nbytes
+        self.cache_tensors = [self._cache.prompts, self._cache.own]
         # For each slot: its last token, prompt slot, prompt length, own tokens cached, and number in its group.
         self._state = torch.zeros(5, self.slots, dtype=torch.int64, device=like.device)
         self.graphs: dict[int, Callable[[], Tensor]] = {}
@@ -141,6 +150,10 @@ class ContinuousBatch:
         self.graphs = {n: capture(lambda n=n: self._step(n), pool) for n in sorted(sizes, reverse=True)}  # type: ignore[misc]
 
     def run(self, prompts: list[list[int]], sequences: list[Sequence], temperature: float) -> None:
+        with _thin_linears(self._model) if self._ops is cpu else nullcontext():
+            self._run(prompts, sequences, temperature)
+
+    def _run(self, prompts: list[list[int]], sequences: list[Sequence], temperature: float) -> None:
         waiting = deque(sequences)
         running: list[Sequence] = []
         unfinished = Counter(sequence.prompt for sequence in sequences)
@@ -159,7 +172,7 @@ class ContinuousBatch:
             running += entering
             hidden += [last_hidden[sequence.prompt][None] for sequence in entering]
 
-            logits = self._model.head.logits(torch.cat(hidden), self._model.output_layer, temperature or 1)
+            logits = self._model.head.logits(torch.cat(hidden), self._model.output_layer, temperature or 1, self._ops)
             draw(logits, running, greedy=not temperature)
             for slot in [slot for slot, sequence in enumerate(running) if sequence.done][::-1]:
                 prompt, last = running[slot].prompt, running.pop()

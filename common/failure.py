@@ -15,7 +15,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from common import memory
-from common.messages import Stop, printable
+from common.messages import Stop, first_line, printable
 
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
 _KEY = f"plaintune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/failure"
@@ -65,9 +65,8 @@ def _describe(error: BaseException) -> str:
             f"error: Another rank died during {memory.now.phase} without a message. Likely causes: the kernel killed "
             "it for lack of host memory, or its node went down. Run the same command to resume."
         )
-    summary = str(error).partition("\n")[0]
     where = f"rank {os.environ.get('RANK', 0)}, during {memory.now.phase}"
-    return f"{''.join(traceback.format_exception(error))}error: {type(error).__name__} on {where}: {summary}"
+    return f"{''.join(traceback.format_exception(error))}error: {type(error).__name__} on {where}: {first_line(error)}"
 
 
 def _connect() -> dist.Store | None:

@@ -1,4 +1,4 @@
-"""Variable-length causal attention kernels behind one signature: flash-attn's, torch's two, and a plain twin.
+"""Variable-length causal attention kernels behind one signature: flash-attn's, torch's two, ours, and a plain twin.
 
 Queries are (T, H, D), keys and values (S, Hkv, D), and the log-sum-exp (H, T). A span's last query lines up with its
 last key. `window` counts the keys that a query sees, itself included.
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from common import native
 from common.messages import warn
 
 
@@ -42,7 +43,7 @@ class Kernel(NamedTuple):
 def kernels_for(device: torch.device) -> list[Kernel]:
     """Best first. Each call takes the first that serves it."""
     if device.type != "cuda":
-        return [CPU_SDPA, PLAIN]
+        return [CPU_FLASH, CPU_SDPA, PLAIN]
     if torch.cuda.get_device_capability(device) < (8, 0):
         return [PLAIN]
     return [FLASH_ATTN, TORCH_FLASH, PLAIN] if _flash_attn() else [TORCH_FLASH, PLAIN]
@@ -127,6 +128,39 @@ def _torch_backward(
     rng_state = torch.empty(2, dtype=torch.uint64, device=q.device)  # read only with dropout
     arguments = _torch_arguments(spans, options) | {"rng_state": rng_state, "unused": torch.empty(0, device=q.device)}
     return torch.ops.aten._flash_attention_backward(dout, q, k, v, out, lse, **arguments)
+
+
+# Our own for the CPU, in kernels/cpu_attention.c.
+
+
+def _suits_c(q: Tensor, v: Tensor, options: Options) -> bool:
+    fits = q.shape[-1] == v.shape[-1] <= 256  # its working set is on the stack
+    return fits and not options.softcap and native.library(q.dtype) is not None
+
+
+def _c_arguments(q: Tensor, k: Tensor, v: Tensor, spans: Spans, options: Options) -> tuple[Tensor | int | float, ...]:
+    _, queries, _, keys = spans.bounds[-1]
+    fits = len(q) == queries and k.shape == v.shape == (keys, k.shape[1], q.shape[2]) and not q.shape[1] % k.shape[1]
+    assert fits and q.dtype == k.dtype == v.dtype, "the queries, keys and values do not match the pack"
+    sizes = len(spans.bounds), spans.max_queries, *q.shape[:2], *k.shape[1:]
+    return spans.cu_queries, spans.cu_keys, *sizes, options.window or spans.max_keys, float(options.scale)
+
+
+def _c_forward(q: Tensor, k: Tensor, v: Tensor, spans: Spans, options: Options) -> tuple[Tensor, Tensor]:
+    out, lse = torch.empty_like(q), q.new_empty(q.shape[1], len(q), dtype=torch.float32)
+    native.call("attention_forward", q.dtype, out, lse, q, k, v, *_c_arguments(q, k, v, spans, options))
+    return out, lse
+
+
+def _c_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, spans: Spans, options: Options
+) -> tuple[Tensor, Tensor, Tensor]:
+    width = q.shape[-1]
+    padded = width + -width % 64  # it writes whole blocks
+    dq, (dk, dv) = torch.empty_like(q), k.new_zeros(2, *k.shape[:2], padded, dtype=torch.float32)
+    inputs = dout, q, k, v, out, lse, padded
+    native.call("attention_backward", q.dtype, dq, dk, dv, *inputs, *_c_arguments(q, k, v, spans, options))
+    return dq, dk[..., :width], dv[..., :width]
 
 
 # Kernels that take one dense tile at a time. A tile is a block of queries with the keys that they can see.
@@ -231,6 +265,7 @@ TORCH_FLASH = Kernel(
     _torch_forward,
     _torch_backward,
 )
+CPU_FLASH = Kernel("cpu flash", _suits_c, _c_forward, _c_backward)
 CPU_SDPA = Kernel(
     "cpu sdpa",
     lambda q, v, options: q.shape[-1] == v.shape[-1] and not options.softcap,

@@ -56,14 +56,25 @@ class _RoPE(torch.autograd.Function):
         return ctx.ops.rope(dy, *ctx.saved_tensors, True), None, None, None
 
 
+# Without gradients the kernels are called directly: in a decoding step, `apply` would cost more than they do.
+
+
+def _rope(x: Tensor, cos: Tensor, sin: Tensor, ops: ModuleType) -> Tensor:
+    return _RoPE.apply(x, cos, sin, ops) if torch.is_grad_enabled() else ops.rope(x, cos, sin, False)
+
+
 def _rms_norm(module: Any, eps: float, offset: float, ops: ModuleType, x: Tensor) -> Tensor:
-    return _RMSNorm.apply(x.reshape(-1, x.shape[-1]), module.weight, eps, offset, ops).view(x.shape)
+    inputs = x.reshape(-1, x.shape[-1]), module.weight, eps, offset
+    y = _RMSNorm.apply(*inputs, ops) if torch.is_grad_enabled() else ops.rms_norm_forward(*inputs)[0]
+    return y.view(x.shape)
 
 
 def _gated_mlp(module: Any, ops: ModuleType, x: Tensor) -> Tensor:
     if hasattr(module, "gate_up_proj"):
-        return module.down_proj(_SwiGLU.apply(*module.gate_up_proj(x).chunk(2, -1), ops))
-    return module.down_proj(_SwiGLU.apply(module.gate_proj(x), module.up_proj(x), ops))
+        gate, up = module.gate_up_proj(x).chunk(2, -1)
+    else:
+        gate, up = module.gate_proj(x), module.up_proj(x)
+    return module.down_proj(_SwiGLU.apply(gate, up, ops) if torch.is_grad_enabled() else ops.swiglu_forward(gate, up))
 
 
 def _rotate(own: Forward, repeats: int, ops: ModuleType, q: Tensor, k: Tensor, *rest: Any, **named: Any) -> Any:
@@ -71,7 +82,7 @@ def _rotate(own: Forward, repeats: int, ops: ModuleType, q: Tensor, k: Tensor, *
     if named or len(rest) != 2 or len(q) != 1 or rest[0].dim() != 3:
         return own(q, k, *rest, **named)
     cos, sin = (angles[0, :, : angles.shape[-1] // repeats] for angles in rest)
-    return tuple(_RoPE.apply(x.squeeze(0).transpose(0, 1), cos, sin, ops).transpose(0, 1)[None] for x in (q, k))
+    return tuple(_rope(x.squeeze(0).transpose(0, 1), cos, sin, ops).transpose(0, 1)[None] for x in (q, k))
 
 
 def find_fused(model: nn.Module, ops: ModuleType) -> dict[nn.Module, tuple[str, Forward]]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.kernels import twins
+from common.kernels import cpu, twins
 
 TILE_ELEMENTS = {"cpu": 2**20, "cuda": 2**27}  # on CPU a tile stays in cache; on CUDA it keeps the matmuls large
 
@@ -33,9 +33,11 @@ class Head:
         """fp32 log p(target) and entropy (meaningful only if asked for), each (T,), for `hidden` (T, D)."""
         return _Logprobs.apply(hidden, layer.weight, layer.bias, targets, self, temperature, entropy, ops)
 
-    def logits(self, hidden: Tensor, layer: Any, temperature: float) -> Tensor:
+    def logits(self, hidden: Tensor, layer: Any, temperature: float, ops: ModuleType) -> Tensor:
         """fp32 logits for a few tokens, up to a constant in each row. For sampling."""
-        raw = _project(hidden, layer.weight, layer.bias, self._shift(hidden, layer.weight))
+        raw = cpu.thin_linear(hidden, layer.weight, layer.bias, wide=True) if ops is cpu else None
+        if raw is None:
+            raw = _project(hidden, layer.weight, layer.bias, self._shift(hidden, layer.weight))
         return twins.transform_logits(raw, self.scale, self.softcap, temperature)
 
     def _shift(self, hidden: Tensor, weight: Tensor) -> Tensor | None:

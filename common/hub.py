@@ -6,7 +6,7 @@ from typing import Any
 
 from common import distributed, memory
 from common.files import digest, file_digest, read_json
-from common.messages import Stop, require
+from common.messages import Stop, first_line, require
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _INDEX = "model.safetensors.index.json"
@@ -32,7 +32,7 @@ class ModelSource:
             self.config: Any = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
             self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             raise Stop(
                 f"transformers {transformers.__version__} cannot read the config or tokenizer of {name}: {cause}\n"
                 "Upgrade transformers, or choose another model. Code that ships with a model is never run."
@@ -106,9 +106,8 @@ class ModelSource:
                 f"The model {self.name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
             ) from None
         except (OSError, ValueError, errors.HfHubHTTPError) as error:
-            cause = str(error).strip().partition("\n")[0][:200]
             raise Stop(
-                f"The model {self.name} is not a folder here, and the Hub did not give it ({cause}). "
+                f"The model {self.name} is not a folder here, and the Hub did not give it ({first_line(error)}). "
                 "Check the name and the network; for a private or gated model, run `hf auth login`."
             ) from None
         return Path(folder)

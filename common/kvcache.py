@@ -86,7 +86,7 @@ class DecodeAttention:
         return (out * logits.softmax(0)[: len(out), :, :, None]).sum(0).to(q.dtype)
 
     def _on_cpu(self, q: Tensor, prompts: Tensor, own: Tensor, options: Options) -> list[tuple[Tensor, Tensor]]:
-        """Two fused calls and no copy of the cache: all queries that share keys form the rows of one call."""
+        """Without the C kernels: two fused calls and no copy of the cache. Queries that share keys share a call."""
         count, heads, width = q.shape
         kv_heads, slot, member = own.shape[2], self._prompt_slot, self._member
         if options.window not in self._masks:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 
 from common import distributed
+from common.messages import first_line
 
 
 @dataclass
@@ -65,7 +66,7 @@ def advice(error: BaseException) -> str:
         remedies = remedies[2:4]  # no activations exist yet
     where = f"{now.phase}, on {now.pack}" if now.pack else now.phase
     steps = "".join(f"\n  {number}. {remedy}" for number, remedy in enumerate(remedies, 1))
-    cause = str(error).partition("\n")[0][:240] or type(error).__name__
+    cause = first_line(error) or type(error).__name__
     return (
         f"Out of memory during {where} ({cause}).\nTry, in this order:{steps}\n"
         "`python -m sweeps.fit` finds flags that fit without starting a job."
@@ -90,6 +91,10 @@ def keep_freed_pages() -> None:
         return
     libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD: never shrink the heap
     libc.mallopt(-4, 0)  # M_MMAP_MAX: map nothing on its own
+    # A small block that outlives the tensors around it splits their space, and the heap then grows in every step.
+    libc.mallopt(1, 0)  # M_MXFAST: merge small blocks as soon as they are free
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # matmul code, made anew for each pack size
+        os.environ.setdefault(name, "48")
     libc.malloc.restype = ctypes.c_void_p
     size = device_bytes() // 2  # address space only: a page costs memory once it is touched
     if start := libc.malloc(ctypes.c_size_t(size)):

@@ -36,6 +36,11 @@ def warn(text: str) -> None:
     say(f"warning: {text}")
 
 
+def first_line(error: BaseException | str) -> str:
+    """Enough of another program's error to name the cause inside one of our sentences."""
+    return str(error).strip().partition("\n")[0][:240]
+
+
 def shorten(text: str, limit: int = 200) -> str:
     """`text` with its middle left out if it is long."""
     if len(text) <= limit:

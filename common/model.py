@@ -20,7 +20,7 @@ from common.kernels import twins
 from common.messages import require
 from common.packing import Group, Layout, Pack
 
-PACK_TOKENS = {"cpu": 1536, "cuda": 8192}
+PACK_TOKENS = {"cpu": 1280, "cuda": 8192}
 _SWITCHES = ("prefix", "packing", "head", "kernels", "graphs")
 
 
@@ -104,7 +104,7 @@ class Model(nn.Module):
         if self._rope_by_row:
             _rotate_rows_apart(self.hf)
         self.head = Head.of(self.config, device)
-        self.attention_kernels, self.ops = flash.kernels_for(device), kernels.fastest(device)
+        self.attention_kernels, self.ops = flash.kernels_for(device), kernels.fastest(device, dtype)
         self._fused = {m: found for m, found in find_fused(decoder, self.ops).items() if m not in self.blocks}
         self.last_attention: attention.PackAttention | None = None
         if disabled("packing"):

@@ -198,11 +198,15 @@ def _json_stream(path: Path, text: IO[str], in_array: bool) -> Iterator[tuple[in
 # CSV and TSV
 
 
+def _names(cells: list[str]) -> set[str]:
+    return {column_key(cell).strip('"') for cell in cells} - {""}
+
+
 def _find_header(path: Path, lines: list[str], known: Collection[str]) -> tuple[int, str]:
     """The header's index and its delimiter: the first line that names columns we know, or else the first wide one."""
     first_wide = None
     for index, line in enumerate(lines):
-        splits = {mark: {column_key(cell).strip('"') for cell in line.split(mark)} - {""} for mark in ",\t;|"}
+        splits = {mark: _names(line.split(mark)) for mark in ",\t;|"}
         delimiter = max(splits, key=lambda mark: (len(splits[mark].intersection(known)), len(splits[mark])))
         names, matches = splits[delimiter], len(splits[delimiter].intersection(known))
         # A title may hold a known word, and so may a row of data under a header that we do not know.
@@ -218,7 +222,7 @@ def _find_header(path: Path, lines: list[str], known: Collection[str]) -> tuple[
 
 
 def _header_follows(lines: list[str], known: Collection[str]) -> bool:
-    cells = ({column_key(cell).strip('"') for cell in re.split(r"[,\t;|]", line)} - {""} for line in lines[:3])
+    cells = (_names(re.split(r"[,\t;|]", line)) for line in lines[:3])
     return any(len(names) > 1 and names <= set(known) for names in cells)
 
 

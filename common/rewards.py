@@ -24,6 +24,7 @@ from common.math_reward import MathReward, gold_answer
 from common.messages import Stop, require, shorten, warn
 from common.model import Model
 from common.packing import Group
+from common.readers import column_key
 from common.selfcheck import self_check
 from common.shapes import Unusable
 from common.weights import load_weights
@@ -111,7 +112,7 @@ def _column_names(splits: list[Rows], needs_gold: bool) -> list[str]:
 
 
 def _by_key(columns: dict[str, Any]) -> dict[str, Any]:
-    return {name.strip().casefold(): value for name, value in columns.items()}
+    return {column_key(name): value for name, value in columns.items()}
 
 
 class _Function:

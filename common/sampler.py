@@ -7,11 +7,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from common import distributed, memory
-from common.decoding import ContinuousBatch, OwnCache, Sequence, prepack_linears
-from common.messages import require, warn
+from common.decoding import ContinuousBatch, OwnCache, Sequence
+from common.messages import Stop, first_line, require, warn
 from common.model import Model, disabled
 from common.packing import Group, Pack, Piece
 from common.selfcheck import probe_ids
@@ -49,12 +50,13 @@ class Sampler:
         self._prompt_tokens, self._new_tokens = max_prompt_tokens, max_new_tokens
         self._prompts, self._samples, self._cache_tokens = prompts, samples, cache_tokens
         self._decoder: ContinuousBatch | OwnCache | None = None
+        self._copied: list[Tensor] = []  # the weights that training changes
+        self._released: list[Tensor] = []
         needed, available = sum(parameter.nbytes for parameter in model.parameters()), memory.device_bytes()
         require(
             needed < 0.9 * available,
-            f"Sampling needs a whole copy of {model.source.name} on each device, "
-            f"and its {needed / 2**30:.1f} GiB do not "
-            f"fit in {available / 2**30:.1f} GiB. More ranks will not help: use a smaller model or larger devices.",
+            f"Sampling needs a whole copy of {model.source.name} on each device, and its {needed / 2**30:.1f} GiB do "
+            f"not fit in {available / 2**30:.1f} GiB. More ranks will not help: use a smaller model or larger devices.",
         )
         require(
             (cache_tokens or math.inf) >= max_prompt_tokens + max_new_tokens,
@@ -64,19 +66,22 @@ class Sampler:
 
     @torch.no_grad()
     def refresh(self, policy: Model) -> None:
-        """Copy the policy's weights, in place. Every rank must call this; `generate` then needs no other rank."""
+        """Copy the policy's weights. Every rank must call this; `generate` then needs no other rank."""
         first = self._decoder is None
         with memory.phase("copying weights to the sampler"):
             if first:
                 allocate(self._model)
+            while self._released:
+                tensor = self._released.pop()
+                tensor.untyped_storage().resize_(tensor.nbytes)
+                tensor.zero_()
             ours = self._model.state_dict(keep_vars=True)
+            self._copied = [ours[name] for name, tensor in policy.named_parameters() if tensor.requires_grad]
             for name, tensor in policy.named_parameters():
                 if first or tensor.requires_grad:
                     if isinstance(tensor, DTensor) and distributed.world() > 1:
                         tensor = tensor.to(ours[name].device, ours[name].dtype).full_tensor()  # type: ignore[attr-defined]
                     ours[name].copy_(distributed.local(tensor))
-        if policy.route.fused:
-            prepack_linears(self._model.hf.base_model, self._prompts * self._samples)
         if first:
             for buffer, source in zip(self._model.buffers(), policy.buffers(), strict=True):
                 buffer.copy_(source)
@@ -84,9 +89,21 @@ class Sampler:
             with memory.phase("sampling"):
                 self._decoder = self._choose_decoder()
 
+    def release(self) -> None:
+        """On CPU, lend the cache and the trained weights' memory to training, until the next `refresh`.
+
+        On CUDA both stay where they are, because the graphs hold their addresses.
+        """
+        if distributed.device().type == "cpu":
+            cache = self._decoder.cache_tensors if isinstance(self._decoder, ContinuousBatch) else []
+            self._released = [*self._copied, *cache]
+            for tensor in self._released:
+                tensor.untyped_storage().resize_(0)
+
     def generate(self, prompts: list[list[int]], seeds: list[list[Seed]]) -> list[list[Sample]]:
         """For each prompt, one sample for each of its seeds. A sample's randomness depends on its seed alone."""
-        assert self._decoder, "call refresh first"
+        if self._decoder is None or self._released:
+            raise Stop("The sampler has no weights. Call its `refresh` before `generate`, and again after `release`.")
         require(
             all(0 < len(prompt) <= self._prompt_tokens for prompt in prompts),
             f"The sampler was made for prompts of 1 to {self._prompt_tokens} tokens. Raise its max_prompt_tokens.",
@@ -101,7 +118,7 @@ class Sampler:
         return {"sampler": "transformers' cache"}
 
     @staticmethod
-    @torch.no_grad()
+    @torch.inference_mode()
     def _run(
         decoder: ContinuousBatch | OwnCache,
         prompts: list[list[int]],
@@ -146,7 +163,7 @@ class Sampler:
             except Exception as error:
                 if memory.is_out_of_memory(error):
                     raise
-                problem = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+                problem = f"{type(error).__name__}: {first_line(error)}"
             else:
                 if not gap <= limit:  # in a model that magnifies rounding, transformers' cache is as far off
                     model.use(own_route)
@@ -170,7 +187,7 @@ class Sampler:
             gap = self._gap(decoder)
             problem = "" if gap <= limit else f"their log-probs were {gap:.2g} off"
         except RuntimeError as error:
-            problem = str(error).partition("\n")[0][:200]
+            problem = first_line(error)
         if problem:
             decoder.graphs = {}
             warn(f"Decoding without CUDA graphs ({problem}): correct, but slower.")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from common import distributed, families, memory
-from common.messages import require, warn
+from common.messages import first_line, require, warn
 from common.model import Model, Route
 from common.packing import Group, Pack, Piece
 
@@ -67,7 +67,7 @@ def self_check(model: Model) -> None:
             if memory.is_out_of_memory(error) or route == routes[-1]:
                 raise
             getattr(model, "reset_iter_state", lambda: None)()  # FSDP was left in the middle of a pass
-            problem = f"it raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+            problem = f"it raised {type(error).__name__}: {first_line(error)}"
         else:
             problem = _structural_problem(model, result)
             differences = _differences(result, plain)

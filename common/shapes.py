@@ -234,7 +234,7 @@ def _separate_prompt(example: Example) -> None:
     opening = chats[0][:shared]
     column = as_messages(example.prompt, "user") if example.prompt else []
     said = [turn["content"].strip() for turn in opening]
-    if not any(turn["role"] == "user" for turn in opening) and all(turn["role"] != "assistant" for turn in opening):
+    if not any(turn["role"] in ("user", "assistant") for turn in opening):
         opening = [turn for turn in opening if turn not in column] + column  # they share only a system turn
     elif column[-len(opening) :] == opening:  # they repeat the end of the prompt column
         opening = column

@@ -1,4 +1,4 @@
-"""Time each fused kernel beside its plain twin, at the sizes of a 1B Llama. Without a GPU, only the twins run.
+"""Time each fused kernel beside its plain twin, at the sizes of a 1B Llama. Triton on a GPU, and C on a CPU.
 
 python -m sweeps.bench_kernels
 """
@@ -50,7 +50,7 @@ def calls(tokens: int, device: torch.device) -> Iterator[tuple[str, tuple[Any, .
 def main(args: Args) -> None:
     check_ranges(vars(args), positive="tokens", non_negative="")
     device = distributed.device()
-    modules = list(dict.fromkeys((twins, kernels.fastest(device))))
+    modules = list(dict.fromkeys((twins, kernels.fastest(device, torch.bfloat16))))
     print(f"{'ms on ' + device.type:20}" + "".join(f"{module.NAME:>10}" for module in modules))
     for name, arguments in calls(args.tokens, device):
         timers = [

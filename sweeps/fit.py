@@ -113,9 +113,13 @@ class Tracer:
                 policy(pack).sum().backward()
             peak = sum(usage["Total"] for usage in tracker.get_tracker_snapshot("peak").values())
             elements = sum(distributed.local(parameter).numel() for parameter in policy.parameters())
+            released = policy.dtype.itemsize * sum(tensor.numel() for tensor in trained)
             largest = max(_bytes([parameter]) for parameter in policy.parameters())
+        activations = peak - sum(resident.values())
         if samples:
-            others["sampler"] = self._sampler_bytes(flags)
+            weights, cache = self._sampler_bytes(flags)
+            lent = released + cache if self._args.device == "cpu" else 0  # to the activations, by `Sampler.release`
+            others["sampler"] = weights + cache - min(lent, activations)
             if flags.kl_coef and not flags.lora_rank:  # sharded as the policy is, in the compute precision
                 others["reference"] = elements * policy.dtype.itemsize
             scorers = [ModelSource(spec.removeprefix("model:")) for spec in flags.reward if spec.startswith("model:")]
@@ -123,12 +127,12 @@ class Tracer:
                 model.Model(scorer, policy.dtype, max_length=1, head="score", trainable=False) for scorer in scorers
             ]
             others |= {"reward models": sum(_bytes(scorer.parameters()) for scorer in built)} if built else {}
-        device = resident | others | {"activations": peak - sum(resident.values())}
-        return Estimate(
-            device, self._process_bytes + 2 * largest
-        )  # a checkpoint passes through the host tensor by tensor
+        device = resident | others | {"activations": activations}
+        host = self._process_bytes + 2 * largest  # a checkpoint passes through the host tensor by tensor
+        return Estimate(device, host)
 
-    def _sampler_bytes(self, flags: Any) -> int:
+    def _sampler_bytes(self, flags: Any) -> tuple[int, int]:
+        """Its weights, and its cache."""
         copy = self._script.build(self._source, flags, trainable=False)
         weights, prompts = _bytes(copy.parameters()), math.ceil(flags.batch_size / self._args.devices)
         prompt_tokens = int(self._lengths[:, 0].max())
@@ -139,9 +143,9 @@ class Tracer:
                 output = copy.hf.base_model(input_ids=ids, use_cache=True)
                 cache = getattr(output, "cache", None) or output.past_key_values
                 held = [value for layer in cache.layers for value in torch.utils._pytree.tree_leaves(vars(layer))]
-                return weights + _bytes(value for value in held if isinstance(value, Tensor))
+                return weights, _bytes(value for value in held if isinstance(value, Tensor))
             sizes = prompt_tokens, flags.max_new_tokens, prompts, flags.group_size, flags.sampler_tokens
-            return weights + ContinuousBatch(copy, *sizes, int(self._args.device_gib * GIB)).cache_bytes
+            return weights, _bytes(ContinuousBatch(copy, *sizes, int(self._args.device_gib * GIB)).cache_tensors)
 
 
 def remedies(flags: Any, longest_row: int) -> Iterator[dict[str, Any]]:

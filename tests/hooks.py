@@ -128,3 +128,9 @@ def profile_tensor_memory(path):
                 print(max(itertools.accumulate(event.nbytes() for event in events)), file=file)
 
     _before("common.run:Run.finish", stop)
+
+
+def forget_the_c_kernels():
+    from common import native
+
+    native.library.cache_clear()

@@ -1,8 +1,10 @@
-"""Calls of every Triton kernel, at awkward sizes. As a program: `interpret` checks them, `compile` builds them.
+"""Calls of every kernel, at awkward sizes. As a program: `interpret` checks the Triton ones, `compile` builds them.
 
 Each needs a process of its own, because Triton reads TRITON_INTERPRET when a kernel is defined.
 """
 
+import copy
+import importlib
 import sys
 
 import torch
@@ -60,19 +62,25 @@ def cases(device, dtype):
         gate, up = (4 * random(*shape)).chunk(2, -1)
         yield "swiglu_forward", (gate, up)
         yield "swiglu_backward", (random(*gate.shape), gate, up)
-    for heads, width, options in ((6, 24, Options(0.2)), (2, 128, Options(0.1, softcap=2.0))):
+    for heads, width, options in (
+        (6, 24, Options(0.2)),
+        (2, 128, Options(0.1, softcap=2.0)),
+        (4, 64, Options(0.1)),
+        (2, 80, Options(0.1)),
+    ):
         slots, starts, ends = torch.tensor([[2, 0, 2, 1], [0, 7, 299, 9], [300, 140, 300, 5]], device=device)
         yield "decode_attention", (random(4, heads, width), *random(2, 3, 2, 300, width), slots, starts, ends, options)
 
 
-def check(device, dtype):
-    from common.kernels import gpu
-
+def check(device, dtype, module="gpu"):
+    tested = importlib.import_module(f"common.kernels.{module}")
     checked = set()
     for name, arguments in cases(device, dtype):
-        actual, expected = (merged(ops) if name == "decode_attention" else getattr(ops, name) for ops in (gpu, twins))
-        found = actual(*arguments)
-        wanted = expected(*arguments)  # second, because a twin may overwrite its input
+        actual, expected = (
+            merged(ops) if name == "decode_attention" else getattr(ops, name) for ops in (tested, twins)
+        )
+        found = actual(*copy.deepcopy(arguments))  # a kernel may overwrite its input
+        wanted = expected(*arguments)
         for one, other in zip(*([x] if torch.is_tensor(x) else x for x in (found, wanted)), strict=True):
             assert one.dtype == other.dtype and one.shape == other.shape, name
             tolerance = 2e-5 if dtype == torch.float32 else 2e-2
@@ -82,8 +90,10 @@ def check(device, dtype):
             )
         checked.add(name)
     assert checked == {
-        name for name, value in vars(gpu).items() if getattr(value, "__module__", "") == gpu.__name__ and name[0] != "_"
-    }
+        name
+        for name, value in vars(tested).items()
+        if getattr(value, "__module__", "") == tested.__name__ and name[0] != "_"
+    } - {"thin_linear"}
 
 
 def compile_all():
@@ -135,11 +145,13 @@ def whole_model(folder):
     from common.selfcheck import self_check
     from common.weights import load_weights
 
-    sys.modules["common.kernels"].fastest = lambda device: gpu
-    policy, copy = (Model(ModelSource(folder), torch.float32, max_length=64, trainable=flag) for flag in (True, False))
+    sys.modules["common.kernels"].fastest = lambda *_: gpu
+    policy, unsharded = (
+        Model(ModelSource(folder), torch.float32, max_length=64, trainable=flag) for flag in (True, False)
+    )
     load_weights(policy)
     self_check(policy)
-    sampler = Sampler(copy, {1}, temperature=1.0, max_new_tokens=3, max_prompt_tokens=12, prompts=2, samples=2)
+    sampler = Sampler(unsharded, {1}, temperature=1.0, max_new_tokens=3, max_prompt_tokens=12, prompts=2, samples=2)
     sampler.refresh(policy)
     assert policy.describe()["fused_by"] == "triton" and "shared-prompt" in sampler.describe()["sampler"]
 

@@ -26,6 +26,7 @@ _CONTEXT.set_forkserver_preload(
     [
         *("pytest", "tyro", "peft", "scipy.special", "torch.distributed.fsdp", "torch.distributed.checkpoint"),
         *("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"),
+        "tests.prebuilt",
     ]
 )
 

@@ -10,7 +10,10 @@ from common.attention import PackAttention
 from common.packing import Group, Pack, Piece
 from common.selfcheck import self_check
 
-KERNELS = {kernel.name: kernel for kernel in (flash.FLASH_ATTN, flash.TORCH_FLASH, flash.CPU_SDPA, flash.PLAIN)}
+KERNELS = {
+    kernel.name: kernel
+    for kernel in (flash.FLASH_ATTN, flash.TORCH_FLASH, flash.CPU_FLASH, flash.CPU_SDPA, flash.PLAIN)
+}
 LENGTHS = [(5, [3, 140, 1]), (1, [2]), (150, [4, 9])]
 
 
@@ -39,14 +42,14 @@ def one_sequence_at_a_time(q, k, v, sinks, options):
 @pytest.mark.parametrize(
     ("name", "device"),
     [(name, "cpu") for name in KERNELS]
-    + [pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in KERNELS if name != "cpu sdpa"],
+    + [pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in KERNELS if "cpu" not in name],
 )
 def test_values_and_gradients(name, device, window, softcap, with_sinks):
     if (name, device) == ("flash-attn", "cuda"):
         pytest.importorskip("flash_attn")
     pieces = [Piece(Group([0] * prompt, [[0] * n for n in responses]), 0, 0) for prompt, responses in LENGTHS]
     pack, options = Pack(pieces, "shared", torch.device(device)), flash.Options(0.3, window, softcap)
-    dtype, tolerance = (torch.float16, 3e-3) if "flash" in name else (torch.float32, 1e-5)
+    dtype, tolerance = (torch.float16, 3e-3) if name in ("flash-attn", "torch flash") else (torch.float32, 1e-5)
     torch.manual_seed(0)
     q, k, v, dout = (torch.randn(pack.tokens, heads, 16).to(dtype).float() for heads in (4, 2, 2, 4))
     inputs = [x.requires_grad_() for x in (q, k, v, torch.randn(4).to(dtype).float())[: 3 + with_sinks]]
@@ -56,7 +59,7 @@ def test_values_and_gradients(name, device, window, softcap, with_sinks):
     with emulated() if device == "cpu" else contextlib.nullcontext():
         actual = attend(None, *cast[:3], options, cast[3] if with_sinks else None).float().cpu()
         grads = torch.autograd.grad(actual, inputs, dout)
-    assert attend.used == {"plain tiles" if softcap and name in ("torch flash", "cpu sdpa") else name}
+    assert attend.used == {"plain tiles" if softcap and name in ("torch flash", "cpu flash", "cpu sdpa") else name}
     for found, wanted in zip((actual, *grads), (expected, *torch.autograd.grad(expected, inputs, dout)), strict=True):
         assert (found - wanted).norm() <= tolerance * max(wanted.norm(), 10)
 

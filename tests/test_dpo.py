@@ -117,7 +117,7 @@ def test_the_run_directory_and_what_the_user_sees(flags, tmp_path):
     report = json.loads((result.dir / "data_report.json").read_text())
     assert (report["train"]["rows"], report["train"]["kept"], report["eval"]["kept"]) == (9, 9, 2)
     assert result.series("train/samples") == [4, 8, 9]
-    assert all(phrase in result.output for phrase in ("9 of 9 rows kept", ">>>", "cpu sdpa", "tokens/s", "3 steps"))
+    assert all(phrase in result.output for phrase in ("9 of 9 rows kept", ">>>", "cpu flash", "tokens/s", "3 steps"))
     (log,) = result.dir.glob("wandb/offline-run-*/*.wandb")
     assert b"train/loss" in log.read_bytes()
     assert not [path for path in result.dir.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()]

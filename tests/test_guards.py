@@ -126,14 +126,16 @@ def test_a_run_that_trained_no_token_writes_no_model(flags):
     )
 
 
-def test_a_fork_that_forgets_to_refresh_the_sampler(flags, tmp_path):
-    script = Path("grpo.py").read_text()
+@pytest.mark.parametrize(
+    ("release", "phrase"),
+    [("pass", "sampler's and the trainer's log-probs differ"), ("sampler.release()", "The sampler has no weights")],
+)
+def test_a_fork_that_forgets_to_refresh_the_sampler(flags, tmp_path, release, phrase):
+    script = Path("grpo.py").read_text().replace("sampler.release()", release)
     after = '        seconds["train"]'
     assert f"        sampler.refresh(policy)\n{after}" in script
     (tmp_path / "stale.py").write_text(script.replace(f"        sampler.refresh(policy)\n{after}", after))
-    launch(tmp_path / "stale.py", **flags("grpo.py", lr=0.2)).failed_with(
-        "sampler's and the trainer's log-probs differ"
-    )
+    launch(tmp_path / "stale.py", **flags("grpo.py", lr=0.2)).failed_with(phrase)
 
 
 @pytest.mark.parametrize(

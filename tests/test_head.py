@@ -30,7 +30,7 @@ def test_logprobs_entropy_and_their_gradients_without_whole_logits(device, scale
     logp = ((softcap * torch.tanh(logits / softcap) if softcap else logits) / temperature).log_softmax(-1)
     expected = logp[range(70), targets], -(logp.exp() * logp).sum(-1)
     with LargestTensor() as largest:
-        layer, ops = SimpleNamespace(weight=weight, bias=bias), kernels.fastest(torch.device(device))
+        layer, ops = SimpleNamespace(weight=weight, bias=bias), kernels.fastest(torch.device(device), torch.float32)
         actual = Head(scale, softcap, tile_elements=1).logprobs(hidden, layer, targets, temperature, True, ops)
         grads = torch.autograd.grad(actual, (hidden, weight, bias), upstream)
     assert largest.elements < 70 * 1001 / 7
@@ -43,7 +43,7 @@ def test_bf16_logprobs_are_fp32_and_survive_a_large_common_offset(device):
     torch.manual_seed(0)
     hidden = (1 + 0.3 * torch.randn(64, 512)).to(device, torch.bfloat16)
     weight = (2 + 0.05 * torch.randn(2048, 512)).to(device, torch.bfloat16)  # logits near 1000, as pythia-70m's are
-    targets, ops = torch.arange(64, device=device), kernels.fastest(torch.device(device))
+    targets, ops = torch.arange(64, device=device), kernels.fastest(torch.device(device), torch.bfloat16)
     actual, _ = Head().logprobs(hidden, SimpleNamespace(weight=weight, bias=None), targets, 1.0, False, ops)
     expected = (hidden.double() @ weight.double().T).log_softmax(-1)[range(64), targets]
     assert actual.dtype == torch.float32 and (actual - expected).abs().max() < 0.03

@@ -83,7 +83,7 @@ WRONG = {
 def test_the_self_check_catches_a_wrong_kernel(llama, monkeypatch, capsys, name, dtype):
     broken = type(sys)("broken")
     vars(broken).update(vars(twins), **{name: WRONG[name](getattr(twins, name))})
-    monkeypatch.setattr("common.kernels.fastest", lambda device: broken)
+    monkeypatch.setattr("common.kernels.fastest", lambda *_: broken)
     route = loaded(llama, dtype).route
     assert (route.layout, route.fused, route.chunked_head) == ("shared", False, True)
     assert "Falling back to no fused kernels" in capsys.readouterr().out

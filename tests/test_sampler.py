@@ -34,8 +34,10 @@ def tokens(groups):
     return [[sample.tokens for sample in group] for group in groups]
 
 
+@pytest.mark.parametrize("disable", ["", "kernels"])
 @pytest.mark.parametrize("name", ["Llama", "gpt-oss", "Gemma 2", "Qwen3.5"])
-def test_logprobs_are_the_models_and_the_cache_size_changes_nothing(family, name):
+def test_logprobs_are_the_models_and_the_cache_size_changes_nothing(family, monkeypatch, name, disable):
+    monkeypatch.setenv("PLAINTUNE_DISABLE", disable)
     groups, plain = make(family(name)).generate(PROMPTS, SEEDS), oracle.load(family(name))
     for prompt, group in zip(PROMPTS, groups, strict=True):
         for sample in group:
@@ -99,6 +101,25 @@ def test_a_wrong_cache_falls_back_to_transformers(llama, monkeypatch, capsys):
     monkeypatch.setattr(KVCache, "recording", lambda self, attend, *rest: attend)
     assert tokens(make(llama).generate(PROMPTS, SEEDS)) == expected
     assert "Using transformers' cache" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["Llama", "GPT-2", "Qwen3.5"])
+def test_release_frees_the_memory_and_refresh_brings_the_same_samples_back(family, name):
+    sampler = make(family(name), torch.bfloat16)
+    expected = sampler.generate(PROMPTS, SEEDS)
+    sampler.release()
+    held = [*sampler._model.parameters(), *getattr(sampler._decoder, "cache_tensors", [])]
+    assert sum(tensor.untyped_storage().nbytes() for tensor in held) == 0
+    with pytest.raises(Stop, match="refresh"):
+        sampler.generate(PROMPTS, SEEDS)
+    sampler.refresh(loaded(family(name), torch.bfloat16))
+    assert sampler.generate(PROMPTS, SEEDS) == expected
+
+
+def test_a_wrong_decoding_matmul_falls_back_to_transformers(llama, monkeypatch, capsys):
+    monkeypatch.setattr("common.kernels.cpu.thin_linear", lambda x, weight, bias, wide: x @ weight.flip(0).T)
+    assert make(llama).describe() == {"sampler": "transformers' cache"}
+    assert "off in the start-up check" in capsys.readouterr().out
 
 
 def test_a_copy_that_cannot_fit_is_refused(llama, monkeypatch):

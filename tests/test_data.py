@@ -227,7 +227,7 @@ GOOD = json.dumps(ROWS[0]) + "\n"
         ("prompt,chosen,Chosen\n", 'two columns are named "chosen"'),
         (JSONL.encode() + JSONL.encode("cp1252"), "line 4: .*mixes encodings"),
         ("prompt,chosen,rejected\nпривет,да,нет\n".encode("cp1251"), "line 2: .*not UTF-8"),
-        (gzip.compress(JSONL.encode())[:-20], "cut short"),
+        (gzip.compress(JSONL.encode(), mtime=0)[:-20], "cut short"),
         (b"PAR1 and no more", "damaged"),
         (b"PK\x03\x04", "spreadsheet"),
         ("# exported today\n" + GOOD, "line 1: JSON cannot have a comment"),

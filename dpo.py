@@ -52,7 +52,7 @@ class Args:
     average_logps: bool = False
     """Divide each log-ratio by its response's length."""
     sft_weight: float = 0.0
-    """Add this much of the chosen response's negative log-likelihood (per token with --average-logps)."""
+    """Add this much of the chosen response's negative log-likelihood, per token if the log-ratios are."""
     ref_model: str | None = None
     """The reference. Default: --model as it was before training."""
 
@@ -74,7 +74,7 @@ class Args:
     max_grad_norm: float = 1.0
     """The gradient is clipped to this norm. 0 turns clipping off."""
     seed: int = 0
-    """Decides everything random."""
+    """Decides everything random but the held-out rows, which stay the same across seeds."""
     lora_rank: int = 0
     """Train LoRA adapters of this rank. 0 trains all weights."""
     lora_alpha: float | None = None
@@ -86,7 +86,8 @@ class Args:
     eval_size: int | None = None
     """Without --eval-data: rows to hold out, by prompt. 0 is none. Default: 5%, at most 512."""
     max_length: int | None = None
-    """Longest prompt plus response, in tokens. Longer rows are dropped and counted, never cut. Default: 4096."""
+    """Longest prompt plus response, in tokens. Longer rows are dropped and counted, never cut.
+    Default: 4096, or the model's context if that is shorter."""
     columns: list[str] = field(default_factory=list)
     """Your names for our columns, as in `--columns prompt=query`."""
     chat_template: str = "auto"
@@ -110,7 +111,7 @@ class Args:
 
     # Logging and saving
     eval_every: int = 100
-    """Steps between evaluations. There is always one before the first step and one after the last."""
+    """Steps between evaluations. Any evaluation rows are also scored before the first step and after the last."""
     save_every: int = 200
     """Steps between checkpoints. With 0, only a signal saves one."""
     keep_checkpoints: int = 2
@@ -131,7 +132,7 @@ class Args:
 
 
 def dpo_loss(seq_logp: Tensor, ref_seq_logp: Tensor, lengths: Tensor, args: Args) -> tuple[Tensor, Tensor]:
-    """One loss per pair, and the implicit rewards. Inputs and rewards are (P, 2): chosen, then rejected."""
+    """One loss per pair, and the implicit rewards. All tensors are (P, 2) for P pairs: chosen, then rejected."""
     divisor = lengths if args.average_logps else 1
     reward = args.beta * (seq_logp - ref_seq_logp) / divisor
     margin = reward[:, 0] - reward[:, 1]  # (P,)
@@ -206,15 +207,15 @@ def main(args: Args) -> None:
     order = Order(len(data.train), args.batch_size, args.seed, args.epochs, args.max_steps)
     rates = [learning_rate(step, order.steps, args) for step in range(1, order.steps + 1)]
     guards.check_schedule(rates, args.warmup_steps)
-    inputs = {"model": source.fingerprint, "precision": str(compute_dtype(args.precision))}
+    fingerprints = {"model": source.fingerprint, "precision": str(compute_dtype(args.precision))}
     ref_source = source.reference(args.ref_model, max_length)
-    inputs["ref_model"] = ref_source.fingerprint
-    run = Run(__file__, asdict(args), data, order.steps, inputs)
+    fingerprints["ref_model"] = ref_source.fingerprint
+    run = Run(__file__, asdict(args), data, order.steps, fingerprints)
     if run.finished:
         return
 
-    # Model. The reference goes first, and also after a resume it is the original weights.
-    policy = load(ref_source, args)
+    # Model
+    policy = load(ref_source, args)  # as the reference first: the untrained weights, also on resume
     eval_batches = in_batches(len(data.eval), args.batch_size)
     train_ref = reference_logps(policy, data.train, order.first_batches(after=run.start_step))
     eval_ref = reference_logps(policy, data.eval, eval_batches)
@@ -232,9 +233,9 @@ def main(args: Args) -> None:
     watch = guards.WeightWatch(policy, max(rates))
     checkpoint.restore(run.checkpoint, policy, optimizer)
 
-    def run_batch(split: Rows, rows: list[int], ref: Tensor) -> Tensor:
-        """Forward, and backward unless gradients are off. Every rank gets all pairs' results, (pairs, 3)."""
-        ref_seq_logp = ref[rows].to(device)
+    def run_batch(split: Rows, rows: list[int], ref_table: Tensor) -> Tensor:
+        """Forward, and backward unless gradients are off. Every rank gets the results of all rows."""
+        ref_seq_logp = ref_table[rows].to(device)
         results = torch.zeros(len(rows), 3, device=device)
         for pack in policy.packs(split.groups(rows)):
             seq_logp = policy(pack).sum(-1).view(-1, 2)

@@ -41,7 +41,7 @@ from common.weights import load_weights
 
 # Each loss's own clip range, (low, high), from its paper. CISPO's has no lower end.
 CLIPS = {"dapo": (0.2, 0.28), "grpo": (0.2, 0.2), "dr_grpo": (0.2, 0.2), "gspo": (3e-4, 4e-4), "cispo": (1.0, 4.0)}
-WATCHED = ("entropy", "kl", "clip_share", "sampler_gap", "ratio_masked")  # logged as means over the trained tokens
+TOKEN_METRICS = ("entropy", "kl", "clip_share", "sampler_gap", "ratio_masked")  # means over the trained tokens
 
 
 @dataclass
@@ -64,7 +64,7 @@ class Args:
     """Tokens after which a completion is cut off."""
     temperature: float = 1.0
     """For sampling and for the log-probs alike."""
-    refills: int = 0
+    refill_rounds: int = 0
     """Dynamic sampling: replace groups with equal rewards by new prompts, in up to this many more rounds."""
     eval_samples: int = 4
     """Completions for each evaluation prompt: the largest k in pass@k."""
@@ -73,14 +73,14 @@ class Args:
 
     # GRPO
     loss: Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo"] = "dapo"
-    """docs/algorithms.md gives each formula."""
+    """docs/algorithms.md gives each formula. The whole of Dr. GRPO is dr_grpo with --advantage mean."""
     advantage: Literal["standardised", "mean", "leave_one_out"] = "standardised"
     """Subtract the group's mean and divide by its deviation; only subtract; or subtract the mean of the others."""
     clip_low: float | None = None
     """The ratio is clipped at 1 - this. Default: as in the loss's paper."""
     clip_high: float | None = None
     """The ratio is clipped at 1 + this. Default: as in the loss's paper."""
-    updates: int = 1
+    updates_per_step: int = 1
     """Optimizer updates on each step's rollouts."""
     kl_coef: float = 0.0
     """Weight of the KL to the starting model. At 0, no reference is loaded."""
@@ -111,7 +111,7 @@ class Args:
     max_grad_norm: float = 1.0
     """The gradient is clipped to this norm. 0 turns clipping off."""
     seed: int = 0
-    """Decides everything random."""
+    """Decides everything random but the held-out rows, which stay the same across seeds."""
     lora_rank: int = 0
     """Train LoRA adapters of this rank. 0 trains all weights."""
     lora_alpha: float | None = None
@@ -123,7 +123,8 @@ class Args:
     eval_size: int | None = None
     """Without --eval-data: rows to hold out, by prompt. 0 is none. Default: 5%, at most 512."""
     max_length: int | None = None
-    """Longest prompt plus --max-new-tokens. Longer prompts are dropped and counted, never cut. Default: 4096."""
+    """Longest prompt plus --max-new-tokens. Longer prompts are dropped and counted, never cut.
+    Default: 4096, or the model's context if that is shorter."""
     columns: list[str] = field(default_factory=list)
     """Your names for our columns, as in `--columns prompt=query`."""
     chat_template: str = "auto"
@@ -149,16 +150,16 @@ class Args:
 
     # Logging and saving
     eval_every: int = 100
-    """Steps between evaluations. There is always one before the first step and one after the last."""
+    """Steps between evaluations. Any evaluation rows are also scored before the first step and after the last."""
     save_every: int = 200
     """Steps between checkpoints. With 0, only a signal saves one."""
     keep_checkpoints: int = 2
     """How many of the newest checkpoints stay on disk."""
     wandb_project: str | None = None
     """Also log to this Weights & Biases project."""
-    log_rollouts: int = 1
+    logged_groups: int = 1
     """Groups from each step that go into rollouts.jsonl."""
-    patience: int = 50
+    max_stalled_steps: int = 50
     """Stop after this many steps in a row with only flat groups, or only cut-off completions. 0 never stops."""
     max_sampler_gap: float = 0.5
     """Stop if sampler and trainer log-probs differ by more than this, in nats a token. 0 never stops."""
@@ -167,10 +168,10 @@ class Args:
         check_ranges(
             vars(self),
             positive="batch_size max_length pack_tokens lora_alpha shard_size keep_checkpoints max_new_tokens "
-            "temperature eval_samples updates importance_cap mask_ratio_above sampler_tokens",
+            "temperature eval_samples updates_per_step importance_cap mask_ratio_above sampler_tokens",
             non_negative="epochs max_steps lr warmup_steps weight_decay max_grad_norm seed lora_rank eval_size "
-            "eval_every save_every refills clip_low clip_high kl_coef mask_ratio_below log_rollouts patience "
-            "max_sampler_gap",
+            "eval_every save_every refill_rounds clip_low clip_high kl_coef mask_ratio_below logged_groups "
+            "max_stalled_steps max_sampler_gap",
         )
         require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set both.")
         require(self.group_size > 1, "--group-size must be 2 or more: advantages compare a prompt's completions.")
@@ -178,6 +179,9 @@ class Args:
             self.mask_ratio_below < 1 < (self.mask_ratio_above or 2),
             "--mask-ratio-below must be under 1 and --mask-ratio-above over 1, or on-policy completions are masked.",
         )
+
+
+# Shapes: P prompts, G completions of each, R completions in a pack, and L tokens in the longest of those.
 
 
 class Rollout(NamedTuple):
@@ -247,7 +251,7 @@ def sampler_correction(old_logp: Tensor, sampler_logp: Tensor, lengths: Tensor, 
 
 
 def denominators(lengths: Tensor, counted: Tensor, args: Args) -> Tensor:
-    """What divides each completion's summed loss, (P, G). Flat groups count, though they are never run."""
+    """What divides each completion's summed loss, (P, G). Completions that `make_batch` leaves out still count."""
     if args.loss in ("grpo", "gspo"):
         return lengths * lengths.numel()
     if args.loss == "dr_grpo":  # arXiv:2503.20783
@@ -259,12 +263,12 @@ def make_batch(rollouts: list[Rollout], rewards: Tensor, device: torch.device, a
     """Leaves out the completions that would add exactly nothing to the loss. `rewards` is (P, G)."""
     lengths = torch.tensor([[len(sample.tokens) for sample in rollout.samples] for rollout in rollouts])
     truncated = torch.tensor([[sample.stop == "length" for sample in rollout.samples] for rollout in rollouts])
-    counted = ~(truncated & args.mask_truncated)
+    counted = ~(truncated & args.mask_truncated)  # in the mean over tokens
     advantages = group_advantages(rewards, args)
     trained = counted & ((advantages != 0) | (args.kl_coef > 0))
     groups, rows, logps = [], [], []
-    for rollout, flags in zip(rollouts, trained.tolist(), strict=True):
-        samples = list(compress(rollout.samples, flags))
+    for rollout, is_trained in zip(rollouts, trained.tolist(), strict=True):
+        samples = list(compress(rollout.samples, is_trained))
         groups.append(Group(rollout.prompt, [sample.tokens for sample in samples]))
         rows += [rollout.row] * len(samples)
         logps += [sample.logps + [0.0] * (args.max_new_tokens - len(sample.logps)) for sample in samples]
@@ -332,9 +336,9 @@ def main(args: Args) -> None:
     order = Order(len(data.train), args.batch_size, args.seed, args.epochs, args.max_steps)
     rates = [learning_rate(step, order.steps, args) for step in range(1, order.steps + 1)]
     guards.check_schedule(rates, args.warmup_steps)
-    inputs = {"model": source.fingerprint, "precision": str(compute_dtype(args.precision))}
-    rewards = Rewards(args.reward, args.reward_weights, chat, [data.train, data.eval], order.steps)
-    run = Run(__file__, asdict(args), data, order.steps, inputs | rewards.fingerprints, code=rewards.files)
+    fingerprints = {"model": source.fingerprint, "precision": str(compute_dtype(args.precision))}
+    scorer = Rewards(args.reward, args.reward_weights, chat, [data.train, data.eval], order.steps)
+    run = Run(__file__, asdict(args), data, order.steps, fingerprints | scorer.fingerprints, code=scorer.files)
     if run.finished:
         return
 
@@ -353,7 +357,7 @@ def main(args: Args) -> None:
     policy = load(source, args)
     ref = load(source, args, trainable=False) if args.kl_coef and not args.lora_rank else policy
     ref.use(policy.route)  # one numerical path, so that the KL starts at exactly 0
-    rewards.load_models(policy.dtype, args.pack_tokens)
+    scorer.load_models(policy.dtype, args.pack_tokens)
     sampler.refresh(policy)
     run.describe(policy.describe() | sampler.describe())
     sampler.release()
@@ -377,20 +381,20 @@ def main(args: Args) -> None:
         seeds: list[list[Seed]] = [[(args.seed, step, row, sample) for sample in range(count)] for row in rows]
         samples = distributed.interleave(sampler.generate(prompts[rank::world], seeds[rank::world]))
         sampled = time.perf_counter()
-        total, by_source = rewards.score(split, rows, [[sample.tokens for sample in group] for group in samples], step)
+        rewards, by_source = scorer.score(split, rows, [[sample.tokens for sample in group] for group in samples], step)
         seconds["generate"] += sampled - began
         seconds["score"] += time.perf_counter() - sampled
-        return [Rollout(*fields) for fields in zip(rows, prompts, samples, total, by_source, strict=True)]
+        return [Rollout(*fields) for fields in zip(rows, prompts, samples, rewards, by_source, strict=True)]
 
     def summarise(rollouts: list[Rollout], prefix: str) -> dict[str, float]:
         samples = [sample for rollout in rollouts for sample in rollout.samples]
-        total = torch.stack([rollout.rewards for rollout in rollouts])
+        rewards = torch.stack([rollout.rewards for rollout in rollouts])
         by_source = torch.cat([rollout.by_source for rollout in rollouts]).nanmean(0).tolist()
         metrics = {
-            "reward": total.nanmean().item(),
-            **{f"reward/{name}": mean for name, mean in zip(rewards.names, by_source, strict=True)},
-            "unscored": total.isnan().double().mean().item(),
-            "flat_groups": is_flat(total).double().mean().item(),
+            "reward": rewards.nanmean().item(),
+            **{f"reward/{name}": mean for name, mean in zip(scorer.names, by_source, strict=True)},
+            "unscored": rewards.isnan().double().mean().item(),
+            "flat_groups": is_flat(rewards).double().mean().item(),
             "length": sum(len(sample.tokens) for sample in samples) / len(samples),
             "truncated": sum(sample.stop == "length" for sample in samples) / len(samples),
         }
@@ -400,11 +404,11 @@ def main(args: Args) -> None:
     def evaluate() -> dict[str, float]:
         # Step 0's seeds each time, so that two evaluations differ only by the model.
         rollouts = roll_out(data.eval, list(range(len(data.eval))), args.eval_samples, step=0)
-        total = torch.stack([rollout.rewards for rollout in rollouts])
-        by_prompt = total.nanmean(-1)
+        rewards = torch.stack([rollout.rewards for rollout in rollouts])
+        by_prompt = rewards.nanmean(-1)
         metrics = summarise(rollouts, "eval") | stats.mean_with_interval("eval/reward", by_prompt[by_prompt.isfinite()])
         for k in sorted({args.eval_samples, *(2**power for power in range(args.eval_samples.bit_length()))}):
-            metrics |= stats.proportion(f"eval/pass@{k}", stats.pass_at_k(total >= args.pass_reward, k))
+            metrics |= stats.proportion(f"eval/pass@{k}", stats.pass_at_k(rewards >= args.pass_reward, k))
         return metrics | {"eval/count": len(rollouts)}
 
     @torch.no_grad()
@@ -413,27 +417,29 @@ def main(args: Args) -> None:
             return ref(pack, args.temperature)
 
     def run_batch(batch: Batch, old_logps: dict[int, Tensor], ref_logps: dict[int, Tensor]) -> Tensor:
-        """Forward and backward. Every rank gets, for each completion, its loss and its sum of each of WATCHED.
+        """Forward and backward. Every rank gets, for each completion, its loss and its sum of each of TOKEN_METRICS.
 
         The first update fills the two dicts, by pack. The policy has not moved yet, so old log-probs cost no forward.
         """
-        results = torch.zeros(len(batch.rows), 1 + len(WATCHED), device=device)
+        results = torch.zeros(len(batch.rows), 1 + len(TOKEN_METRICS), device=device)
         for index, pack in enumerate(policy.packs(batch.groups, split=True)):
-            own, lengths = pack.responses, pack.lengths[:, None]
+            in_batch, lengths = pack.responses, pack.lengths[:, None]
             if args.kl_coef and index not in ref_logps:
                 ref_logps[index] = reference(pack)
             token_logp, entropy = policy(pack, args.temperature, entropy=True)  # (R, L)
             old_logp = old_logps.setdefault(index, token_logp.detach())
-            sampler_logp = batch.sampler_logp[own, : old_logp.shape[1]]
+            sampler_logp = batch.sampler_logp[in_batch, : old_logp.shape[1]]
 
-            token_loss, clipped = policy_loss(token_logp, old_logp, batch.advantage[own, None], lengths, args)
+            token_loss, clipped = policy_loss(token_logp, old_logp, batch.advantage[in_batch, None], lengths, args)
             weight, keep = sampler_correction(old_logp, sampler_logp, lengths, args)
             kl = token_kl(token_logp, ref_logps[index]) if args.kl_coef else torch.zeros_like(token_logp)
-            loss = ((token_loss * weight * keep + args.kl_coef * kl) * pack.mask).sum(-1) / batch.divisor[own]  # (R,)
+            token_loss = token_loss * weight * keep + args.kl_coef * kl
+            loss = (token_loss * pack.mask).sum(-1) / batch.divisor[in_batch]  # (R,)
             (loss.sum() * world).backward()  # times world, because FSDP averages over ranks
 
-            watched = entropy, kl, clipped, (old_logp - sampler_logp).abs(), ~keep
-            results[own] = torch.column_stack([loss, *((value * pack.mask).sum(-1) for value in watched)]).detach()
+            per_token = entropy, kl, clipped, (old_logp - sampler_logp).abs(), ~keep
+            sums = [(value * pack.mask).sum(-1) for value in per_token]
+            results[in_batch] = torch.column_stack([loss, *sums]).detach()
         return distributed.sum_over_ranks(results)
 
     # Training
@@ -442,21 +448,22 @@ def main(args: Args) -> None:
     for step in run.steps():
         seconds.clear()
         drawn = roll_out(data.train, order.rows(step), args.group_size, step)
-        size, metrics = len(drawn), summarise(drawn, "train")  # before any refill, which would flatter the reward
-        spare = order.spare_rows(step, args.refills * size)
-        while spare and sum(not is_flat(rollout.rewards) for rollout in drawn) < size:
-            drawn += roll_out(data.train, spare[:size], args.group_size, step)
-            spare = spare[size:]
-        rollouts = sorted(drawn, key=lambda rollout: bool(is_flat(rollout.rewards)))[:size]
-        total = torch.stack([rollout.rewards for rollout in rollouts])  # (P, G)
-        metrics |= {"train/flat_groups": is_flat(total).double().mean().item(), "train/prompts_drawn": len(drawn)}
+        wanted, metrics = len(drawn), summarise(drawn, "train")  # before a refill can flatter the reward
+        spare = order.spare_rows(step, args.refill_rounds * wanted)
+        while spare and sum(not is_flat(rollout.rewards) for rollout in drawn) < wanted:
+            drawn += roll_out(data.train, spare[:wanted], args.group_size, step)
+            spare = spare[wanted:]
+        rollouts = sorted(drawn, key=lambda rollout: bool(is_flat(rollout.rewards)))[:wanted]
+        rewards = torch.stack([rollout.rewards for rollout in rollouts])  # (P, G)
+        metrics["train/flat_groups"] = is_flat(rewards).double().mean().item()  # after the refills, which aim at it
+        metrics["train/prompts_drawn"] = len(drawn)
 
-        began, batch = time.perf_counter(), make_batch(rollouts, total, device, args)
+        began, batch = time.perf_counter(), make_batch(rollouts, rewards, device, args)
         old_logps: dict[int, Tensor] = {}
         ref_logps: dict[int, Tensor] = {}
-        watched = torch.zeros(len(WATCHED))
+        token_sums = torch.zeros(len(TOKEN_METRICS))
         sampler.release()
-        for update in range(args.updates):
+        for update in range(args.updates_per_step):
             optimizer.zero_grad(set_to_none=False)
             results = run_batch(batch, old_logps, ref_logps)
             grad_norm = get_total_norm([p.grad for p in parameters if p.grad is not None])
@@ -465,26 +472,26 @@ def main(args: Args) -> None:
                 clip_grads_with_norm_(parameters, args.max_grad_norm, grad_norm)
             optimizer.param_groups[0]["lr"] = rates[step - 1]
             optimizer.step()
-            watched += results[:, 1:].sum(0) / args.updates
+            token_sums += results[:, 1:].sum(0) / args.updates_per_step
             if update == 0:
                 metrics |= {"train/loss": results[:, 0].sum().item(), "train/grad_norm": grad_norm.item()}
         sampler.refresh(policy)
         seconds["train"] = time.perf_counter() - began
 
-        for name, value in zip(WATCHED, watched.tolist(), strict=True):
+        for name, value in zip(TOKEN_METRICS, token_sums.tolist(), strict=True):
             if batch.rows and (name != "kl" or args.kl_coef):
                 metrics[f"train/{name}"] = value / batch.lengths.sum().item()
         metrics |= {"train/lr": rates[step - 1], "train/samples": order.rows_seen(step) * args.group_size}
         metrics |= {f"perf/{name}_seconds": value for name, value in seconds.items()}
         metrics |= run.perf([Group(rollout.prompt, [sample.tokens for sample in rollout.samples]) for rollout in drawn])
-        for rollout in rollouts[: args.log_rollouts]:
+        for rollout in rollouts[: args.logged_groups]:
             completions = [chat.decode(sample.tokens) for sample in rollout.samples]
             run.log_rollouts(step, data.train.prompt(rollout.row), completions, rollout.rewards.tolist())
         if len(data.eval) and (step == order.steps or run.is_due(step, args.eval_every)):
             metrics |= evaluate()
         run.log(step, metrics)
         watch.check(run.history)
-        guards.check_rollouts(run.history, args.patience, args.max_sampler_gap)
+        guards.check_rollouts(run.history, args.max_stalled_steps, args.max_sampler_gap)
         if run.stop_requested() or run.is_due(step, args.save_every):
             run.save(step, policy, optimizer)
 

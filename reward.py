@@ -64,7 +64,7 @@ class Args:
     max_grad_norm: float = 1.0
     """The gradient is clipped to this norm. 0 turns clipping off."""
     seed: int = 0
-    """Decides everything random."""
+    """Decides everything random but the held-out rows, which stay the same across seeds."""
     lora_rank: int = 0
     """Train LoRA adapters of this rank. 0 trains all weights."""
     lora_alpha: float | None = None
@@ -76,7 +76,8 @@ class Args:
     eval_size: int | None = None
     """Without --eval-data: rows to hold out, by prompt. 0 is none. Default: 5%, at most 512."""
     max_length: int | None = None
-    """Longest prompt plus response, in tokens. Longer rows are dropped and counted, never cut. Default: 4096."""
+    """Longest prompt plus response, in tokens. Longer rows are dropped and counted, never cut.
+    Default: 4096, or the model's context if that is shorter."""
     columns: list[str] = field(default_factory=list)
     """Your names for our columns, as in `--columns prompt=query`."""
     chat_template: str = "auto"
@@ -100,7 +101,7 @@ class Args:
 
     # Logging and saving
     eval_every: int = 100
-    """Steps between evaluations. There is always one before the first step and one after the last."""
+    """Steps between evaluations. Any evaluation rows are also scored before the first step and after the last."""
     save_every: int = 200
     """Steps between checkpoints. With 0, only a signal saves one."""
     keep_checkpoints: int = 2
@@ -119,7 +120,7 @@ class Args:
 
 
 def reward_loss(score: Tensor, margin: Tensor, args: Args) -> Tensor:
-    """One loss per pair. `score` is (P, 2): chosen, then rejected."""
+    """One loss per pair. `score` is (P, 2) for P pairs: chosen, then rejected. `margin` is the data's, or 0."""
     return -F.logsigmoid(score[:, 0] - score[:, 1] - margin) + args.center_weight * score.sum(-1) ** 2  # (P,)
 
 
@@ -186,8 +187,8 @@ def main(args: Args) -> None:
     order = Order(len(data.train), args.batch_size, args.seed, args.epochs, args.max_steps)
     rates = [learning_rate(step, order.steps, args) for step in range(1, order.steps + 1)]
     guards.check_schedule(rates, args.warmup_steps)
-    inputs = {"model": source.fingerprint, "precision": str(compute_dtype(args.precision))}
-    run = Run(__file__, asdict(args), data, order.steps, inputs)
+    fingerprints = {"model": source.fingerprint, "precision": str(compute_dtype(args.precision))}
+    run = Run(__file__, asdict(args), data, order.steps, fingerprints)
     if run.finished:
         return
 
@@ -206,7 +207,7 @@ def main(args: Args) -> None:
     checkpoint.restore(run.checkpoint, policy, optimizer)
 
     def run_batch(split: Rows, rows: list[int]) -> Tensor:
-        """Forward, and backward unless gradients are off. Every rank gets all pairs' results, (pairs, 3)."""
+        """Forward, and backward unless gradients are off. Every rank gets the results of all rows."""
         margin = torch.tensor(split.margins(rows), device=device)
         results = torch.zeros(len(rows), 3, device=device)
         for pack in policy.packs(split.groups(rows)):

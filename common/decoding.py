@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import distributed
-from common.attention import Attend, PackAttention
+from common.attention import Attend
 from common.flash import Options
 from common.kernels import cpu, twins
 from common.kvcache import DecodeAttention, KVCache
@@ -220,7 +220,7 @@ class ContinuousBatch:
             owners = np.concatenate([[slot_of[index]] * len(prompts[index]) + [-1] for index in indices])  # -1: dummy
             real = np.flatnonzero(owners >= 0)
             slots, tokens = (torch.tensor(values, device=self._state.device) for values in (owners[real], real))
-            attend = PackAttention(pack, self._model.attention_kernels)
+            attend = self._model.attention_for(pack)
             recording = self._cache.recording(attend, slots, pack.position_ids[0, tokens], tokens)
             last_hidden |= zip(
                 indices, self._hidden(pack.input_ids, pack.position_ids, recording)[pack.predictors], strict=True

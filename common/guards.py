@@ -116,8 +116,8 @@ class WeightWatch:
         return torch.cat([shard[:: len(shard) // _SAMPLED | 1] for shard in shards]).cpu()
 
 
-def check_rollouts(history: History, patience: int, max_gap: float) -> None:
-    """GRPO: call after logging each step. Warns a fifth of the way to `patience` steps. 0 turns either check off."""
+def check_rollouts(history: History, max_stalled: int, max_gap: float) -> None:
+    """GRPO: call after logging each step. Warns a fifth of the way to `max_stalled` steps. 0 turns either check off."""
     now = history[-1]
     gap = now.get("train/sampler_gap", 0)
     require(
@@ -129,18 +129,20 @@ def check_rollouts(history: History, patience: int, max_gap: float) -> None:
     trouble = {
         "train/flat_groups": "every group has had equal rewards, so nothing is learnt. Likely causes: the task is too "
         "hard, or the reward never fires. Read rollouts.jsonl, then try easier prompts, a larger --group-size or "
-        "--refills",
+        "--refill-rounds",
         "train/truncated": "every completion has been cut off. Likely causes: --max-new-tokens is too low, "
         "or the model never ends its turn. Read rollouts.jsonl, then raise --max-new-tokens or check --chat-template",
     }
-    for key, description in trouble.items() if patience else ():
+    for key, description in trouble.items() if max_stalled else ():
         streak = next((count for count, record in enumerate(reversed(history)) if record.get(key) != 1), len(history))
         if key == "train/flat_groups" and streak and _has_solved_the_task(history):
             continue
         message = f"Step {now['step']}: for {streak} steps, {description}"
-        require(streak < patience, f"{message}. With a larger --patience, it resumes from its last checkpoint.")
-        if streak == max(1, patience // 5):
-            warn(f"{message}. The run stops if this lasts for {patience} steps (--patience).")
+        require(
+            streak < max_stalled, f"{message}. With a larger --max-stalled-steps, it resumes from its last checkpoint."
+        )
+        if streak == max(1, max_stalled // 5):
+            warn(f"{message}. The run stops if this lasts for {max_stalled} steps (--max-stalled-steps).")
 
 
 def _has_solved_the_task(history: History) -> bool:

@@ -155,6 +155,11 @@ class Model(nn.Module):
         pieces = packing.costliest(lengths, batch_size, self.pack_tokens, self.route.layout, split)
         return Pack(pieces, self.route.layout, distributed.device())
 
+    def attention_for(self, pack: Pack) -> attention.PackAttention:
+        """Our C attention comes and goes with the other fused kernels."""
+        left_out = None if self.route.fused else flash.CPU_FLASH
+        return attention.PackAttention(pack, [kernel for kernel in self.attention_kernels if kernel is not left_out])
+
     def forward(self, pack: Pack, temperature: float = 1.0, entropy: bool = False) -> Any:
         """fp32 log-probs of the response tokens, (R, L) with zeros past each end; with `entropy`, a pair of such.
 
@@ -163,7 +168,7 @@ class Model(nn.Module):
         memory.now.pack = f"a pack of {pack.tokens:,} tokens whose longest sequence has {pack.longest:,}"
         inputs: dict[str, Any] = {"input_ids": pack.input_ids, "use_cache": False}
         if pack.layout != "padded":
-            self.last_attention = attention.PackAttention(pack, self.attention_kernels)
+            self.last_attention = self.attention_for(pack)
             inputs |= {"position_ids": pack.position_ids, "attend": self.last_attention}
         elif self._rope_by_row:  # the mask keeps transformers from reading the padding's zeros as new sequences
             inputs |= {"position_ids": pack.position_ids, "attention_mask": torch.ones_like(pack.input_ids)}
@@ -172,7 +177,7 @@ class Model(nn.Module):
             logits = self.hf(**inputs).logits.flatten(0, 1)[pack.predictors].float()
             logp = (logits / temperature).log_softmax(-1)
             values: Any = [logp.gather(1, pack.targets[:, None]).squeeze(1)]
-            values += [-(logp.exp() * logp).sum(-1)] if entropy else []
+            values += [-(logp.exp() * logp.clamp(min=-1e4)).sum(-1)] if entropy else []
         else:
             hidden = self.hf.base_model(**inputs).last_hidden_state.flatten(0, 1)
             if self.kind == "score":

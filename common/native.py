@@ -15,11 +15,15 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
+from common.files import file_digest
 from common.messages import first_line, warn
 
 _FLAGS = "-O2 -march=native -fopenmp -fno-math-errno -fno-trapping-math -shared -fPIC"
 _X86_FLAGS = "-mprefer-vector-width=512"
 _TYPES = {torch.float32: "-DFP32", torch.bfloat16: "-DBF16"}
+
+builds: dict[torch.dtype, str] = {}
+"""A hash of each library in use. Another compiler or processor may round differently."""
 
 
 @functools.cache
@@ -29,16 +33,20 @@ def library(dtype: torch.dtype) -> ctypes.CDLL | None:
         return None
     flags = [*_FLAGS.split(), _TYPES[dtype], *[_X86_FLAGS] * (os.uname().machine == "x86_64")]
     sources = sorted(map(str, Path(__file__).with_name("kernels").glob("*.c")))
+    remedy = "Install gcc, or name it in $CC"
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            command = [*shlex.split(os.environ.get("CC") or "cc"), *flags, *sources, "-lm", "-o", f"{folder}/cpu.so"]
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # NFS keeps a file that is in use
+            built = Path(folder, "cpu.so")
+            command = [*shlex.split(os.environ.get("CC") or "cc"), *flags, *sources, "-lm", "-o", str(built)]
             done = subprocess.run(command, capture_output=True, text=True, errors="replace")
             if not done.returncode:
-                return ctypes.CDLL(f"{folder}/cpu.so")
-            problem = first_line(done.stderr)
+                remedy = "Set $TMPDIR to a folder from which programs may run"
+                loaded, builds[dtype] = ctypes.CDLL(str(built)), file_digest(built)
+                return loaded
+            problem = first_line(next((line for line in done.stderr.splitlines() if "error" in line), done.stderr))
     except (OSError, ValueError) as error:
         problem = first_line(error)
-    warn(f"The CPU kernels did not build ({problem}). Using plain torch: correct, but slower. They need gcc or $CC.")
+    warn(f"The CPU kernels did not build ({problem}). Using plain torch: correct, but slower. {remedy}.")
     return None
 
 

@@ -12,9 +12,9 @@ NOT_FLAGS = ("format", "script", "steps", "versions", "kernels", "world_size", "
 """The keys of config.json that describe the run. All others are flags."""
 
 FREE_FLAGS = (
-    *("run_dir", "dry_run", "wandb_project", "eval_every", "save_every", "keep_checkpoints", "log_rollouts"),
+    *("run_dir", "dry_run", "wandb_project", "eval_every", "save_every", "keep_checkpoints", "logged_groups"),
     *("pack_tokens", "sampler_tokens", "activation_checkpointing", "cpu_offload", "shard_size"),
-    *("patience", "max_sampler_gap"),
+    *("max_stalled_steps", "max_sampler_gap"),
 )
 """Flags that leave the objective alone, and so may change when a run resumes."""
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from common import distributed, memory
+from common import distributed, memory, native
 from common.data import Rows
 from common.files import cache_dir, code_digest, digest, writing
 from common.model import Model
@@ -26,7 +26,12 @@ def reference_logps(model: Model, rows: Rows, batches: list[list[int]]) -> Tenso
     device = distributed.device()
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
     threads = torch.get_num_threads() if device.type == "cpu" else None
-    software = torch.__version__, transformers.__version__, code_digest("*.py", "kernels/*.py", "kernels/*.[ch]")
+    software = (
+        torch.__version__,
+        transformers.__version__,
+        code_digest("*.py", "kernels/*.py"),
+        native.builds.get(model.dtype),
+    )
     folder = cache_dir("reference") / digest(model.source.fingerprint, model.describe(), hardware, threads, software)
     folder.mkdir(exist_ok=True)
 

@@ -24,6 +24,7 @@ _TOLERANCES = {torch.float32: (2e-4, 2e-3), torch.bfloat16: (0.06, 0.12)}
 _NOISE_FACTOR = 4
 _TOO_NOISY = (0.3, 0.5)
 _SAMPLED = 4096
+_TEMPERATURE = 1.25  # with the entropy added to each log-prob, this brings all of the head into the check
 
 
 class _Result(NamedTuple):
@@ -139,7 +140,7 @@ def _probe(model: Model, route: Route, jitter: int = 0) -> _Result:
     hook = model.hf.get_input_embeddings().register_forward_hook(watch)
     try:
         with torch.set_grad_enabled(trains):
-            values = model(pack)
+            values = torch.add(*model(pack, _TEMPERATURE, entropy=True)) if model.kind == "lm" else model(pack)
             if trains:
                 values[2].sum().backward()
     finally:

@@ -58,6 +58,8 @@ def import_script(name: str | Path, beside: Path = Path()) -> ModuleType:
 
 def read_sweep(path: Path, overrides: dict[str, str]) -> Sweep:
     """`overrides` replace flags in every trial, and end any search over them."""
+    if not path.exists() and path.parts[:2] == ("sweeps", "recipes") and (ROOT / path).is_file():
+        path = ROOT / path  # one of ours, from outside a clone
     spec = _read_yaml(path)
     for key in spec.keys() - set(_KEYS):
         raise Stop(f'{path}: "{key}" is not a key of a sweep file. Use: {", ".join(_KEYS)}.')

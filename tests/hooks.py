@@ -8,6 +8,7 @@ import os
 import resource
 import signal
 import sys
+from pathlib import Path
 
 import torch
 
@@ -114,18 +115,30 @@ def device_memory(size):
 
 
 def profile_tensor_memory(path):
-    """Write the peak of live tensor memory from the rehearsal on, as the allocator reports it to torch's profiler."""
+    """Write the peak of live tensor memory, as the allocator reports it to torch's profiler.
+
+    The profiler misses what gloo's threads free. So a block also counts as freed once its addresses are reused.
+    """
     profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True)
     profiler.start()
 
+    def allocations(events):
+        for event in events:
+            if event.tag.name == "Allocation":
+                yield event.start_time_ns, event.extra_fields.ptr, event.extra_fields.alloc_size
+            yield from allocations(event.children)
+
     def stop(*_):
         profiler.stop()
-        events = sorted(
-            (e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
-        )
+        live, peak = {}, 0
+        for _, start, size in sorted(allocations(profiler.profiler.kineto_results.experimental_event_tree())):
+            live.pop(start, None)
+            if size > 0:
+                live = {at: held for at, held in live.items() if at + held <= start or at >= start + size}
+                live[start] = size
+                peak = max(peak, sum(live.values()))
         if torch.distributed.get_rank() == 0:
-            with open(path, "w") as file:
-                print(max(itertools.accumulate(event.nbytes() for event in events)), file=file)
+            Path(path).write_text(str(peak))
 
     _before("common.run:Run.finish", stop)
 

@@ -34,13 +34,13 @@ def token_logps(model, prompt, response, temperature=1.0):
     return (logits.float() / temperature).log_softmax(-1)[range(len(response)), response]
 
 
-def train(model, rows, batch_loss, /, *, batch_size, max_steps, lr, updates=1, seed=0, **_):
+def train(model, rows, batch_loss, /, *, batch_size, max_steps, lr, updates_per_step=1, seed=0, **_):
     """Constant learning rate, clipping at 1. Returns each step's first loss and each update's gradients."""
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
     optimizer = torch.optim.AdamW(parameters.values(), lr, weight_decay=0.0)
     order, losses, gradients = Order(len(rows), batch_size, seed), [], []
     for step in range(1, max_steps + 1):
-        for update in range(updates):
+        for update in range(updates_per_step):
             optimizer.zero_grad()
             loss = batch_loss(order.rows(step), step, update)
             loss.backward()

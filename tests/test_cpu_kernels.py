@@ -116,6 +116,14 @@ def test_shapes_that_the_c_code_would_read_past_never_reach_it():
         flash.CPU_FLASH.forward(short, short, short, spans, Options(1.0))
 
 
+def test_two_builds_are_the_same_so_the_reference_cache_serves_later_runs():
+    hashes = []
+    for _ in range(2):
+        assert native.library.__wrapped__(torch.float32)
+        hashes.append(native.builds[torch.float32])
+    assert hashes[0] == hashes[1]
+
+
 def test_they_are_on_by_default(llama):
     described = loaded(llama).describe()
     assert (described["attention"], described["fused_by"]) == ("cpu flash", "c")

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 import grpo
 
 FUNCTIONS = "tests/reward_functions.py"
-CLIPPED = dict(updates=2, clip_low=0.02, clip_high=0.03, max_steps=2)
+CLIPPED = dict(updates_per_step=2, clip_low=0.02, clip_high=0.03, max_steps=2)
 MLPERF = dict(
     advantage="leave_one_out", mask_truncated=True, importance_cap=1.05, mask_ratio_below=0.97, mask_ratio_above=1.04
 )
@@ -109,7 +109,7 @@ def test_samples_do_not_depend_on_ranks_or_memory(flags, tmp_path):
 
 
 def test_refills_replace_flat_groups_a_bounded_number_of_times(flags, tmp_path):
-    result = launch("grpo.py", **flags("grpo.py", refills=1, batch_size=5, max_steps=2)).succeeded()
+    result = launch("grpo.py", **flags("grpo.py", refill_rounds=1, batch_size=5, max_steps=2)).succeeded()
     assert result.series("train/flat_groups") == [0, 0] and set(result.series("train/prompts_drawn")) <= {5, 10}
     assert 10 in result.series("train/prompts_drawn")
 

@@ -111,12 +111,12 @@ def test_a_reference_that_is_not_the_policy(flags, tmp_path):
 
 
 def test_only_flat_groups_warn_and_then_stop(flags):
-    options = flags("grpo.py", reward=[f"{FUNCTIONS}:constant"], patience=5, max_steps=9)
+    options = flags("grpo.py", reward=[f"{FUNCTIONS}:constant"], max_stalled_steps=5, max_steps=9)
     launch("grpo.py", **options).failed_with("warning: Step 1", "error: Step 5: for 5 steps, every group")
 
 
 def test_only_cut_off_completions_warn_and_then_stop(flags):
-    options = flags("grpo.py", max_new_tokens=1, patience=5, max_steps=9, batch_size=2)
+    options = flags("grpo.py", max_new_tokens=1, max_stalled_steps=5, max_steps=9, batch_size=2)
     launch("grpo.py", **options).failed_with("warning: Step 1", "every completion has been cut off")
 
 
@@ -175,7 +175,7 @@ def test_a_solved_task_is_healthy():
     history = [
         {"step": step, "train/reward": min(1, step / 5), "train/flat_groups": int(step >= 5)} for step in range(99)
     ]
-    assert check_rollouts(history, patience=10, max_gap=0.5) is None
+    assert check_rollouts(history, max_stalled=10, max_gap=0.5) is None
 
 
 @pytest.mark.parametrize("eval_size", [0, 2])

@@ -74,6 +74,7 @@ WRONG = {
     "rope": lambda right: lambda x, cos, sin, inverse: right(x, cos, sin, False),
     "swiglu_backward": lambda right: lambda *given: right(*given)[::-1],
     "head_backward": lambda right: lambda *given: 0.5 * right(*given),
+    "head_forward": lambda right: lambda *given: (*right(*given)[:2], 0 * right(*given)[2]),  # the entropy alone
     "swiglu_forward": lambda right: lambda *given: right(*given[:1]),  # raises
 }
 
@@ -87,6 +88,13 @@ def test_the_self_check_catches_a_wrong_kernel(llama, monkeypatch, capsys, name,
     route = loaded(llama, dtype).route
     assert (route.layout, route.fused, route.chunked_head) == ("shared", False, True)
     assert "Falling back to no fused kernels" in capsys.readouterr().out
+
+
+def test_wrong_c_attention_costs_only_the_fused_kernels(llama, monkeypatch):
+    backward = flash.CPU_FLASH.backward
+    monkeypatch.setattr(flash, "CPU_FLASH", flash.CPU_FLASH._replace(backward=lambda *x: [2 * g for g in backward(*x)]))
+    described = loaded(llama).describe()
+    assert (described["layout"], described["attention"], described["fused"]) == ("shared-prefix packs", "cpu sdpa", [])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

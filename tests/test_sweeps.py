@@ -260,3 +260,9 @@ def test_each_peer_takes_its_steps(llama, tmp_path, monkeypatch, script, baselin
     monkeypatch.setattr(sys, "argv", ["baseline.py", str(tmp_path / "job.json")])
     peer.main()
     assert len(json.loads((tmp_path / "step_seconds.json").read_text())["step_seconds"]) == 2
+
+
+def test_our_recipes_are_found_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    found, whole = (read_sweep(base / "sweeps/recipes/demo.yaml", {}) for base in (Path(), ROOT))
+    assert found.trials == whole.trials and found.trials

@@ -93,7 +93,7 @@ def test_reward(flags, family, tmp_path):
     ids=lambda flags: flags.get("loss", ""),
 )
 def test_grpo(flags, family, tmp_path, ours, theirs):
-    shared = dict(batch_size=11, max_steps=1, updates=2, clip_low=0.02, clip_high=0.03, max_grad_norm=0)
+    shared = dict(batch_size=11, max_steps=1, updates_per_step=2, clip_low=0.02, clip_high=0.03, max_grad_norm=0)
     options = flags("grpo.py", model=family("Qwen3"), **shared | ours)
     result = launch("grpo.py", hooks=[GRADIENTS, ("fixed_completions",)], **options).succeeded()
     tokenizer, prompts = (

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import gc
-import mmap
 import os
 import resource
 import sys
@@ -13,7 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
-from common import distributed
+from common import distributed, native
 from common.messages import first_line
 
 
@@ -82,24 +81,13 @@ def peak_gib() -> float:
 
 @functools.cache
 def keep_freed_pages() -> None:
-    """On CPU with glibc: serve tensors from one heap of huge pages, and never hand those back.
-
-    By default each large tensor is mapped afresh, and the kernel then zeroes it 4 KiB at a time, in every step.
-    """
-    libc = ctypes.CDLL(None)
-    if distributed.device().type != "cpu" or not hasattr(libc, "gnu_get_libc_version"):
+    """On CPU: serve large tensors from heap.cpp, so that the first step's memory serves all later ones."""
+    if distributed.device().type != "cpu":
         return
-    libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD: never shrink the heap
-    libc.mallopt(-4, 0)  # M_MMAP_MAX: map nothing on its own
-    # A small block that outlives the tensors around it splits their space, and the heap then grows in every step.
-    libc.mallopt(1, 0)  # M_MXFAST: merge small blocks as soon as they are free
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # matmul code, made anew for each pack size
-        os.environ.setdefault(name, "48")
-    libc.malloc.restype = ctypes.c_void_p
-    size = device_bytes() // 2  # address space only: a page costs memory once it is touched
-    if start := libc.malloc(ctypes.c_size_t(size)):
-        libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-        libc.free(ctypes.c_void_p(start))
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")  # each pack size adds matmul code, by default up to half a gigabyte of it
+    if heap := native.heap():
+        heap.install(ctypes.c_size_t(device_bytes()))
 
 
 def device_bytes() -> int:

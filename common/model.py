@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from common import attention, distributed, families, flash, kernels, lora, memory, packing
+from common import attention, distributed, families, flash, kernels, lora, memory, native, packing
 from common.fused import find_fused
 from common.head import Head
 from common.hub import ModelSource
@@ -77,7 +78,11 @@ class Model(nn.Module):
         self.source, self.dtype, self.kind, self.max_length = source, dtype, head, max_length
         self.pack_tokens = pack_tokens or PACK_TOKENS[device.type]
         self.lora = lora.Settings(lora_rank, lora_alpha or 2 * lora_rank) if lora_rank else None
-        self.hf: Any = _build(source, head)
+        with ThreadPoolExecutor(1) as background:  # the compiler works while transformers is being imported
+            compiled = background.submit(_prepare_cpu, dtype) if device.type == "cpu" else None
+            self.hf: Any = _build(source, head)
+        if compiled:
+            compiled.result()
         self.config: Any = self.hf.config.get_text_config()
         decoder = self.hf.get_decoder() if self.config is not self.hf.config else self.hf
         self.blocks = list(_blocks(self.hf))
@@ -187,6 +192,11 @@ class Model(nn.Module):
             values = self.head.logprobs(hidden, self.output_layer, pack.targets, temperature, entropy, ops)
         tables = [pack.by_response(value).clone() for value in values[: 1 + entropy]]  # FSDP's hooks need no views
         return tuple(tables) if entropy else tables[0]
+
+
+def _prepare_cpu(dtype: torch.dtype) -> None:
+    memory.keep_freed_pages()
+    native.library(dtype)
 
 
 @memory.no_garbage_collection()

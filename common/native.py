@@ -1,4 +1,4 @@
-"""Builds the C files of kernels/ for this processor, and calls them.
+"""Builds the CPU's kernels and allocator for this machine, and calls the kernels.
 
 A build takes about a second and is not kept, so no node of a cluster can load code that was made for another.
 """
@@ -18,36 +18,51 @@ from torch._subclasses import FakeTensor
 from common.files import file_digest
 from common.messages import first_line, warn
 
-_FLAGS = "-O2 -march=native -fopenmp -fno-math-errno -fno-trapping-math -shared -fPIC"
+_HERE = Path(__file__).parent
+_KERNEL_FLAGS = "-O2 -march=native -fopenmp -fno-math-errno -fno-trapping-math"
 _X86_FLAGS = "-mprefer-vector-width=512"
 _TYPES = {torch.float32: "-DFP32", torch.bfloat16: "-DBF16"}
-
-builds: dict[torch.dtype, str] = {}
-"""A hash of each library in use. Another compiler or processor may round differently."""
+_COMPILERS = {"CC": ("cc", "gcc"), "CXX": ("c++", "g++")}  # variable: the default command, and what to install
 
 
-@functools.cache
-def library(dtype: torch.dtype) -> ctypes.CDLL | None:
-    """The kernels for tensors of this type, or None if they cannot be built. $CC names the compiler."""
-    if dtype not in _TYPES:
-        return None
-    flags = [*_FLAGS.split(), _TYPES[dtype], *[_X86_FLAGS] * (os.uname().machine == "x86_64")]
-    sources = sorted(map(str, Path(__file__).with_name("kernels").glob("*.c")))
-    remedy = "Install gcc, or name it in $CC"
+class Library(ctypes.CDLL):
+    def __init__(self, path: Path) -> None:
+        super().__init__(str(path))
+        self.fingerprint = file_digest(path)  # another compiler or processor may round differently
+
+
+def _build(what: str, variable: str, arguments: list[str | Path]) -> Library | None:
+    default, package = _COMPILERS[variable]
+    remedy = f"Install {package}, or name it in ${variable}"
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # NFS keeps a file that is in use
-            built = Path(folder, "cpu.so")
-            command = [*shlex.split(os.environ.get("CC") or "cc"), *flags, *sources, "-lm", "-o", str(built)]
+            built = Path(folder, "built.so")
+            command = [*shlex.split(os.environ.get(variable) or default), "-shared", "-fPIC", *arguments, "-o", built]
             done = subprocess.run(command, capture_output=True, text=True, errors="replace")
             if not done.returncode:
-                remedy = "Set $TMPDIR to a folder from which programs may run"
-                loaded, builds[dtype] = ctypes.CDLL(str(built)), file_digest(built)
-                return loaded
+                remedy = "Check that programs may run from $TMPDIR"
+                return Library(built)
             problem = first_line(next((line for line in done.stderr.splitlines() if "error" in line), done.stderr))
     except (OSError, ValueError) as error:
         problem = first_line(error)
-    warn(f"The CPU kernels did not build ({problem}). Using plain torch: correct, but slower. {remedy}.")
+    warn(f"The CPU {what} did not build ({problem}). Using plain torch: correct, but slower. {remedy}.")
     return None
+
+
+@functools.cache
+def library(dtype: torch.dtype) -> Library | None:
+    """The kernels for tensors of this type, or None if they cannot be built."""
+    if dtype not in _TYPES:
+        return None
+    flags = [*_KERNEL_FLAGS.split(), _TYPES[dtype], *[_X86_FLAGS] * (os.uname().machine == "x86_64")]
+    return _build("kernels", "CC", [*flags, *sorted(_HERE.glob("kernels/*.c")), "-lm"])
+
+
+def heap() -> Library | None:
+    """The allocator of heap.cpp, built against the torch that is running."""
+    home, abi = Path(torch.__file__).parent, int(torch.compiled_with_cxx11_abi())
+    flags = ["-O1", "-std=c++20", f"-D_GLIBCXX_USE_CXX11_ABI={abi}", f"-I{home / 'include'}", f"-L{home / 'lib'}"]
+    return _build("allocator", "CXX", [*flags, _HERE / "heap.cpp", "-lc10"])
 
 
 def call(name: str, dtype: torch.dtype, *arguments: Tensor | int | float | None) -> None:

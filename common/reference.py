@@ -26,12 +26,8 @@ def reference_logps(model: Model, rows: Rows, batches: list[list[int]]) -> Tenso
     device = distributed.device()
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
     threads = torch.get_num_threads() if device.type == "cpu" else None
-    software = (
-        torch.__version__,
-        transformers.__version__,
-        code_digest("*.py", "kernels/*.py"),
-        native.builds.get(model.dtype),
-    )
+    build = getattr(native.library(model.dtype), "fingerprint", None) if device.type == "cpu" else None
+    software = torch.__version__, transformers.__version__, code_digest("*.py", "kernels/*.py"), build
     folder = cache_dir("reference") / digest(model.source.fingerprint, model.describe(), hardware, threads, software)
     folder.mkdir(exist_ok=True)
 

@@ -21,7 +21,6 @@ _CHUNK_ELEMENTS = 2**22
 def load_weights(model: Model, seed: int = 0, cpu_offload: bool = False) -> None:
     """Allocate `model`, sharded or not, and read its weights. A new score head or adapter is drawn from `seed`."""
     gc.collect()  # a sharded model that the script has just let go of is full of cycles
-    memory.keep_freed_pages()
     keys = KeyMap(model)
     allocate(model, cpu_offload)
     tensors, broken = module_tensors(model), []

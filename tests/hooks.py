@@ -143,7 +143,8 @@ def profile_tensor_memory(path):
     _before("common.run:Run.finish", stop)
 
 
-def forget_the_c_kernels():
-    from common import native
+def forget_the_builds():
+    from common import memory, native
 
     native.library.cache_clear()
+    memory.keep_freed_pages.cache_clear()

@@ -1,8 +1,9 @@
-"""Imported by the server that launched runs are forked from, so that they share one build of the C kernels."""
+"""Imported by the server that launched runs are forked from, so that they share one build of the C and C++ code."""
 
 import torch
 
-from common import native
+from common import memory, native
 
+memory.keep_freed_pages()
 native.library(torch.float32)
 native.library(torch.bfloat16)

@@ -117,11 +117,7 @@ def test_shapes_that_the_c_code_would_read_past_never_reach_it():
 
 
 def test_two_builds_are_the_same_so_the_reference_cache_serves_later_runs():
-    hashes = []
-    for _ in range(2):
-        assert native.library.__wrapped__(torch.float32)
-        hashes.append(native.builds[torch.float32])
-    assert hashes[0] == hashes[1]
+    assert native.library.__wrapped__(torch.float32).fingerprint == native.library(torch.float32).fingerprint
 
 
 def test_they_are_on_by_default(llama):
@@ -133,7 +129,8 @@ def test_they_are_on_by_default(llama):
 def test_without_a_compiler_a_run_says_so_and_gives_the_same_result(flags, tmp_path, script, compiler):
     usual = launch(script, **flags(script)).succeeded()
     options = flags(script, run_dir=tmp_path / "plain")
-    plain = launch(script, env={"CC": compiler}, hooks=[("forget_the_c_kernels",)], **options).succeeded()
-    assert plain.output.count("The CPU kernels did not build") == 1 and "no-such" in plain.output
+    plain = launch(script, env={"CC": compiler, "CXX": compiler}, hooks=[("forget_the_builds",)], **options).succeeded()
+    assert [plain.output.count(f"The CPU {what} did not build") for what in ("kernels", "allocator")] == [1, 1]
+    assert "no-such" in plain.output and "did not build" not in usual.output
     assert (plain.config["kernels"]["attention"], plain.config["kernels"]["fused_by"]) == ("cpu sdpa", "torch")
     assert plain.series("train/grad_norm") == pytest.approx(usual.series("train/grad_norm"), rel=1e-4)

@@ -72,19 +72,19 @@ def _invert(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
 @contextmanager
 def _thin_linears(model: nn.Module) -> Iterator[None]:
     """The C kernel does the matmuls within this block alone, so the sampler's check compares it with torch's."""
-    layers: list[Any] = [layer for layer in model.modules() if type(layer) is nn.Linear]
-    for layer in layers:
-        layer.forward = functools.partial(_thin_linear, layer)
+    usual: dict[Any, Any] = {layer: layer.forward for layer in model.modules() if type(layer) is nn.Linear}
+    for layer, forward in usual.items():
+        layer.forward = functools.partial(_thin_linear, layer, forward)
     try:
         yield
     finally:
-        for layer in layers:
-            del layer.forward
+        for layer, forward in usual.items():
+            layer.forward = forward
 
 
-def _thin_linear(layer: nn.Linear, x: Tensor) -> Tensor:
+def _thin_linear(layer: nn.Linear, usual: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     y = cpu.thin_linear(x, layer.weight, layer.bias, wide=False)
-    return F.linear(x, layer.weight, layer.bias) if y is None else y
+    return usual(x) if y is None else y
 
 
 def capture(step: Callable[[], Tensor], pool: Any) -> Callable[[], Tensor]:

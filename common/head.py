@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from common.kernels import cpu, twins
+from common.widening import mm
 
 TILE_ELEMENTS = {"cpu": 2**20, "cuda": 2**27}  # on CPU a tile stays in cache; on CUDA it keeps the matmuls large
 
@@ -61,7 +62,7 @@ def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None, shift: Tensor 
     if hidden.is_cuda and hidden.dtype != torch.float32:
         logits = torch.mm(hidden, weight.T, out_dtype=torch.float32)
     else:
-        logits = hidden @ weight.T if shift is None else torch.addmm(shift, hidden, weight.T)
+        logits = mm(hidden, weight.T, shift)
     return logits if bias is None else logits.float().add_(bias)
 
 
@@ -106,9 +107,9 @@ class _Logprobs(torch.autograd.Function):
             dlogits = ops.head_backward(
                 logits, targets - columns.start, lse, mean, dlogp, dentropy, *transform, hidden.dtype
             )
-            dhidden += dlogits @ weight[columns]
+            dhidden += mm(dlogits, weight[columns])
             if dweight is not None:
-                torch.mm(dlogits.T, hidden, out=dweight[columns])
+                mm(dlogits.T, hidden, out=dweight[columns])
             if dbias is not None:
                 dbias[columns] = dlogits.sum(0, dtype=torch.float32)
         return dhidden.to(hidden.dtype), dweight, dbias, None, None, None, None, None

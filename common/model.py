@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from common import attention, distributed, families, flash, kernels, lora, memory, native, packing
+from common import attention, distributed, families, flash, kernels, lora, memory, native, packing, widening
 from common.fused import find_fused
 from common.head import Head
 from common.hub import ModelSource
@@ -38,7 +38,7 @@ def compute_dtype(precision: str) -> torch.dtype:
         if distributed.device().type == "cuda":
             native = torch.cuda.get_device_capability() >= (8, 0)
         else:
-            native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+            native = widening.cpu_multiplies_bf16()
         precision = "bf16" if all(distributed.gather(native)) else "fp32"
     return torch.bfloat16 if precision == "bf16" else torch.float32
 
@@ -111,6 +111,8 @@ class Model(nn.Module):
         self.head = Head.of(self.config, device)
         self.attention_kernels, self.ops = flash.kernels_for(device), kernels.fastest(device, dtype)
         self._fused = {m: found for m, found in find_fused(decoder, self.ops).items() if m not in self.blocks}
+        if widening.helps(device, dtype):
+            self._fused |= widening.find_linears(decoder)
         self.last_attention: attention.PackAttention | None = None
         if disabled("packing"):
             self.why_padded = "PLAINTUNE_DISABLE says so"

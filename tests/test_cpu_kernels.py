@@ -59,19 +59,16 @@ def test_attention_matches_its_twin(each_build, dtype):
             assert (found - wanted).abs().max() <= tolerance * wanted.abs().max(), case
 
 
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 2, 8), (17, 70, 24), (32, 576, 192), (97, 10, 40)])
-@pytest.mark.parametrize("with_bias", [False, True])
-def test_the_decoding_matmul(rows, inputs, outputs, with_bias):
-    if not torch.cpu._is_avx512_bf16_supported():
-        pytest.skip("needs AVX-512 bf16")
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 2, 8), (17, 70, 24), (32, 576, 192), (97, 258, 40)])
+def test_the_decoding_matmul(each_build, dtype, rows, inputs, outputs):
     torch.manual_seed(0)
-    x, weight = torch.randn(1, rows, inputs).bfloat16(), torch.randn(outputs, inputs).bfloat16()
-    bias = torch.randn(outputs).bfloat16() if with_bias else None
-    wide = cpu.thin_linear(x, weight, bias, wide=True)
-    torch.testing.assert_close(
-        wide, F.linear(x.float(), weight.float(), bias.float() if with_bias else None), rtol=1e-4, atol=1e-4
-    )
-    assert torch.equal(cpu.thin_linear(x, weight, bias, wide=False), wide.bfloat16())
+    x, weight = torch.randn(1, rows, inputs).to(dtype), torch.randn(outputs, inputs).to(dtype)
+    for bias in (None, torch.randn(outputs).to(dtype)):
+        wide = cpu.thin_linear(x, weight, bias, wide=True)
+        wanted = F.linear(x.double(), weight.double(), None if bias is None else bias.double())
+        torch.testing.assert_close(wide, wanted.float(), rtol=1e-4, atol=1e-4)
+        assert torch.equal(cpu.thin_linear(x, weight, bias, wide=False), wide.to(dtype))
     assert cpu.thin_linear(x, weight[1:], None, wide=False) is None
 
 

@@ -149,12 +149,13 @@ void decode_attention(float *out, float *lse, float *scores, const real *q, cons
     }
 }
 
+// y = x weight^T + bias for a few rows of x, which lie across the lanes. So the weights are read as they are stored,
+// where a library would first copy them into its own layout. `inputs` is even, and `outputs` a multiple of 8.
+// `room` holds 32 rows of x in fp32. The result goes to `y`, or to `wide_y` if that is given.
 #if defined(BF16) && defined(__AVX512BF16__)
-// y = x weight^T + bias for a few rows of x, which lie across the lanes. So the weights are read once, as they are
-// stored, where a library would first copy them into its own layout. `inputs` is even, and `outputs` a multiple of 8.
-// `pairs` is room for (inputs / 2, 32) pairs of bf16. The result goes to `y`, or to `wide_y` if that is given.
-void thin_linear(real *y, float *wide_y, uint32_t *pairs, const real *x, const real *weight, const real *bias,
-                 long rows, long inputs, long outputs) {
+void thin_linear(real *y, float *wide_y, void *room, const real *x, const real *weight, const real *bias, long rows,
+                 long inputs, long outputs) {
+    uint32_t *pairs = room;  // (inputs / 2, 32) pairs of bf16
     for (long first = 0; first < rows; first += 32) {
         long count = smaller(32, rows - first);
 #pragma omp parallel for
@@ -198,6 +199,56 @@ void thin_linear(real *y, float *wide_y, uint32_t *pairs, const real *x, const r
             for (long row = 0; row < count; row++)
 #pragma GCC unroll 4
                 for (int j = 0; j < 4; j++) memcpy(y + (first + row) * outputs + column + 2 * j, &rounded[j][row], 4);
+        }
+    }
+}
+#else
+enum { PANEL = 2 * LANES, COLUMNS = 6, DEPTH = 256 };  // a panel of rows by COLUMNS fills twelve registers
+
+void thin_linear(real *y, float *wide_y, void *room, const real *x, const real *weight, const real *bias, long rows,
+                 long inputs, long outputs) {
+    float *panels = room;  // (32 / PANEL, inputs, PANEL)
+    for (long first = 0; first < rows; first += 32) {
+        long count = smaller(32, rows - first);
+#pragma omp parallel for
+        for (long i = 0; i < inputs; i++)
+            for (long top = 0; top < count; top += PANEL)
+                for (long row = 0; row < PANEL; row++) {
+                    long source = first + smaller(top + row, count - 1);
+                    panels[top * inputs + i * PANEL + row] = widen(x[source * inputs + i]);
+                }
+#pragma omp parallel for
+        for (long column = 0; column < outputs; column += COLUMNS) {
+            long width = smaller(COLUMNS, outputs - column);
+            float own[COLUMNS][DEPTH], tile[COLUMNS][32] = {0};
+            for (long start = 0; start < inputs; start += DEPTH) {
+                long depth = smaller(DEPTH, inputs - start);
+                for (long j = 0; j < COLUMNS; j++) {
+                    const real *source = weight + (column + smaller(j, width - 1)) * inputs + start;
+#pragma omp simd
+                    for (long i = 0; i < depth; i++) own[j][i] = widen(source[i]);
+                }
+                const real *next = weight + (column + COLUMNS) * inputs + COLUMNS * start;
+                for (long top = 0; top < count; top += PANEL) {
+                    const vector *values = (vector *)(panels + top * inputs + start * PANEL);
+                    vector sums[COLUMNS][2] = {0};
+                    for (long i = 0; i < depth; i++) {
+                        __builtin_prefetch(next + COLUMNS * i);
+#pragma GCC unroll 6
+                        for (int j = 0; j < COLUMNS; j++)
+                            sums[j][0] += values[2 * i] * own[j][i], sums[j][1] += values[2 * i + 1] * own[j][i];
+                    }
+#pragma GCC unroll 6
+                    for (int j = 0; j < COLUMNS; j++)
+                        *(vector *)(tile[j] + top) += sums[j][0], *(vector *)(tile[j] + top + LANES) += sums[j][1];
+                }
+            }
+            for (long j = 0; j < width; j++) {
+                float shift = bias ? widen(bias[column + j]) : 0;
+                for (long row = 0, at = first * outputs + column + j; row < count; row++, at += outputs)
+                    if (wide_y) wide_y[at] = tile[j][row] + shift;
+                    else y[at] = narrow(tile[j][row] + shift);
+            }
         }
     }
 }

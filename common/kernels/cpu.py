@@ -113,12 +113,11 @@ def decode_attention(
 def thin_linear(x: Tensor, weight: Tensor, bias: Tensor | None, wide: bool) -> Tensor | None:
     """F.linear for the few rows of a decoding step, as fp32 if `wide`. None if it cannot serve. It has no backward."""
     outputs, inputs = weight.shape
-    rows, dtype = x.numel() // inputs, torch.bfloat16
+    rows = x.numel() // inputs
     shaped = rows <= _THIN_ROWS and x.shape[-1] == inputs and not (inputs % 2 or outputs % 8)
-    typed = x.dtype == weight.dtype == dtype and (bias is None or bias.dtype == dtype)
-    if not (shaped and typed and hasattr(native.library(dtype), "thin_linear")):
+    if not (shaped and _suit(x, weight, weight if bias is None else bias)):
         return None
-    y = torch.empty(*x.shape[:-1], outputs, dtype=torch.float32 if wide else dtype)
-    targets, room = (None, y) if wide else (y, None), _floats(16 * inputs)
-    native.call("thin_linear", dtype, *targets, room, x.contiguous(), weight, bias, rows, inputs, outputs)
+    y = torch.empty(*x.shape[:-1], outputs, dtype=torch.float32 if wide else x.dtype)
+    targets, room = (None, y) if wide else (y, None), _floats(32, inputs)
+    native.call("thin_linear", x.dtype, *targets, room, x.contiguous(), weight, bias, rows, inputs, outputs)
     return y

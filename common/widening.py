@@ -1,0 +1,60 @@
+"""bf16 matmuls by way of fp32, for CPUs without bf16 instructions, where torch's own are many times slower.
+
+A bf16 matmul adds up in fp32 and rounds once at the end, and so do these. Only bf16 is kept for the backward pass.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@functools.cache
+def cpu_multiplies_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def helps(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and dtype == torch.bfloat16 and not cpu_multiplies_bf16()
+
+
+def mm(a: Tensor, b: Tensor, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    """a @ b + add, on any device and in any type."""
+    if not helps(a.device, a.dtype):
+        return torch.mm(a, b, out=out) if add is None else torch.addmm(add, a, b, out=out)
+    wide = mm(a.float(), b.float(), None if add is None else add.float())
+    return wide.to(a.dtype) if out is None else out.copy_(wide)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        y = x.new_empty(*x.shape[:-1], weight.shape[1])
+        mm(x.reshape(-1, len(weight)), weight, bias, out=y.view(-1, weight.shape[1]))
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        dy, (wants_dx, wants_dweight, wants_dbias) = dy.reshape(-1, weight.shape[1]).float(), ctx.needs_input_grad
+        dx = (dy @ weight.float().T).to(x.dtype).view(x.shape) if wants_dx else None
+        dweight = None
+        if wants_dweight:  # laid out as the weight is, or autograd would copy it
+            dweight = torch.empty_like(weight, dtype=torch.float32)
+            dweight = torch.mm(x.reshape(-1, len(weight)).float().T, dy, out=dweight).to(weight.dtype)
+        return dx, dweight, dy.sum(0).to(weight.dtype) if wants_dbias else None
+
+
+def _linear(layer: Any, x: Tensor) -> Tensor:
+    return _Linear.apply(x, layer.weight.T if type(layer) is nn.Linear else layer.weight, layer.bias)
+
+
+def find_linears(model: nn.Module) -> dict[nn.Module, tuple[str, Callable[..., Any]]]:
+    """A name and a widening forward for each linear layer, in the form that `fused.find_fused` gives."""
+    from transformers.pytorch_utils import Conv1D
+
+    layers = (layer for layer in model.modules() if type(layer) in (nn.Linear, Conv1D))
+    return {layer: ("widened_linear", functools.partial(_linear, layer)) for layer in layers}

@@ -11,10 +11,12 @@ import json
 import os
 import platform
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from dataclasses import asdict, dataclass, field
@@ -23,12 +25,12 @@ from typing import Any, Literal
 
 import torch
 
-from common import distributed, records
+from common import distributed, records, widening
 from common.chat import Chat
 from common.files import read_json, write_json
 from common.flags import check_ranges, parse
 from common.hub import ModelSource
-from common.messages import Stop, require, say
+from common.messages import Stop, require, say, warn
 from common.model import Model
 from common.readers import read_rows
 from common.shapes import KNOWN_COLUMNS, Malformed, Unusable, as_messages, to_example
@@ -63,6 +65,8 @@ class Args:
     baseline: Literal["auto", "trl", "plain"] = "auto"
     micro_batches: list[int] = field(default_factory=lambda: [1, 2, 4, 8, 16, 32])
     """The peer tries these for one step each, in order, until it gets clearly slower."""
+    peer_limit: float | None = None
+    """Stop a timed run of the peer after this many seconds. Its figures and the speed-up are then lower bounds."""
     ablations: bool = True
     """Also run once with each of our gains switched off."""
     out: Path | None = None
@@ -72,7 +76,7 @@ class Args:
 @dataclass
 class Timing:
     seconds: float
-    step_seconds: list[float]
+    step_seconds: list[float]  # empty if the run was stopped
     peak_gib: float
 
     @property
@@ -81,18 +85,25 @@ class Timing:
         return statistics.fmean(self.step_seconds[1:] or self.step_seconds)
 
 
-def timed(command: list[str], folder: Path, **environment: str) -> tuple[float, float]:
-    """Wall seconds and peak resident GiB of one process, with cold data and reference caches."""
+def timed(command: list[str], folder: Path, limit: float | None, **environment: str) -> tuple[float, float, bool]:
+    """Wall seconds and peak resident GiB of one process, with cold data and reference caches, and if it finished."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     environment |= {"PLAINTUNE_CACHE": str(folder / "cache"), "HF_DATASETS_CACHE": str(folder / "datasets")}
     with (folder / "log").open("wb") as log:
         began = time.perf_counter()
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | environment)
-        _, status, usage = os.wait4(process.pid, 0)
+        timer = threading.Timer(limit or 0, os.kill, (process.pid, signal.SIGKILL))
+        if limit:
+            timer.start()
+        try:
+            _, status, usage = os.wait4(process.pid, 0)
+        finally:
+            timer.cancel()
         seconds, process.returncode = time.perf_counter() - began, os.waitstatus_to_exitcode(status)
-    require(not status, f"{Path(command[1]).name} failed:\n{(folder / 'log').read_text(errors='replace')[-2000:]}")
-    return seconds, usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    script, output = next(Path(part).name for part in command if part.endswith(".py")), (folder / "log").read_bytes()
+    require(not status or (limit and seconds >= limit), f"{script} failed:\n{output[-2000:].decode(errors='replace')}")
+    return seconds, usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20), not status
 
 
 def run_ours(job: dict[str, Any], folder: Path, disable: str = "") -> tuple[Timing, list[dict[str, Any]]]:
@@ -109,15 +120,18 @@ def run_ours(job: dict[str, Any], folder: Path, disable: str = "") -> tuple[Timi
         str(ROOT / f"{job['script']}.py"),
         *(f"--{name}={value}" for name, value in flags.items()),
     ]
-    seconds, resident = timed(command, folder, PLAINTUNE_DISABLE=disable)
+    seconds, resident, _ = timed(command, folder, None, PLAINTUNE_DISABLE=disable)
     metrics = records.read_lines(folder / "run/metrics.jsonl")
     peak = metrics[-1]["perf/peak_memory_gib"] if torch.cuda.is_available() else resident
     return Timing(seconds, [record["perf/step_seconds"] for record in metrics], peak), metrics
 
 
-def run_peer(job: dict[str, Any], folder: Path) -> Timing:
+def run_peer(job: dict[str, Any], folder: Path, limit: float | None = None) -> Timing:
     write_json(folder.with_name("job.json"), job | {"out": folder / "run"})
-    seconds, resident = timed([sys.executable, "-P", str(BASELINE), str(folder.with_name("job.json"))], folder)
+    command = [sys.executable, "-P", str(BASELINE), str(folder.with_name("job.json"))]
+    seconds, resident, finished = timed(command, folder, limit)
+    if not finished:
+        return Timing(seconds, [], 0 if torch.cuda.is_available() else resident)
     result = read_json(folder / "run/step_seconds.json")
     return Timing(seconds, result["step_seconds"], result["cuda_peak_gib"] or resident)
 
@@ -185,7 +199,7 @@ def matmul_peak(dtype: torch.dtype) -> float:
     matrix = torch.randn(size, size, device=device).to(dtype)
     for _ in range(12):
         began = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        widening.mm(matrix, matrix)[0, 0].item()
         best = max(best, 2 * size**3 / (time.perf_counter() - began))
     return best
 
@@ -224,10 +238,11 @@ def bench(script: str, args: Args, chat: Chat, peer: str, peak: float, scratch: 
     job |= tune_peer(job, scratch / "peer", args.micro_batches)
     timings: dict[str, list[Timing]] = {peer: [], "plaintune": []}
     for _ in range(args.repeats):
-        timings[peer].append(run_peer(job, scratch / "peer"))
+        timings[peer].append(run_peer(job, scratch / "peer", args.peer_limit))
         timing, metrics = run_ours(job, scratch / "ours")
         timings["plaintune"].append(timing)
-        say(f"  {peer} {timings[peer][-1].seconds:.1f} s, plaintune {timing.seconds:.1f} s")
+        stopped = "" if timings[peer][-1].step_seconds else "stopped at "
+        say(f"  {peer} {stopped}{timings[peer][-1].seconds:.1f} s, plaintune {timing.seconds:.1f} s")
     for switch, gain in GAINS.items() if args.ablations else ():
         if (script, switch) != ("reward", "head"):
             timings[f"without {gain}"] = [run_ours(job, scratch / "ours", switch)[0]]
@@ -238,22 +253,27 @@ def bench(script: str, args: Args, chat: Chat, peer: str, peak: float, scratch: 
     flops = useful_flops(Model(chat.source, torch.float32, max_length=1), lengths, script != "reward") / job["steps"]
     tokens = sum(map(sum, lengths)) / job["steps"]
     peer_seconds = statistics.median(timing.seconds for timing in timings[peer])
+    bound = "" if all(timing.step_seconds for timing in timings[peer]) else "at least "
     say(
         f"\n| {script}.py | Whole process (range) | Speed-up | Steady tokens/s | Peak GiB | Share of matmul peak "
         "|\n|---|---|---|---|---|---|"
     )
     for name, runs in timings.items():
-        seconds, steady = [run.seconds for run in runs], statistics.median(run.steady for run in runs)
+        seconds, gib = [run.seconds for run in runs], max(run.peak_gib for run in runs)
         label = (
             f"{peer}, micro-batch {job['micro_batch']}{', checkpointing' * job['checkpointing']}"
             if name == peer
             else name
         )
+        if name == peer and bound:
+            say(f"| {label}, stopped | {bound}{peer_seconds:.1f} s | | | {bound}{gib:.2f} | |")
+            continue
+        steady = statistics.median(run.steady for run in runs)
         spread = f" ({min(seconds):.1f} to {max(seconds):.1f})" if runs[1:] else ""
         say(
             f"| {label} | {statistics.median(seconds):.1f} s{spread} | "
-            f"{peer_seconds / statistics.median(seconds):.2f}x "
-            f"| {tokens / steady:,.0f} | {max(run.peak_gib for run in runs):.2f} | {flops / steady / peak:.0%} |"
+            f"{bound}{peer_seconds / statistics.median(seconds):.2f}x "
+            f"| {tokens / steady:,.0f} | {gib:.2f} | {flops / steady / peak:.0%} |"
         )
     return {
         "micro_batch": job["micro_batch"],
@@ -263,15 +283,20 @@ def bench(script: str, args: Args, chat: Chat, peer: str, peak: float, scratch: 
 
 
 def main(args: Args) -> None:
-    check_ranges(
-        vars(args), "batch_size steps grpo_batch_size grpo_steps group_size max_new_tokens max_length repeats", ""
-    )
+    positive = "batch_size steps grpo_batch_size grpo_steps group_size max_new_tokens max_length repeats peer_limit"
+    check_ranges(vars(args), positive, "")
     source = ModelSource(args.model)
     chat = Chat(source)
     require(chat.template, f"{args.model} has no chat template, which the peer needs. Choose an instruct model.")
     require(source.weight_files, "")  # downloads them before any clock runs
     peer = args.baseline if args.baseline != "auto" else "trl" if importlib.util.find_spec("trl") else "plain"
-    peak = matmul_peak(torch.bfloat16 if args.precision == "bf16" else torch.float32)
+    dtype = torch.bfloat16 if args.precision == "bf16" else torch.float32
+    if widening.helps(distributed.device(), dtype):
+        warn(
+            "This CPU has no bf16 instructions, so the peer runs on torch's slow emulation. That flatters us, and may "
+            "take hours. Pass --precision fp32 for a fair comparison, or --micro-batches 1 and a --peer-limit."
+        )
+    peak = matmul_peak(dtype)
     hardware = (
         torch.cuda.get_device_name()
         if torch.cuda.is_available()

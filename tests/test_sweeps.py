@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -229,6 +230,10 @@ def test_the_benchmark_runs_beside_a_plain_loop(llama, tmp_path):
     result = launch("sweeps.bench", "--no-ablations", out=tmp_path / "bench.json", **options).succeeded()
     timings = json.loads((tmp_path / "bench.json").read_text())["dpo"]["timings"]
     assert [len(runs[0]["step_seconds"]) for runs in timings.values()] == [2, 2] and "| plaintune |" in result.output
+    assert "at least" not in result.output
+
+    stopped = launch("sweeps.bench", "--no-ablations", peer_limit=0.2, **options).succeeded().output
+    assert "plain stopped at" in stopped and re.search(r"\| plaintune \| [\d.]+ s \| at least [\d.]+x", stopped)
 
 
 @pytest.mark.parametrize("baseline", ["plain", "trl"])

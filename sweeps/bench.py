@@ -193,13 +193,13 @@ def write_rows(spec: str, responses: int, count: int, chat: Chat, limit: int, pa
 
 
 def matmul_peak(dtype: torch.dtype) -> float:
-    """The best FLOP/s of a large square matmul."""
+    """The best FLOP/s of a large square matmul. Where bf16 is multiplied by way of fp32, that of fp32."""
     device = distributed.device()
     size, best = 8192 if device.type == "cuda" else 1536, 0.0
-    matrix = torch.randn(size, size, device=device).to(dtype)
+    matrix = torch.randn(size, size, device=device).to(torch.float32 if widening.helps(device, dtype) else dtype)
     for _ in range(12):
         began = time.perf_counter()
-        widening.mm(matrix, matrix)[0, 0].item()
+        (matrix @ matrix)[0, 0].item()
         best = max(best, 2 * size**3 / (time.perf_counter() - began))
     return best
 

@@ -193,10 +193,10 @@ def write_rows(spec: str, responses: int, count: int, chat: Chat, limit: int, pa
 
 
 def matmul_peak(dtype: torch.dtype) -> float:
-    """The best FLOP/s of a large square matmul. Where bf16 is multiplied by way of fp32, that of fp32."""
+    """The best FLOP/s of a large square matmul."""
     device = distributed.device()
     size, best = 8192 if device.type == "cuda" else 1536, 0.0
-    matrix = torch.randn(size, size, device=device).to(torch.float32 if widening.helps(device, dtype) else dtype)
+    matrix = torch.randn(size, size, device=device).to(dtype)
     for _ in range(12):
         began = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
@@ -296,6 +296,7 @@ def main(args: Args) -> None:
             "This CPU has no bf16 instructions, so the peer runs on torch's slow emulation. That flatters us, and may "
             "take hours. Pass --precision fp32 for a fair comparison, or --micro-batches 1 and a --peer-limit."
         )
+        dtype = torch.float32  # what our matmuls run in here
     peak = matmul_peak(dtype)
     hardware = (
         torch.cuda.get_device_name()

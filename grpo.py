@@ -12,7 +12,7 @@ On policy the loss stays near 0 while the model learns. Watch train/reward and t
 import math
 import time
 from collections import defaultdict
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from itertools import compress
 from typing import Literal, NamedTuple
 
@@ -21,26 +21,23 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+from torch.optim import Optimizer
 
-from common import checkpoint, distributed, guards, lora, memory, stats
-from common.chat import Chat
-from common.data import Rows, load_data, show_examples
-from common.export import export_model
+from common import distributed, memory, stats
+from common.data import Chat, Group, Order, Rows, load_data, show_examples
 from common.failure import first_error_ends_the_job
-from common.flags import check_ranges, parse
+from common.flags import Free, check_ranges, parse
 from common.hub import ModelSource
 from common.messages import require
-from common.model import Model, compute_dtype
-from common.order import Order
-from common.packing import Group, Pack
-from common.rewards import Rewards
-from common.run import Run
-from common.sampler import Sample, Sampler, Seed
-from common.selfcheck import self_check
-from common.weights import load_weights
+from common.model import Model, Pack, compute_dtype, load_weights, lora, self_check
+from common.rollouts import Rewards, Sample, Sampler, Seed
+from common.run import Run, Workload, guards
 
 # Each loss's own clip range, (low, high), from its paper. CISPO's has no lower end.
 CLIPS = {"dapo": (0.2, 0.28), "grpo": (0.2, 0.2), "dr_grpo": (0.2, 0.2), "gspo": (3e-4, 4e-4), "cispo": (1.0, 4.0)}
+# While this holds, completions with no advantage are skipped (train/skipped) and a run of flat groups is stopped.
+# Set it to False if you add a term that learns without one, such as an entropy bonus or distillation.
+ONLY_ADVANTAGES_TEACH = True
 TOKEN_METRICS = ("entropy", "kl", "clip_share", "sampler_gap", "ratio_masked")  # means over the trained tokens
 
 
@@ -50,7 +47,7 @@ class Args:
     """A Hugging Face model: its name on the Hub, or a folder."""
     data: str = "openai/gsm8k"
     """Prompts: a file, a folder, a Hub data set (NAME[:CONFIG][@SPLIT]), or `demo`."""
-    run_dir: str | None = None
+    run_dir: Free[str | None] = None
     """Where logs, checkpoints and the model go. The same command resumes there. Default: runs/, named by the flags."""
 
     # Rollouts
@@ -131,37 +128,37 @@ class Args:
     """`auto` for the tokenizer's, `none` for raw text plus EOS, or a Jinja file."""
     template_args: str = "{}"
     """JSON for the chat template, as in '{"enable_thinking": false}'."""
-    dry_run: bool = False
+    dry_run: Free[bool] = False
     """Print the data report and rendered examples, then exit without loading weights."""
 
     # Speed and memory
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """For compute and the export. Trained weights and the optimizer are always fp32."""
-    pack_tokens: int | None = None
+    pack_tokens: Free[int | None] = None
     """Tokens in one forward pass on one rank. Trades memory for speed. Default: 8192 on a GPU, 1280 on CPU."""
-    sampler_tokens: int | None = None
+    sampler_tokens: Free[int | None] = None
     """Tokens in one rank's key-value cache. Default: the rank's rollouts, up to 15% of the device's memory."""
-    activation_checkpointing: bool = False
+    activation_checkpointing: Free[bool] = False
     """Recompute each layer in the backward pass: far less memory for about a third more time."""
-    cpu_offload: bool = False
+    cpu_offload: Free[bool] = False
     """Keep weights, gradients and the optimizer in host memory."""
-    shard_size: int | None = None
+    shard_size: Free[int | None] = None
     """Shard over this many ranks (one node's, say) and replicate across them. Default: shard over all."""
 
     # Logging and saving
-    eval_every: int = 100
+    eval_every: Free[int] = 100
     """Steps between evaluations. Any evaluation rows are also scored before the first step and after the last."""
-    save_every: int = 200
+    save_every: Free[int] = 200
     """Steps between checkpoints. With 0, only a signal saves one."""
-    keep_checkpoints: int = 2
+    keep_checkpoints: Free[int] = 2
     """How many of the newest checkpoints stay on disk."""
-    wandb_project: str | None = None
+    wandb_project: Free[str | None] = None
     """Also log to this Weights & Biases project."""
-    logged_groups: int = 1
+    logged_groups: Free[int] = 1
     """Groups from each step that go into rollouts.jsonl."""
-    max_stalled_steps: int = 50
+    max_stalled_steps: Free[int] = 50
     """Stop after this many steps in a row with only flat groups, or only cut-off completions. 0 never stops."""
-    max_sampler_gap: float = 0.5
+    max_sampler_gap: Free[float] = 0.5
     """Stop if sampler and trainer log-probs differ by more than this, in nats a token. 0 never stops."""
 
     def __post_init__(self) -> None:
@@ -265,7 +262,7 @@ def make_batch(rollouts: list[Rollout], rewards: Tensor, device: torch.device, a
     truncated = torch.tensor([[sample.stop == "length" for sample in rollout.samples] for rollout in rollouts])
     counted = ~(truncated & args.mask_truncated)  # in the mean over tokens
     advantages = group_advantages(rewards, args)
-    trained = counted & ((advantages != 0) | (args.kl_coef > 0))
+    trained = counted & (advantages != 0) if ONLY_ADVANTAGES_TEACH and not args.kl_coef else counted
     groups, rows, logps = [], [], []
     for rollout, is_trained in zip(rollouts, trained.tolist(), strict=True):
         samples = list(compress(rollout.samples, is_trained))
@@ -282,6 +279,26 @@ def learning_rate(step: int, steps: int, args: Args) -> float:
         return args.lr * step / args.warmup_steps
     done = (step - 1 - args.warmup_steps) / (steps - args.warmup_steps)
     return args.lr * {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[args.lr_schedule]
+
+
+def workload(args: Args) -> Workload:
+    """What a step holds, for `main` and for tools such as sweeps.fit."""
+    frozen = [args.model] if args.kl_coef and not args.lora_rank else []  # with LoRA, the base is the reference
+    return Workload(args.batch_size, 0, args.group_size, args.max_new_tokens, args.sampler_tokens, frozen, args.reward)
+
+
+def build_optimizers(policy: Model, args: Args) -> list[Optimizer]:
+    parameters = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+    return [torch.optim.AdamW(parameters, args.lr, (0.9, 0.999), 1e-8, args.weight_decay, fused=True)]
+
+
+def update(optimizers: list[Optimizer], rate: float, args: Args) -> None:
+    """Every parameter group follows the schedule, keeping the ratio to --lr that it was made with."""
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = rate * (group.setdefault("peak_lr", group["lr"]) / args.lr)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
 
 
 def build(source: ModelSource, args: Args, trainable: bool = True) -> Model:
@@ -318,18 +335,11 @@ def load(source: ModelSource, args: Args, trainable: bool = True) -> Model:
 def main(args: Args) -> None:
     # Data, and every check that needs no weights.
     rank, world, device = distributed.start()
-    source = ModelSource(args.model)
+    source, work = ModelSource(args.model), workload(args)
     chat = Chat(source, args.chat_template, args.template_args)
-    max_length = source.max_length(args.max_length)
+    limit = source.max_length(args.max_length)
     data = load_data(
-        chat,
-        args.data,
-        args.eval_data,
-        args.eval_size,
-        max_length,
-        args.columns,
-        responses=0,
-        reserve=args.max_new_tokens,
+        chat, args.data, args.eval_data, args.eval_size, limit, args.columns, responses=0, reserve=work.new_tokens
     )
     if args.dry_run:
         return show_examples(chat, data.train, 3)
@@ -337,13 +347,14 @@ def main(args: Args) -> None:
     rates = [learning_rate(step, order.steps, args) for step in range(1, order.steps + 1)]
     guards.check_schedule(rates, args.warmup_steps)
     fingerprints = {"model": source.fingerprint, "precision": str(compute_dtype(args.precision))}
-    scorer = Rewards(args.reward, args.reward_weights, chat, [data.train, data.eval], order.steps)
-    run = Run(__file__, asdict(args), data, order.steps, fingerprints | scorer.fingerprints, code=scorer.files)
+    splits = [data.train, data.eval]
+    scorer = Rewards(args.reward, args.reward_weights, chat, splits, order.steps, needed=ONLY_ADVANTAGES_TEACH)
+    run = Run(__file__, args, data, order.steps, fingerprints | scorer.fingerprints, scorer.files, work)
     if run.finished:
         return
 
-    # Models. The sampler has its own whole copy. With LoRA, the policy without its adapters is the reference.
-    longest_prompt = int(max(split.lengths.max(initial=0) for split in (data.train, data.eval)))
+    # Models. The sampler has its own whole copy.
+    longest_prompt = int(max(split.lengths.max(initial=0) for split in splits))
     sampler = Sampler(
         build(source, args, trainable=False),
         chat.stop_ids,
@@ -355,23 +366,20 @@ def main(args: Args) -> None:
         cache_tokens=args.sampler_tokens,
     )
     policy = load(source, args)
-    ref = load(source, args, trainable=False) if args.kl_coef and not args.lora_rank else policy
+    ref = load(source, args, trainable=False) if work.frozen else policy
     ref.use(policy.route)  # one numerical path, so that the KL starts at exactly 0
     scorer.load_models(policy.dtype, args.pack_tokens)
     sampler.refresh(policy)
-    run.describe(policy.describe() | sampler.describe())
-    sampler.release()
 
     # Optimizer. Its state and the costliest pack meet now, so a run that survives this has the memory to finish.
-    parameters = [parameter for parameter in policy.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, args.lr, (0.9, 0.999), 1e-8, args.weight_decay, fused=True)
-    with memory.phase("the memory rehearsal"):
-        checkpoint.allocate_state(policy, optimizer)
-        longest = np.array([[longest_prompt] + [args.max_new_tokens] * args.group_size] * args.batch_size)
-        policy(policy.costliest_pack(longest, args.batch_size, split=True)).sum().backward()
-    watch = guards.WeightWatch(policy, max(rates))
-    checkpoint.restore(run.checkpoint, policy, optimizer)
-    sampler.refresh(policy)
+    optimizers = build_optimizers(policy, args)
+    longest = np.array([[longest_prompt] + [args.max_new_tokens] * args.group_size] * args.batch_size)
+    costliest = policy.costliest_pack(longest, args.batch_size, split=True)
+    flat = "train/flat_groups" if ONLY_ADVANTAGES_TEACH else None
+    stalls = guards.StallWatch(args.max_stalled_steps, flat=flat, truncated="train/truncated", reward="train/reward")
+    watch = guards.WeightWatch(policy, max(rates), grad_norm="train/grad_norm", lr="train/lr")
+    with sampler.paused(policy):
+        run.begin(policy, optimizers, costliest, [watch, stalls], sampler.describe())
     seconds: dict[str, float] = defaultdict(float)
 
     def roll_out(split: Rows, rows: list[int], count: int, step: int) -> list[Rollout]:
@@ -462,25 +470,24 @@ def main(args: Args) -> None:
         old_logps: dict[int, Tensor] = {}
         ref_logps: dict[int, Tensor] = {}
         token_sums = torch.zeros(len(TOKEN_METRICS))
-        sampler.release()
-        for update in range(args.updates_per_step):
-            optimizer.zero_grad(set_to_none=False)
-            results = run_batch(batch, old_logps, ref_logps)
-            grad_norm = get_total_norm([p.grad for p in parameters if p.grad is not None])
-            guards.check_finite(step, policy, grad_norm.item(), results[:, 0], data.train, batch.rows)
-            if args.max_grad_norm:
-                clip_grads_with_norm_(parameters, args.max_grad_norm, grad_norm)
-            optimizer.param_groups[0]["lr"] = rates[step - 1]
-            optimizer.step()
-            token_sums += results[:, 1:].sum(0) / args.updates_per_step
-            if update == 0:
-                metrics |= {"train/loss": results[:, 0].sum().item(), "train/grad_norm": grad_norm.item()}
-        sampler.refresh(policy)
+        with sampler.paused(policy):
+            for number in range(args.updates_per_step):
+                results = run_batch(batch, old_logps, ref_logps)
+                grad_norm = get_total_norm([p.grad for p in policy.parameters() if p.grad is not None])
+                guards.check_finite(step, policy, grad_norm.item(), results[:, 0], data.train, batch.rows)
+                if args.max_grad_norm:
+                    clip_grads_with_norm_(policy.parameters(), args.max_grad_norm, grad_norm)
+                update(optimizers, rates[step - 1], args)
+                token_sums += results[:, 1:].sum(0) / args.updates_per_step
+                if number == 0:
+                    metrics |= {"train/loss": results[:, 0].sum().item(), "train/grad_norm": grad_norm.item()}
         seconds["train"] = time.perf_counter() - began
 
-        for name, value in zip(TOKEN_METRICS, token_sums.tolist(), strict=True):
-            if batch.rows and (name != "kl" or args.kl_coef):
-                metrics[f"train/{name}"] = value / batch.lengths.sum().item()
+        tokens = max(1, batch.lengths.sum().item())
+        means = {name: total / tokens for name, total in zip(TOKEN_METRICS, token_sums.tolist(), strict=True)}
+        if batch.rows:
+            metrics |= {f"train/{name}": mean for name, mean in means.items() if name != "kl" or args.kl_coef}
+        metrics["train/skipped"] = 1 - len(batch.rows) / rewards.numel()
         metrics |= {"train/lr": rates[step - 1], "train/samples": order.rows_seen(step) * args.group_size}
         metrics |= {f"perf/{name}_seconds": value for name, value in seconds.items()}
         metrics |= run.perf([Group(rollout.prompt, [sample.tokens for sample in rollout.samples]) for rollout in drawn])
@@ -490,14 +497,10 @@ def main(args: Args) -> None:
         if len(data.eval) and (step == order.steps or run.is_due(step, args.eval_every)):
             metrics |= evaluate()
         run.log(step, metrics)
-        watch.check(run.history)
-        guards.check_rollouts(run.history, args.max_stalled_steps, args.max_sampler_gap)
-        if run.stop_requested() or run.is_due(step, args.save_every):
-            run.save(step, policy, optimizer)
-
-    watch.check(run.history, finished=True)
-    export_model(policy, chat, run.dir / "model")
-    run.finish()
+        guards.check_sampler_gap(step, means["sampler_gap"], args.max_sampler_gap)
+        if run.is_due(step, args.save_every):
+            run.save(step)
+    run.finish(chat)
 
 
 if __name__ == "__main__":

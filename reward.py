@@ -9,7 +9,7 @@ A score is read at its response's last token, found by length, so it does not ma
 """
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -17,20 +17,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+from torch.optim import Optimizer
 
-from common import checkpoint, distributed, guards, memory, stats
-from common.chat import Chat
-from common.data import Rows, load_data, show_examples
-from common.export import export_model
+from common import distributed, memory, stats
+from common.data import Chat, Order, Rows, in_batches, load_data, show_examples
 from common.failure import first_error_ends_the_job
-from common.flags import check_ranges, parse
+from common.flags import Free, check_ranges, parse
 from common.hub import ModelSource
 from common.messages import require
-from common.model import Model, compute_dtype
-from common.order import Order, in_batches
-from common.run import Run
-from common.selfcheck import self_check
-from common.weights import load_weights
+from common.model import Model, compute_dtype, load_weights, self_check
+from common.run import Run, Workload, guards
 
 
 @dataclass
@@ -39,7 +35,7 @@ class Args:
     """A Hugging Face model: its name on the Hub, or a folder."""
     data: str = "trl-lib/ultrafeedback_binarized"
     """Preference pairs: a file, a folder, a Hub data set (NAME[:CONFIG][@SPLIT]), or `demo`."""
-    run_dir: str | None = None
+    run_dir: Free[str | None] = None
     """Where logs, checkpoints and the model go. The same command resumes there. Default: runs/, named by the flags."""
 
     # Reward modelling
@@ -84,29 +80,29 @@ class Args:
     """`auto` for the tokenizer's, `none` for raw text plus EOS, or a Jinja file."""
     template_args: str = "{}"
     """JSON for the chat template, as in '{"enable_thinking": false}'."""
-    dry_run: bool = False
+    dry_run: Free[bool] = False
     """Print the data report and rendered examples, then exit without loading weights."""
 
     # Speed and memory
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """For compute and the export. Trained weights and the optimizer are always fp32."""
-    pack_tokens: int | None = None
+    pack_tokens: Free[int | None] = None
     """Tokens in one forward pass on one rank. Trades memory for speed. Default: 8192 on a GPU, 1280 on CPU."""
-    activation_checkpointing: bool = False
+    activation_checkpointing: Free[bool] = False
     """Recompute each layer in the backward pass: far less memory for about a third more time."""
-    cpu_offload: bool = False
+    cpu_offload: Free[bool] = False
     """Keep weights, gradients and the optimizer in host memory."""
-    shard_size: int | None = None
+    shard_size: Free[int | None] = None
     """Shard over this many ranks (one node's, say) and replicate across them. Default: shard over all."""
 
     # Logging and saving
-    eval_every: int = 100
+    eval_every: Free[int] = 100
     """Steps between evaluations. Any evaluation rows are also scored before the first step and after the last."""
-    save_every: int = 200
+    save_every: Free[int] = 200
     """Steps between checkpoints. With 0, only a signal saves one."""
-    keep_checkpoints: int = 2
+    keep_checkpoints: Free[int] = 2
     """How many of the newest checkpoints stay on disk."""
-    wandb_project: str | None = None
+    wandb_project: Free[str | None] = None
     """Also log to this Weights & Biases project."""
 
     def __post_init__(self) -> None:
@@ -144,7 +140,26 @@ def learning_rate(step: int, steps: int, args: Args) -> float:
     return args.lr * {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[args.lr_schedule]
 
 
-def build(source: ModelSource, args: Args) -> Model:
+def workload(args: Args) -> Workload:
+    """What a step holds, for `main` and for tools such as sweeps.fit."""
+    return Workload(args.batch_size, responses=2)
+
+
+def build_optimizers(policy: Model, args: Args) -> list[Optimizer]:
+    parameters = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+    return [torch.optim.AdamW(parameters, args.lr, (0.9, 0.999), 1e-8, args.weight_decay, fused=True)]
+
+
+def update(optimizers: list[Optimizer], rate: float, args: Args) -> None:
+    """Every parameter group follows the schedule, keeping the ratio to --lr that it was made with."""
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = rate * (group.setdefault("peak_lr", group["lr"]) / args.lr)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+
+
+def build(source: ModelSource, args: Args, trainable: bool = True) -> Model:
     """A model without weights yet."""
     return Model(
         source,
@@ -155,6 +170,7 @@ def build(source: ModelSource, args: Args) -> Model:
         activation_checkpointing=args.activation_checkpointing,
         lora_rank=args.lora_rank,
         lora_alpha=args.lora_alpha,
+        trainable=trainable,
     )
 
 
@@ -168,8 +184,8 @@ def shard(model: Model, args: Args) -> Model:
     return model
 
 
-def load(source: ModelSource, args: Args) -> Model:
-    model = shard(build(source, args), args)
+def load(source: ModelSource, args: Args, trainable: bool = True) -> Model:
+    model = shard(build(source, args, trainable), args)
     load_weights(model, args.seed, args.cpu_offload)
     self_check(model)
     return model
@@ -178,33 +194,29 @@ def load(source: ModelSource, args: Args) -> Model:
 def main(args: Args) -> None:
     # Data, and every check that needs no weights.
     _, world, device = distributed.start()
-    source = ModelSource(args.model)
+    source, work = ModelSource(args.model), workload(args)
     chat = Chat(source, args.chat_template, args.template_args)
-    max_length = source.max_length(args.max_length)
-    data = load_data(chat, args.data, args.eval_data, args.eval_size, max_length, args.columns, responses=2)
+    limit = source.max_length(args.max_length)
+    data = load_data(chat, args.data, args.eval_data, args.eval_size, limit, args.columns, responses=work.responses)
     if args.dry_run:
         return show_examples(chat, data.train, 3)
     order = Order(len(data.train), args.batch_size, args.seed, args.epochs, args.max_steps)
     rates = [learning_rate(step, order.steps, args) for step in range(1, order.steps + 1)]
     guards.check_schedule(rates, args.warmup_steps)
     fingerprints = {"model": source.fingerprint, "precision": str(compute_dtype(args.precision))}
-    run = Run(__file__, asdict(args), data, order.steps, fingerprints)
+    run = Run(__file__, args, data, order.steps, fingerprints, work=work)
     if run.finished:
         return
 
     # Model
     policy = load(source, args)
     eval_batches = in_batches(len(data.eval), args.batch_size)
-    run.describe(policy.describe())
 
     # Optimizer. Its state and the costliest pack meet now, so a run that survives this has the memory to finish.
-    parameters = [parameter for parameter in policy.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, args.lr, (0.9, 0.999), 1e-8, args.weight_decay, fused=True)
-    with memory.phase("the memory rehearsal"):
-        checkpoint.allocate_state(policy, optimizer)
-        policy(policy.costliest_pack(data.train.lengths[order.used_rows()], args.batch_size)).sum().backward()
-    watch = guards.WeightWatch(policy, max(rates))
-    checkpoint.restore(run.checkpoint, policy, optimizer)
+    optimizers = build_optimizers(policy, args)
+    costliest = policy.costliest_pack(data.train.lengths[order.used_rows()], args.batch_size)
+    watches = [guards.WeightWatch(policy, max(rates), grad_norm="train/grad_norm", lr="train/lr")]
+    run.begin(policy, optimizers, costliest, watches)
 
     def run_batch(split: Rows, rows: list[int]) -> Tensor:
         """Forward, and backward unless gradients are off. Every rank gets the results of all rows."""
@@ -235,14 +247,12 @@ def main(args: Args) -> None:
         run.log(0, evaluate())
     for step in run.steps():
         rows = order.rows(step)
-        optimizer.zero_grad(set_to_none=False)
         results = run_batch(data.train, rows)
-        grad_norm = get_total_norm([p.grad for p in parameters if p.grad is not None])
+        grad_norm = get_total_norm([p.grad for p in policy.parameters() if p.grad is not None])
         guards.check_finite(step, policy, grad_norm.item(), results[:, 0], data.train, rows)
         if args.max_grad_norm:
-            clip_grads_with_norm_(parameters, args.max_grad_norm, grad_norm)
-        optimizer.param_groups[0]["lr"] = rates[step - 1]
-        optimizer.step()
+            clip_grads_with_norm_(policy.parameters(), args.max_grad_norm, grad_norm)
+        update(optimizers, rates[step - 1], args)
 
         metrics = summarise(results, "train") | run.perf(data.train.groups(rows))
         metrics |= {"train/grad_norm": grad_norm.item(), "train/lr": rates[step - 1]}
@@ -250,13 +260,9 @@ def main(args: Args) -> None:
         if len(data.eval) and (step == order.steps or run.is_due(step, args.eval_every)):
             metrics |= evaluate()
         run.log(step, metrics)
-        watch.check(run.history)
-        if run.stop_requested() or run.is_due(step, args.save_every):
-            run.save(step, policy, optimizer)
-
-    watch.check(run.history, finished=True)
-    export_model(policy, chat, run.dir / "model")
-    run.finish()
+        if run.is_due(step, args.save_every):
+            run.save(step)
+    run.finish(chat)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
-"""File primitives: the cache folder, content hashes, writes that are whole or absent, and unpickling without code."""
+"""File primitives: the cache folder, hashes, text, writes that are whole or absent, and unpickling without code."""
 
+import functools
+import gzip
+import hashlib
 import io
 import json
 import os
@@ -7,11 +10,15 @@ import pickle
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
+import charset_normalizer
 import xxhash
 
 from common.messages import Stop
+
+_CODE = (".py", ".c", ".h", ".cpp")
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 
 
 def cache_dir(name: str) -> Path:
@@ -35,17 +42,34 @@ def digest(*parts: object) -> str:
 
 
 def file_digest(path: Path) -> str:
-    state = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            state.update(block)
-    return state.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-def code_digest(*patterns: str) -> str:
-    """A hash of files in common/, so that a cache never outlives the code that filled it."""
-    here = Path(__file__).parent
-    return digest([file_digest(path) for pattern in patterns for path in sorted(here.glob(pattern))])
+@functools.cache
+def code_digest() -> str:
+    """A hash of all the code in common/, so that no cache outlives what filled it, wherever that moves."""
+    return digest([file_digest(path) for path in sorted(Path(__file__).parent.rglob("*")) if path.suffix in _CODE])
+
+
+def open_bytes(path: Path) -> IO[bytes]:
+    with path.open("rb") as file:
+        compressed = file.read(2) == b"\x1f\x8b"
+    return cast(IO[bytes], gzip.open(path)) if compressed else path.open("rb")
+
+
+def open_text(path: Path) -> io.TextIOWrapper:
+    """A user's file as a stream of text, with its line endings and any byte-order mark of UTF-8 left in."""
+    with open_bytes(path) as file:  # the sample: the start, then the first block that is more than ASCII
+        sample = file.read(64)
+        sample += next((b for b in iter(lambda: file.read(1 << 20), b"") if not (sample + b).isascii()), b"")
+        while not sample[-2:].isascii() and (more := file.read(2)):  # it must not end inside a character
+            sample += more
+    # Only the first characters are judged for plausibility: by its defaults, it takes UTF-8 code for Windows-1252.
+    options: dict[str, Any] = {"steps": 1, "chunk_size": 10, "threshold": 1, "preemptive_behaviour": False}
+    if not (match := charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, **options).best()):
+        raise Stop(f"{path} is not text in UTF-8, UTF-16 or Windows-1252, or it mixes them. Save it as UTF-8.")
+    return io.TextIOWrapper(open_bytes(path), match.encoding, newline="")
 
 
 def sync(path: Path) -> None:
@@ -83,7 +107,7 @@ def write_json(path: Path, value: object) -> None:
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(path.read_text(encoding="utf-8-sig"))
+        return json.loads(path.read_bytes())
     except OSError as error:
         raise Stop(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except ValueError as error:

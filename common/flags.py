@@ -1,18 +1,25 @@
-"""Command-line parsing: tyro, plus the spellings that wandb agents and people use."""
+"""A script's flags: parsing by tyro, with the spellings that wandb agents and people use, and how a run stores them."""
 
+import dataclasses
+import json
 import math
 import os
 import sys
 import time
 import typing
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
+from common import records
 from common.messages import Stop, require
 
 T = TypeVar("T")
 
+Free = Annotated[T, "free"]
+"""The type of a flag that leaves the objective alone, and so may change when a run resumes: `eval_every: Free[int]`."""
+
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_parsed: list[Any] = []  # the schemas so far
 
 
 def parse(schema: type[T], argv: Sequence[str] | None = None, description: str | None = None) -> T:
@@ -22,6 +29,7 @@ def parse(schema: type[T], argv: Sequence[str] | None = None, description: str |
     """
     import tyro
 
+    _parsed.append(schema)
     words = _normalise(sys.argv[1:] if argv is None else argv, typing.get_type_hints(schema))
     speaks = os.environ.get("LOCAL_RANK", "0") == "0"
     try:
@@ -30,6 +38,25 @@ def parse(schema: type[T], argv: Sequence[str] | None = None, description: str |
         if not speaks:
             time.sleep(5)  # torchrun kills every rank when one exits: let rank 0 print first
         raise
+
+
+def as_config(args: Any) -> dict[str, Any]:
+    """The flags as config.json holds them, with their defaults and the names of the free ones.
+
+    The first release's scripts pass a dict of what `parse` gave them, and have no `Free`.
+    """
+    values, schemas = (args, _parsed[-1:]) if isinstance(args, dict) else (dataclasses.asdict(args), [type(args)])
+    require(not values.keys() & set(records.NOT_FLAGS), f"No flag may be named {', '.join(records.NOT_FLAGS)}.")
+    free: list[str] = []
+    defaults: dict[str, Any] = {}
+    for schema in schemas:
+        hints = typing.get_type_hints(schema, include_extras=True)
+        free += [name for name, hint in hints.items() if "free" in getattr(hint, "__metadata__", ())]
+        for item in dataclasses.fields(schema):
+            default = item.default_factory() if callable(item.default_factory) else item.default
+            defaults |= {} if default is dataclasses.MISSING else {item.name: default}
+    free += [] if "run_dir" in free else records.FIRST_FREE_FLAGS
+    return json.loads(json.dumps(values | {"free-flags": free, "flag-defaults": defaults}, default=str))
 
 
 def _normalise(argv: Sequence[str], types: dict[str, Any]) -> list[str]:

@@ -9,7 +9,7 @@ from common.files import digest, file_digest, read_json
 from common.messages import Stop, first_line, require
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 EXPORT_NOTE = "plaintune.json"  # in an exported model: how its inputs were rendered
 
 
@@ -67,7 +67,7 @@ class ModelSource:
         other.max_length(max_length)
         require(
             other.tokenizer.get_vocab() == self.tokenizer.get_vocab(),
-            f"--ref-model {name} has another vocabulary than {self.name}. Choose a reference with the same tokenizer.",
+            f"{name} has another vocabulary than {self.name}. Choose a reference with the same tokenizer.",
         )
         return self if other.fingerprint == self.fingerprint else other
 
@@ -75,8 +75,8 @@ class ModelSource:
     def weight_files(self) -> list[Path]:
         """The safetensors files, downloaded on first use."""
         names = ["model.safetensors"]
-        if (self.folder / _INDEX).is_file() and not (self.folder / names[0]).is_file():
-            names = sorted(set(read_json(self.folder / _INDEX)["weight_map"].values()))
+        if (self.folder / INDEX).is_file() and not (self.folder / names[0]).is_file():
+            names = sorted(set(read_json(self.folder / INDEX)["weight_map"].values()))
         if not self._local and not all((self.folder / name).is_file() for name in names):
             self._download(names, revision=self.folder.name)
         for name in names:

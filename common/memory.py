@@ -1,28 +1,19 @@
-"""Memory: the peak so far, where the run is in case it runs out, and an allocator that keeps its pages."""
+"""Memory: the peak so far, and where the run is in case it runs out."""
 
-import ctypes
-import functools
 import gc
 import os
 import resource
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
 
-from common import distributed, native
+from common import distributed
 from common.messages import first_line
 
-
-@dataclass
-class _Whereabouts:
-    phase: str = "start-up"
-    pack: str = ""
-
-
-now = _Whereabouts()
+now = SimpleNamespace(phase="start-up", pack="")
 
 
 @contextmanager
@@ -77,17 +68,6 @@ def peak_gib() -> float:
     if distributed.device().type == "cuda":
         return torch.cuda.max_memory_allocated() / 2**30
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-
-
-@functools.cache
-def keep_freed_pages() -> None:
-    """On CPU: serve large tensors from heap.cpp, so that the first step's memory serves all later ones."""
-    if distributed.device().type != "cpu":
-        return
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "128")  # each pack size adds matmul code, by default up to half a gigabyte of it
-    if heap := native.heap():
-        heap.install(ctypes.c_size_t(device_bytes()))
 
 
 def device_bytes() -> int:

@@ -1,22 +1,42 @@
 """Reads what a run directory holds. Nothing here needs torch, so the tools that compare runs start quickly."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from common.files import read_json
 from common.messages import Stop, require
 
 FORMAT = 1
-NOT_FLAGS = ("format", "script", "steps", "versions", "kernels", "world_size", "inputs", "code", "wandb_id")
+NOT_FLAGS = (
+    *("format", "script", "steps", "versions", "kernels", "world_size", "inputs", "code", "wandb_id"),
+    *("free-flags", "flag-defaults", "step-samples"),  # with a dash, so that no fork can have a flag of that name
+)
 """The keys of config.json that describe the run. All others are flags."""
 
-FREE_FLAGS = (
+FIRST_FREE_FLAGS = (
     *("run_dir", "dry_run", "wandb_project", "eval_every", "save_every", "keep_checkpoints", "logged_groups"),
     *("pack_tokens", "sampler_tokens", "activation_checkpointing", "cpu_offload", "shard_size"),
     *("max_stalled_steps", "max_sampler_gap"),
 )
-"""Flags that leave the objective alone, and so may change when a run resumes."""
+"""The free flags of the first release's scripts and runs, which do not name their own."""
+
+
+class Workload(NamedTuple):
+    """What a script's step holds. The script's `workload(args)` tells this to the tools of sweeps/."""
+
+    rows: int
+    responses: int  # that each row of the data has
+    samples: int = 0  # completions sampled for each row
+    new_tokens: int = 0  # in each of those, at most
+    cache_tokens: int | None = None  # in the sampler's cache
+    frozen: Sequence[str] = ()  # models beside the policy, which the script builds with trainable=False and shards
+    rewards: Sequence[str] = ()
+
+    @property
+    def step_samples(self) -> int:
+        return self.rows * (self.samples or 1)
 
 
 def read_config(run_dir: Path) -> dict[str, Any]:
@@ -32,6 +52,18 @@ def read_config(run_dir: Path) -> dict[str, Any]:
 
 def flags_of(config: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in config.items() if name not in NOT_FLAGS}
+
+
+def fixed_flags(config: dict[str, Any]) -> dict[str, Any]:
+    """Those that can change the result."""
+    free = config.get("free-flags", FIRST_FREE_FLAGS)
+    return {name: value for name, value in flags_of(config).items() if name not in free}
+
+
+def changed_flags(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """The fixed flags that had other values, with those. A flag that did not exist yet counts as its default."""
+    then = dict.fromkeys(now, "not a flag") | now["flag-defaults"] | before
+    return {name: then[name] for name, value in fixed_flags(now).items() if then[name] != value}
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:

@@ -35,9 +35,7 @@ def mean_with_interval(name: str, values: Tensor) -> dict[str, float]:
 
 def correlation(x: Tensor, y: Tensor) -> float:
     """Pearson's r; 0 if either side is constant."""
-    x, y = (values.double().flatten() - values.double().mean() for values in (x, y))
-    scale = (x.norm() * y.norm()).item()
-    return (x @ y).item() / scale if scale else 0.0
+    return torch.corrcoef(torch.stack([x.double().flatten(), y.double().flatten()]))[0, 1].nan_to_num(0).item()
 
 
 def pass_at_k(passed: Tensor, k: int) -> Tensor:

@@ -1,1 +1,1 @@
-"""What launches or compares runs. Each module here is a command: `python -m sweeps.NAME --help`."""
+"""What launches, compares or inspects runs. Each tool is a command: `python -m sweeps.NAME --help`."""

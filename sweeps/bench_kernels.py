@@ -13,8 +13,8 @@ from torch.utils.benchmark import Timer
 
 from common import distributed, kernels
 from common.flags import check_ranges, parse
-from common.flash import Options
 from common.kernels import twins
+from common.kernels.flash import Options
 from sweeps.command import errors_exit_with_2
 
 
@@ -30,8 +30,8 @@ def calls(tokens: int, device: torch.device) -> Iterator[tuple[str, tuple[Any, .
 
     row, targets = random(tokens).float(), torch.zeros(tokens, dtype=torch.int64, device=device)
     logits = random(tokens, 16_384)
-    yield "head_forward", (logits, targets, 1.0, 0.0, 1.0, True)
-    yield "head_backward", (logits, targets, row + 12, row, row, None, 1.0, 0.0, 1.0, torch.bfloat16)
+    yield "head_forward", (logits, targets, (0.0, 1.0), True)
+    yield "head_backward", (logits, targets, (row + 12, row, row, None), (0.0, 1.0), torch.bfloat16)
     x, weight = random(tokens, 2048), random(2048)
     yield "rms_norm_forward", (x, weight, 1e-5, 0.0)
     yield "rms_norm_backward", (x, x, weight, row.abs(), 0.0)

@@ -1,10 +1,44 @@
-"""How the commands here end when the user must fix something."""
+"""What the commands here share: finding a script, and ending when the user must fix something."""
 
+import importlib.util
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
 
-from common.messages import Stop, printable
+from common.files import digest
+from common.messages import Stop, printable, require
+from common.records import Workload
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def import_script(name: str | Path, beside: Path = Path()) -> ModuleType:
+    """One of our scripts or a fork, looked for beside the sweep file, here, and among ours."""
+    path = next((base / name for base in (beside, Path(), ROOT) if (base / name).is_file()), None)
+    spec = importlib.util.spec_from_file_location(f"script_{digest(str(path))}", path.resolve()) if path else None
+    if not spec or not spec.loader:
+        raise Stop(f"There is no script {name}. Name dpo.py, reward.py, grpo.py or the path of a fork.")
+    if spec.name not in sys.modules:
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[spec.name])
+    require(hasattr(sys.modules[spec.name], "Args"), f"{path} has no Args. A fork must keep that dataclass.")
+    return sys.modules[spec.name]
+
+
+def workload(script: ModuleType, args: Any) -> Workload:
+    return script.workload(args) if hasattr(script, "workload") else first_release_workload(vars(args))
+
+
+def first_release_workload(flags: dict[str, Any]) -> Workload:
+    """Its scripts and runs tell nothing, so their flags have to."""
+    if "group_size" not in flags:
+        return Workload(flags["batch_size"], 2)
+    frozen = [flags["model"]] if flags.get("kl_coef") and not flags.get("lora_rank") else []
+    sampling = flags["group_size"], flags.get("max_new_tokens", 0), flags.get("sampler_tokens")
+    return Workload(flags["batch_size"], 0, *sampling, frozen, flags.get("reward", ()))
 
 
 @contextmanager

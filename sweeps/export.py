@@ -10,15 +10,16 @@ import torch
 from torch.distributed.fsdp import fully_shard
 from tyro.conf import Positional
 
-from common import checkpoint, distributed, records
-from common.chat import Chat
-from common.export import export_model
+from common import distributed, records
+from common.data.chat import Chat
 from common.failure import first_error_ends_the_job
 from common.flags import parse
 from common.hub import ModelSource
 from common.messages import require, say
 from common.model import Model
-from common.weights import load_weights
+from common.model.export import export_model
+from common.model.weights import load_weights
+from common.run import checkpoint
 
 
 @dataclass

@@ -22,16 +22,19 @@ from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from tyro.conf import Positional
 
-from common import checkpoint, distributed, flash, head, memory, model
-from common.chat import Chat
+from common import distributed, memory
 from common.data import load_data
-from common.decoding import ContinuousBatch
+from common.data.chat import Chat
 from common.flags import check_ranges, parse
 from common.hub import ModelSource
+from common.kernels import flash
 from common.messages import require, say
-from common.weights import allocate
-from sweeps.command import errors_exit_with_2
-from sweeps.spec import import_script
+from common.model import head, model
+from common.model.weights import allocate
+from common.records import Workload
+from common.rollouts.decoding import ContinuousBatch
+from common.run import checkpoint
+from sweeps.command import errors_exit_with_2, import_script, workload
 
 GIB = 2**30
 USABLE = 0.9  # of a device: the rest goes to the CUDA context, NCCL's buffers and fragmentation
@@ -42,7 +45,7 @@ _STATE = ("weights", "gradients", "optimizer")
 @dataclass
 class Args:
     script: Positional[str]
-    """dpo.py, reward.py, grpo.py or a fork that keeps their `build` and `shard`."""
+    """dpo.py, reward.py, grpo.py or a fork that keeps their `workload`, `build`, `shard` and `build_optimizers`."""
     devices: int = 8
     """Ranks over all nodes."""
     device_gib: float = 80.0
@@ -95,34 +98,35 @@ class Tracer:
         return built
 
     def _trace(self, flags: Any) -> Estimate:
-        script, samples = self._script, hasattr(flags, "group_size")
+        script, work = self._script, workload(self._script, flags)
         policy = script.shard(self._as_on_the_device(script.build(self._source, flags)), flags)
-        pack = policy.costliest_pack(self._lengths, flags.batch_size, split=samples)
+        pack = policy.costliest_pack(self._lengths, work.rows, split=bool(work.samples))
         others = {"reference": 0, "sampler": 0}
         with FakeTensorMode(allow_non_fake_inputs=True):
             allocate(policy)
             trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
-            optimizer = torch.optim.AdamW(trained, fused=True)
-            checkpoint.allocate_state(policy, optimizer)
-            state = [value for values in optimizer.state.values() for value in values.values()]
+            of_first_release = lambda *_: [torch.optim.AdamW(trained, fused=True)]  # noqa: E731
+            optimizers = getattr(script, "build_optimizers", of_first_release)(policy, flags)
+            checkpoint.allocate_state(policy, *optimizers)
+            state = [value for each in optimizers for values in each.state.values() for value in values.values()]
             resident = dict(
                 zip(_STATE, map(_bytes, (policy.parameters(), [p.grad for p in trained], state)), strict=True)
             )
-            tracker = FSDPMemTracker(policy, optimizer)
+            tracker = FSDPMemTracker(policy)
             with tracker:
                 policy(pack).sum().backward()
             peak = sum(usage["Total"] for usage in tracker.get_tracker_snapshot("peak").values())
-            elements = sum(distributed.local(parameter).numel() for parameter in policy.parameters())
             released = policy.dtype.itemsize * sum(tensor.numel() for tensor in trained)
             largest = max(_bytes([parameter]) for parameter in policy.parameters())
-        activations = peak - sum(resident.values())
-        if samples:
-            weights, cache = self._sampler_bytes(flags)
+        activations = peak - resident["weights"] - resident["gradients"]
+        for name in work.frozen:
+            frozen = script.shard(script.build(ModelSource(name), flags, trainable=False), flags)
+            others["reference"] += _bytes(frozen.parameters())
+        if work.samples:
+            weights, cache = self._sampler_bytes(flags, work)
             lent = released + cache if self._args.device == "cpu" else 0  # to the activations, by `Sampler.release`
             others["sampler"] = weights + cache - min(lent, activations)
-            if flags.kl_coef and not flags.lora_rank:  # sharded as the policy is, in the compute precision
-                others["reference"] = elements * policy.dtype.itemsize
-            scorers = [ModelSource(spec.removeprefix("model:")) for spec in flags.reward if spec.startswith("model:")]
+            scorers = [ModelSource(spec.removeprefix("model:")) for spec in work.rewards if spec.startswith("model:")]
             built = [
                 model.Model(scorer, policy.dtype, max_length=1, head="score", trainable=False) for scorer in scorers
             ]
@@ -131,20 +135,20 @@ class Tracer:
         host = self._process_bytes + 2 * largest  # a checkpoint passes through the host tensor by tensor
         return Estimate(device, host)
 
-    def _sampler_bytes(self, flags: Any) -> tuple[int, int]:
+    def _sampler_bytes(self, flags: Any, work: Workload) -> tuple[int, int]:
         """Its weights, and its cache."""
         copy = self._script.build(self._source, flags, trainable=False)
-        weights, prompts = _bytes(copy.parameters()), math.ceil(flags.batch_size / self._args.devices)
+        weights, prompts = _bytes(copy.parameters()), math.ceil(work.rows / self._args.devices)
         prompt_tokens = int(self._lengths[:, 0].max())
         with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
             allocate(copy)
             if copy.route.layout == "padded":  # transformers' cache, for one group at a time
-                ids = torch.zeros(flags.group_size, prompt_tokens + flags.max_new_tokens, dtype=torch.int64)
+                ids = torch.zeros(work.samples, prompt_tokens + work.new_tokens, dtype=torch.int64)
                 output = copy.hf.base_model(input_ids=ids, use_cache=True)
                 cache = getattr(output, "cache", None) or output.past_key_values
                 held = [value for layer in cache.layers for value in torch.utils._pytree.tree_leaves(vars(layer))]
                 return weights, _bytes(value for value in held if isinstance(value, Tensor))
-            sizes = prompt_tokens, flags.max_new_tokens, prompts, flags.group_size, flags.sampler_tokens
+            sizes = prompt_tokens, work.new_tokens, prompts, work.samples, work.cache_tokens
             return weights, _bytes(ContinuousBatch(copy, *sizes, int(self._args.device_gib * GIB)).cache_tensors)
 
 
@@ -166,15 +170,15 @@ def remedies(flags: Any, longest_row: int) -> Iterator[dict[str, Any]]:
                     yield changes
 
 
-def row_lengths(args: Args, flags: Any, source: ModelSource, read_data: bool) -> np.ndarray:
+def row_lengths(args: Args, flags: Any, work: Workload, source: ModelSource, read_data: bool) -> np.ndarray:
     """(rows, 1 + responses), as `Model.costliest_pack` takes them."""
-    limit, new = source.max_length(flags.max_length), getattr(flags, "max_new_tokens", 0)
+    limit, new = source.max_length(flags.max_length), work.new_tokens
     if read_data:
         chat = Chat(source, flags.chat_template, flags.template_args)
         options = {
             "eval_size": flags.eval_size,
             "columns": flags.columns,
-            "responses": 0 if new else 2,
+            "responses": work.responses,
             "reserve": new,
         }
         lengths = load_data(chat, flags.data, flags.eval_data, max_length=limit, **options).train.lengths
@@ -184,7 +188,7 @@ def row_lengths(args: Args, flags: Any, source: ModelSource, read_data: bool) ->
     require(
         0 < prompt < limit, f"The prompt must have 1 to {limit - 1} tokens. Check --prompt-tokens and --max-length."
     )
-    return np.array([[prompt, *([new] * flags.group_size if new else [limit - prompt] * 2)]] * flags.batch_size)
+    return np.array([[prompt, *([new] * work.samples if new else [limit - prompt] * work.responses)]] * work.rows)
 
 
 def show(estimate: Estimate, args: Args) -> None:
@@ -211,7 +215,10 @@ def main(argv: list[str]) -> int:
     if flags.precision == "auto":
         flags.precision = "bf16" if args.device == "cuda" or model.compute_dtype("auto") == torch.bfloat16 else "fp32"
     source = ModelSource(flags.model)
-    lengths = row_lengths(args, flags, source, read_data=any(word.partition("=")[0] == "--data" for word in theirs))
+    if not hasattr(script, "workload"):
+        say(f"{args.script} has no `workload`, so it is taken to hold what the first release's scripts do.")
+    read_data = any(word.partition("=")[0] == "--data" for word in theirs)
+    lengths = row_lengths(args, flags, workload(script, flags), source, read_data)
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=args.devices)
     tracer, room = Tracer(args, script, source, lengths), USABLE * args.device_gib * GIB

@@ -7,7 +7,7 @@ import math
 import random
 from collections import Counter
 
-from sweeps.verdict import Crossing, judge
+from sweeps.converge.verdict import Crossing, judge
 
 
 def simulate(

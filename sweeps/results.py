@@ -7,6 +7,7 @@ from typing import Any
 
 from common import records
 from common.messages import Stop, require
+from sweeps.command import first_release_workload
 
 
 @dataclass
@@ -25,13 +26,12 @@ class Result:
     @property
     def flags(self) -> dict[str, Any]:
         """Those that can change the result, and the script."""
-        flags = {"script": self.config["script"], **records.flags_of(self.config)}
-        return {name: value for name, value in flags.items() if name not in records.FREE_FLAGS}
+        return {"script": self.config["script"], **records.fixed_flags(self.config)}
 
     @property
     def batch_samples(self) -> int:
         """Samples in a step: pairs, or for GRPO, completions."""
-        return self.config["batch_size"] * self.config.get("group_size", 1)
+        return self.config.get("step-samples") or first_release_workload(self.config).step_samples
 
     def samples(self, record: dict[str, Any]) -> int:
         return record.get("train/samples", record["step"] * self.batch_samples)
@@ -52,6 +52,13 @@ def find_results(paths: list[Path]) -> list[Result]:
             found[folder.resolve()] = Result(
                 folder, records.read_config(folder), records.read_lines(folder / "metrics.jsonl")
             )
+    defaults: dict[str, dict[str, Any]] = {}  # by script. A flag that did not exist yet counts as its default
+    for config in (result.config for result in found.values()):
+        fixed = records.fixed_flags(config)
+        known = {name: value for name, value in config.get("flag-defaults", {}).items() if name in fixed}
+        defaults.setdefault(config["script"], {}).update(known)
+    for config in (result.config for result in found.values()):
+        config |= defaults[config["script"]] | config
     return list(found.values())
 
 

@@ -108,13 +108,13 @@ def _aten_backward(
 @contextlib.contextmanager
 def emulated():
     """torch's dispatcher checks the operators' argument names and types against the real schemas."""
-    from common import flash
+    from common.kernels import flash
 
     package = types.ModuleType("flash_attn")
     package.flash_attn_interface = sys.modules[__name__]
     before = sys.modules.get("flash_attn")
     sys.modules["flash_attn"] = package
-    flash._flash_attn.cache_clear()
+    flash.installed.cache_clear()
     try:
         with torch.library._scoped_library("aten", "IMPL") as library:
             library.impl("_flash_attention_forward", _aten_forward, "CPU")
@@ -123,4 +123,4 @@ def emulated():
     finally:
         sys.modules.pop("flash_attn")
         sys.modules.update({"flash_attn": before} if before else {})
-        flash._flash_attn.cache_clear()
+        flash.installed.cache_clear()

@@ -25,7 +25,9 @@ def _before(target, action):
         action(*arguments)
         return original(*arguments, **named)
 
-    setattr(owner, name, wrapped)
+    for holder in (owner, sys.modules[module.rpartition(".")[0] or module]):  # its package's face has it too
+        if getattr(holder, name, None) is original:
+            setattr(holder, name, wrapped)
 
 
 def _at_call(target, number, rank, action):
@@ -45,7 +47,7 @@ def record_gradients():
         if torch.distributed.get_rank() == 0:
             torch.save(whole, f"{_run_dir()}-gradients-{next(updates):03}.pt")
 
-    _before("common.guards:check_finite", save)
+    _before("common.run.guards:check_finite", save)
 
 
 def record_rollouts():
@@ -54,7 +56,7 @@ def record_rollouts():
             with open(f"{_run_dir()}-rollouts.jsonl", "a") as file:
                 print(json.dumps({"step": step, "rows": rows, "completions": completions}), file=file)
 
-    _before("common.rewards:Rewards.score", save)
+    _before("common.rollouts.rewards:Rewards.score", save)
 
 
 def count_calls(target):
@@ -85,8 +87,8 @@ def fixed_completions(shift=0.0):
     """Replace the sampler's draws by completions that depend on the seed alone, with log-probs near the true ones."""
     import oracle
 
-    from common.packing import Group, Pack, Piece
-    from common.sampler import Sample, Sampler
+    from common.model.packing import Group, Pack, Piece
+    from common.rollouts.sampler import Sample, Sampler
 
     @torch.no_grad()
     def generate(self, prompts, seeds):
@@ -144,7 +146,7 @@ def profile_tensor_memory(path):
 
 
 def forget_the_builds():
-    from common import memory, native
+    from common.kernels.cpu import native
 
     native.library.cache_clear()
-    memory.keep_freed_pages.cache_clear()
+    native.keep_freed_pages.cache_clear()

@@ -9,8 +9,8 @@ import sys
 
 import torch
 
-from common.flash import Options
 from common.kernels import twins
+from common.kernels.flash import Options
 
 
 def merged(ops):
@@ -29,17 +29,17 @@ def cases(device, dtype):
     def random(*shape, dtype=dtype):
         return torch.randn(shape).to(device, dtype)
 
-    for columns, transform in ((5, (1.0, 0.0, 1.0)), (4099, (0.5, 0.0, 0.7)), (333, (2.0, 3.0, 1.3))):
+    for columns, transform in ((5, (0.0, 1.0)), (4099, (0.0, 0.5 / 0.7)), (333, (2 / 3, 3 / 1.3))):
         logits, targets = (
             3 * random(4, columns, dtype=torch.float32),
             torch.tensor([0, columns - 1, -2, columns], device=device),
         )
-        yield "head_forward", (logits, targets, *transform, True)
-        lse, _, mean = twins.head_forward(logits.clone(), targets, *transform, True)
+        yield "head_forward", (logits, targets, transform, True)
+        lse, _, mean = twins.head_forward(logits.clone(), targets, transform, True)
         dlogp, dentropy = random(2, 4, dtype=torch.float32)
         yield (
             "head_backward",
-            (logits, targets, lse, mean, dlogp, dentropy if transform[1] else None, *transform, dtype),
+            (logits, targets, (lse, mean, dlogp, dentropy if transform[0] else None), transform, dtype),
         )
     for rows, width, offset in ((1, 7, 0.0), (37, 100, 1.0), (515, 1100, 0.0)):
         x, weight = random(rows, width), random(width)
@@ -93,7 +93,7 @@ def check(device, dtype, module="gpu"):
         name
         for name, value in vars(tested).items()
         if getattr(value, "__module__", "") == tested.__name__ and name[0] != "_"
-    } - {"thin_linear"}
+    } - {"thin_linear", "thin_linears"}
 
 
 def compile_all():
@@ -141,9 +141,9 @@ def whole_model(folder):
     from common.hub import ModelSource
     from common.kernels import gpu
     from common.model import Model
-    from common.sampler import Sampler
-    from common.selfcheck import self_check
-    from common.weights import load_weights
+    from common.model.selfcheck import self_check
+    from common.model.weights import load_weights
+    from common.rollouts.sampler import Sampler
 
     sys.modules["common.kernels"].fastest = lambda *_: gpu
     policy, unsharded = (

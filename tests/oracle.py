@@ -7,7 +7,7 @@ import tiny
 import torch
 import transformers
 
-from common.order import Order
+from common.data.order import Order
 
 
 def load(folder, score=False, **options):

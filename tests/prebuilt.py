@@ -2,8 +2,8 @@
 
 import torch
 
-from common import memory, native
+from common.kernels.cpu import native
 
-memory.keep_freed_pages()
+native.keep_freed_pages()
 native.library(torch.float32)
 native.library(torch.bfloat16)

@@ -5,15 +5,12 @@ import torch
 from emulator import emulated
 from test_families import loaded
 
-from common import flash
-from common.attention import PackAttention
-from common.packing import Group, Pack, Piece
-from common.selfcheck import self_check
+from common.kernels import attention_kernels, cpu, flash
+from common.model.attention import PackAttention
+from common.model.packing import Group, Pack, Piece
+from common.model.selfcheck import self_check
 
-KERNELS = {
-    kernel.name: kernel
-    for kernel in (flash.FLASH_ATTN, flash.TORCH_FLASH, flash.CPU_FLASH, flash.CPU_SDPA, flash.PLAIN)
-}
+KERNELS = {kernel.name: kernel for kernel in (flash.FLASH_ATTN, flash.TORCH_FLASH, cpu.FLASH, flash.PLAIN)}
 LENGTHS = [(5, [3, 140, 1]), (1, [2]), (150, [4, 9])]
 
 
@@ -59,7 +56,7 @@ def test_values_and_gradients(name, device, window, softcap, with_sinks):
     with emulated() if device == "cpu" else contextlib.nullcontext():
         actual = attend(None, *cast[:3], options, cast[3] if with_sinks else None).float().cpu()
         grads = torch.autograd.grad(actual, inputs, dout)
-    assert attend.used == {"plain tiles" if softcap and name in ("torch flash", "cpu flash", "cpu sdpa") else name}
+    assert attend.used == {"plain tiles" if softcap and name in ("torch flash", "cpu flash") else name}
     for found, wanted in zip((actual, *grads), (expected, *torch.autograd.grad(expected, inputs, dout)), strict=True):
         assert (found - wanted).norm() <= tolerance * max(wanted.norm(), 10)
 
@@ -91,6 +88,6 @@ def test_the_emulator_refuses_what_the_kernel_refuses(kernel):
 def test_cuda_prefers_flash_attn_then_torch(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     with emulated():
-        assert flash.kernels_for(torch.device("cuda"))[0] is flash.FLASH_ATTN
-    monkeypatch.setattr(flash, "_flash_attn", lambda: None)
-    assert flash.kernels_for(torch.device("cuda"))[0] is flash.TORCH_FLASH
+        assert attention_kernels(torch.device("cuda"))[0] is flash.FLASH_ATTN
+    monkeypatch.setattr(flash, "installed", lambda: None)
+    assert attention_kernels(torch.device("cuda"))[0] is flash.TORCH_FLASH

@@ -11,10 +11,10 @@ import tiny
 from test_data import assistant, user
 from transformers import LlamaConfig
 
-from common.chat import Chat
+from common.data.chat import Chat
+from common.data.shapes import Unusable, to_example
 from common.hub import ModelSource
 from common.messages import Stop
-from common.shapes import Unusable, to_example
 
 END_OF_TURN = {
     "llama3_2": "<|eot_id|>",

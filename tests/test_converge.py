@@ -8,7 +8,9 @@ import tiny
 from launching import ROOT, launch
 
 from common.messages import Stop
-from sweeps import converge, mlperf, power
+from sweeps import power
+from sweeps.converge import __main__ as converge
+from sweeps.converge import mlperf
 
 rcp_checker = pytest.importorskip("mlperf_logging.rcp_checker.rcp_checker")
 PUBLISHED = Path(rcp_checker.__file__).parent / "training_6.1.0/rcps_qwen35_397b_grpo.json"

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from launching import launch
 from test_families import loaded
 
-from common import flash, native
-from common.attention import PackAttention
-from common.flash import Options
-from common.kernels import cpu, twins
-from common.packing import Group, Pack, Piece
+from common.kernels import cpu, flash, twins
+from common.kernels.cpu import native
+from common.kernels.flash import Options
+from common.model.attention import PackAttention
+from common.model.packing import Group, Pack, Piece
 
 DTYPES = [torch.float32, torch.bfloat16]
 COMPILERS = {"native": "cc"}
@@ -54,7 +54,7 @@ def test_kernels_match_their_twins(each_build, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_attention_matches_its_twin(each_build, dtype):
     for case in (((9, 3), 64, None), ((7, 1), 80, 65), ((2, 2), 6, 64), ((70, 1), 8, 3), ((2, 1), 256, None)):
-        for found, wanted in zip(*(attention(k, dtype, *case) for k in (flash.CPU_FLASH, flash.PLAIN)), strict=True):
+        for found, wanted in zip(*(attention(k, dtype, *case) for k in (cpu.FLASH, flash.PLAIN)), strict=True):
             tolerance = 1e-5 if dtype == torch.float32 else 1e-2
             assert (found - wanted).abs().max() <= tolerance * wanted.abs().max(), case
 
@@ -89,7 +89,7 @@ def test_no_kernel_hides_a_nan(dtype):
     for spoiled in range(3):
         inputs = torch.ones(3, 4, 1, 8, dtype=dtype)
         inputs[spoiled, 3] = torch.nan
-        assert flash.CPU_FLASH.forward(*inputs, pack.spans, Options(1.0))[0][3].isnan().all()
+        assert cpu.FLASH.forward(*inputs, pack.spans, Options(1.0))[0][3].isnan().all()
 
 
 def test_the_number_of_threads_changes_no_bit():
@@ -97,7 +97,7 @@ def test_the_number_of_threads_changes_no_bit():
         torch.set_num_threads(threads)
         try:
             found = [getattr(cpu, name)(*arguments) for name, arguments in kernel_cases.cases("cpu", torch.float32)]
-            return found, attention(flash.CPU_FLASH, torch.float32, (6, 2), 24, None)
+            return found, attention(cpu.FLASH, torch.float32, (6, 2), 24, None)
         finally:
             torch.set_num_threads(1)
 
@@ -110,7 +110,7 @@ def test_shapes_that_the_c_code_would_read_past_never_reach_it():
     torch.testing.assert_close(cpu.swiglu_forward(x, x[:1]), twins.swiglu_forward(x, x[:1]))
     spans, short = Pack([Piece(Group([0] * 3, [[0]]), 0, 0)], "shared", torch.device("cpu")).spans, x[:, None]
     with pytest.raises(AssertionError, match="do not match the pack"):
-        flash.CPU_FLASH.forward(short, short, short, spans, Options(1.0))
+        cpu.FLASH.forward(short, short, short, spans, Options(1.0))
 
 
 def test_two_builds_are_the_same_so_the_reference_cache_serves_later_runs():
@@ -129,5 +129,5 @@ def test_without_a_compiler_a_run_says_so_and_gives_the_same_result(flags, tmp_p
     plain = launch(script, env={"CC": compiler, "CXX": compiler}, hooks=[("forget_the_builds",)], **options).succeeded()
     assert [plain.output.count(f"The CPU {what} did not build") for what in ("kernels", "allocator")] == [1, 1]
     assert "no-such" in plain.output and "did not build" not in usual.output
-    assert (plain.config["kernels"]["attention"], plain.config["kernels"]["fused_by"]) == ("cpu sdpa", "torch")
+    assert (plain.config["kernels"]["attention"], plain.config["kernels"]["fused_by"]) == ("plain tiles", "torch")
     assert plain.series("train/grad_norm") == pytest.approx(usual.series("train/grad_norm"), rel=1e-4)

@@ -3,6 +3,7 @@ import functools
 import gzip
 import io
 import json
+import tracemalloc
 from collections import Counter
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,12 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from launching import launch
 
-from common import readers, tokenised
-from common.chat import Chat
-from common.data import load_data
+from common.data import load_data, readers, tokenised
+from common.data.chat import Chat
+from common.data.shapes import KNOWN_COLUMNS
 from common.hub import ModelSource
 from common.messages import Stop
-from common.shapes import KNOWN_COLUMNS
 
 ROWS = [
     {"prompt": "café – “naïve”, isn't it?", "chosen": "007", "rejected": "7.0"},
@@ -66,6 +66,9 @@ SAVED = {
     "crlf-and-blank.jsonl": "\r\n" + JSONL.replace("\n", "\r\n\r\n"),
     "utf16.jsonl": JSONL.encode("utf-16"),
     "utf16-unmarked.jsonl": JSONL.encode("utf-16-be"),
+    "utf16-unmarked.csv": table().encode("utf-16-le"),
+    "bom.json": "\ufeff" + json.dumps(ROWS),
+    "last-comma.json": json.dumps(ROWS, indent=1)[:-2] + ",\n]",
     "windows.jsonl": JSONL.encode("cp1252"),
     "numbers.jsonl": JSONL.replace('"7.0"', "7.0"),
     "keys.jsonl": JSONL.replace('"prompt"', '" Prompt"'),
@@ -225,8 +228,20 @@ GOOD = json.dumps(ROWS[0]) + "\n"
         ("prompt,chosen,rejected\na,b,c\na, b,c,d\n", "line 3: the row has 4 cells"),
         ('prompt,chosen,rejected\na,b,c\n"a,b,c\na,b,c\n', "line 3: the quotes do not add up"),
         ("prompt,chosen,Chosen\n", 'two columns are named "chosen"'),
-        (JSONL.encode() + JSONL.encode("cp1252"), "line 4: .*mixes encodings"),
-        ("prompt,chosen,rejected\nпривет,да,нет\n".encode("cp1251"), "line 2: .*not UTF-8"),
+        (JSONL.encode() + JSONL.encode("cp1252"), "mixes"),
+        (
+            (JSONL + " " * 20_000 + "\n").encode() * 90 + JSONL.encode("cp1252"),
+            r"after line 35\d: the file mixes encodings",
+        ),
+        (json.dumps(ROWS)[:-30], "line 1: not valid JSON"),
+        ("[\n" + GOOD + ",\n7]", "line 4: a row must be a JSON object"),
+        ("[\n" + GOOD + ",\n[" + GOOD + "]]", "line 4: a row must be a JSON object"),
+        ("[\n" + GOOD + GOOD + "]", "line 3: not valid JSON"),
+        ("[" + GOOD + "] and more", "not valid JSON"),
+        ("[" + GOOD.replace("{", '{"chosen": "x", ') + "]", 'the key "chosen" occurs twice'),
+        ("[" + GOOD.replace("007", "\\ud83d") + "]", "surrogate"),
+        ("[" + GOOD.replace('"007"', "[" * 100_000) + "]", "nested more than 64"),
+        ("[" + GOOD + "," + GOOD.replace("007", "x" * 18_000_000) + "]", "line 2: the row is longer than"),
         (gzip.compress(JSONL.encode(), mtime=0)[:-20], "cut short"),
         (b"PAR1 and no more", "damaged"),
         (b"PK\x03\x04", "spreadsheet"),
@@ -375,3 +390,48 @@ def test_a_folder_never_mixes_splits_or_repeats_rows(load, tmp_path):
 def test_a_second_prompt_column_is_reported(load):
     notes = load([{"prompt": "a", "messages": TURNS, **STRINGS}]).report["train"]["notes"]
     assert list(notes) == ['"messages" left out, because "prompt" is the prompt (see --columns)']
+
+
+@pytest.mark.parametrize("responses", [0, 1, 2])
+def test_every_rows_columns_are_there_as_written(load, responses):
+    extras = [{"Label": label, "meta": {"a": ["007", None]}} for label in (True, "False", " TRUE", 0, "2.5")]
+    rows = [row | extra for row, extra in zip(tiny.pairs(5), extras, strict=True)]
+    train = load(rows, responses=responses).train
+    assert [{"prompt": train.prompt(index)} | train.columns(index) for index in range(5)] == rows
+    assert train.numbers("label", range(5)) == [1, 0, 1, 0, 2.5] and train.margins([0, 1]) == [0, 0]
+    for name, message in (("meta", "must be a finite number"), ("other", "is missing")):
+        with pytest.raises(Stop, match=f'line 2: "{name}" {message}'):
+            train.numbers(name, [1])
+    assert load(rows[3:], responses=responses, columns=["margin=label"]).train.margins([0, 1]) == [0, 2.5]
+
+
+def test_a_json_array_gives_what_its_rows_give_as_lines(load):
+    row = (
+        '{"prompt": "a } \\" {NaN", "chosen": 1e5, "rejected": 0.00000010, "x": [NaN, -Infinity, {}], "y": 1'
+        + "0" * 30
+        + "}"
+    )
+    array, lines = load(f"[{row},\n{row}]", "a.json").train, load(f"{row}\n{row}").train
+    assert array.fingerprint == lines.fingerprint and repr(array.columns(1)) == repr(lines.columns(1))
+    assert [load.chat.decode(ids) for ids in array.groups([1])[0].responses] == ["1e5", "0.00000010"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "filler"), [("utf-8", "a"), ("utf-8", "€"), ("cp1252", "a"), ("utf-16", "😀"), ("utf-16-be", "a")]
+)
+@pytest.mark.parametrize("write", [json.dumps, None], ids=["array", "lines"])
+def test_large_files_stream_whatever_comes_late_in_them(tmp_path, encoding, filler, write):
+    rows = [{"prompt": filler * 2001}] * 12_000 + [{"prompt": "café"}]
+    lines = [json.dumps(row, ensure_ascii=False) for row in rows]
+    (path := tmp_path / "large").write_bytes((f"[{','.join(lines)}]" if write else "\n".join(lines)).encode(encoding))
+    tracemalloc.start()
+    assert all(row.values == same for row, same in zip(readers.read_rows(path, (), Counter()), rows, strict=True))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < path.stat().st_size / 2
+
+
+@given(st.lists(st.text(st.sampled_from("{}[]();*&#\\^_|~ax é≤×Ã©"), max_size=300), min_size=1, max_size=9))
+def test_utf8_that_looks_like_noise_is_still_utf8(tmp_path, texts):
+    (tmp_path / "rows").write_text("".join(json.dumps({"prompt": text}, ensure_ascii=False) + "\n" for text in texts))
+    assert read(tmp_path / "rows") == [{"prompt": text} for text in texts]

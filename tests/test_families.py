@@ -10,14 +10,13 @@ from launching import ROOT, launch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from common import export
-from common.chat import Chat
+from common.data.chat import Chat
 from common.hub import ModelSource
 from common.messages import Stop
-from common.model import Model
-from common.sampler import Sampler
-from common.selfcheck import self_check
-from common.weights import load_weights
+from common.model import Model, export
+from common.model.selfcheck import self_check
+from common.model.weights import load_weights
+from common.rollouts.sampler import Sampler
 
 CASES = [(name, 1) for name in tiny.FAMILIES] + [(name, 3) for name in ("Qwen3-MoE", "Mixtral", "gpt-oss", "Phi-MoE")]
 
@@ -137,7 +136,7 @@ def test_sharded_files_are_read_and_written_in_pieces(family, tmp_path, monkeypa
     original = oracle.load(family("Qwen3-MoE"))
     original.save_pretrained(tmp_path / "sharded", max_shard_size="30KB")
     tiny.tokenizer().save_pretrained(tmp_path / "sharded")
-    monkeypatch.setattr("common.weights._CHUNK_ELEMENTS", 100)
+    monkeypatch.setattr("common.model.weights._CHUNK_ELEMENTS", 100)
     monkeypatch.setattr(export, "_FILE_BYTES", 50_000)
     model = loaded(tmp_path / "sharded", check=False)
     export.export_model(model, Chat(model.source), tmp_path / "out")
@@ -146,7 +145,7 @@ def test_sharded_files_are_read_and_written_in_pieces(family, tmp_path, monkeypa
 
 
 def test_any_other_conversion_of_transformers_round_trips(family, tmp_path, monkeypatch):
-    monkeypatch.setattr("common.keymap._only_stacks", lambda converter: False)
+    monkeypatch.setattr("common.model.keymap._only_stacks", lambda converter: False)
     model = loaded(family("Mixtral"), check=False)
     export.export_model(model, Chat(model.source), tmp_path / "out")
     torch.testing.assert_close(

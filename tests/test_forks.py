@@ -1,5 +1,6 @@
 """The diffs in docs/forking.md, applied to today's scripts."""
 
+import csv
 import re
 import shutil
 import subprocess
@@ -7,8 +8,10 @@ import subprocess
 import oracle
 import pytest
 import tiny
+import torch
 import torch.nn.functional as F
 from launching import ROOT, launch
+from test_resume import RUN, STEP, assert_same_run
 from transformers import AutoTokenizer
 
 GRADIENTS = ("record_gradients",)
@@ -19,7 +22,9 @@ def fork(tmp_path):
     def apply(base, name):
         diffs = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/forking.md").read_text(), re.DOTALL)
         (diff,) = (diff for diff in diffs if f"+++ b/{name}" in diff)
-        assert diff.count("+++ ") == 1 and len(re.findall(r"^\+", diff, re.MULTILINE)) <= 16
+        assert diff.count("+++ ") == 1 and len(re.findall(r"^\+", diff, re.MULTILINE)) <= (
+            24 if name == "kto.py" else 16
+        )
         shutil.copy(ROOT / base, tmp_path / name)
         subprocess.run(["git", "apply", "-"], input=diff, text=True, cwd=tmp_path, check=True)
         return tmp_path / name
@@ -94,3 +99,93 @@ def test_sft(flags, fork, llama, tmp_path):
         return -sum(logp.sum() for logp in logps) / sum(map(len, logps))
 
     oracle.assert_matches(result, oracle.train(model, rows, token_mean, **options))
+
+
+def labelled(rows, path):
+    """As a spreadsheet would save them, where False is a string."""
+    rows = [{"prompt": row["prompt"], "completion": row["chosen"], "label": not row["flat"]} for row in rows]
+    with path.open("w") as file:
+        csv.writer(file).writerows([("prompt", "completion", "Good"), *(row.values() for row in rows)])
+    return rows, dict(data=path, columns=["label=good"])
+
+
+def test_kto(flags, fork, llama, tmp_path):
+    rows, data = labelled(flags.rows, tmp_path / "labels.csv")
+    options = flags("dpo.py", beta=0.5, max_steps=5, **data)
+    result = launch(fork("dpo.py", "kto.py"), ranks=3, hooks=[GRADIENTS], **options).succeeded()
+    model, ref, tokenizer = oracle.load(llama), oracle.load(llama), AutoTokenizer.from_pretrained(llama)
+    baselines = []
+
+    def log_ratio(asked, answered):
+        ids = oracle.encode(tokenizer, rows[asked]["prompt"], rows[answered]["completion"])
+        return oracle.token_logps(model, *ids).sum() - oracle.token_logps(ref, *ids).sum().detach()
+
+    def kto(batch, *_):
+        z = max(0, sum(log_ratio(row, batch[i - 1]).item() for i, row in enumerate(batch)) / len(batch))
+        baselines.append(z)
+        gaps = (log_ratio(row, row) - z if rows[row]["label"] else z - log_ratio(row, row) for row in batch)
+        return sum(1 - torch.sigmoid(0.5 * gap) for gap in gaps) / len(batch)
+
+    oracle.assert_matches(result, oracle.train(model, rows, kto, **options))
+    assert max(baselines) > 0.01
+
+
+def test_distillation(flags, fork, llama, family):
+    teacher = family("Llama", seed=1, hidden_size=48)
+    # A low rate, because Adam turns the rounding in a gradient near 0 into a whole step.
+    options = flags("grpo.py", teacher=teacher, reward=None, max_stalled_steps=2, lr=1e-4)
+    hooks = [GRADIENTS, ("fixed_completions",)]
+    result = launch(fork("grpo.py", "distill.py"), ranks=2, hooks=hooks, **options).succeeded()
+    model, teacher, tokenizer = oracle.load(llama), oracle.load(teacher), AutoTokenizer.from_pretrained(llama)
+
+    def reverse_kl(batch, step, _):
+        terms = []
+        for row, sample in ((row, sample) for row in batch for sample in range(4)):
+            ids = (
+                oracle.prompt_ids(tokenizer, flags.rows[row]["prompt"]),
+                oracle.fixed_completion((0, step, row, sample), 12),
+            )
+            logp = oracle.token_logps(model, *ids)
+            gap = (logp - oracle.token_logps(teacher, *ids)).detach()
+            terms.append(gap + gap * (logp - logp.detach()))  # the estimate, with REINFORCE's gradient
+        return torch.cat(terms).mean()
+
+    oracle.assert_matches(result, oracle.train(model, flags.rows, reverse_kl, **options))
+    assert result.series("train/skipped") == [0] * 3 and "warning" not in result.output
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_muon(flags, fork, llama, ranks):
+    """The oracle's optimizers get the run's own gradients, because bf16 would magnify their last digits."""
+    options = flags("dpo.py", muon_ratio=3, lr_schedule="linear", max_grad_norm=0)
+    result = launch(fork("dpo.py", "muon.py"), ranks=ranks, hooks=[GRADIENTS], **options).succeeded()
+    model, start = oracle.load(llama), oracle.load(llama).state_dict()
+    matrices = {name: p for name, p in model.named_parameters() if name.endswith("proj.weight")}
+    muon = torch.optim.Muon(matrices.values(), 3e-3, weight_decay=0, adjust_lr_fn="match_rms_adamw")
+    adam = torch.optim.AdamW([p for name, p in model.named_parameters() if name not in matrices], 1e-3, weight_decay=0)
+    for gradients, share in zip(result.gradients, (1, 2 / 3, 1 / 3), strict=True):
+        for name, parameter in model.named_parameters():
+            parameter.grad = gradients[name]
+        for optimizer, peak in ((muon, 3e-3), (adam, 1e-3)):
+            optimizer.param_groups[0]["lr"] = peak * share
+            optimizer.step()
+    moves = [
+        {name: weight - start[name] for name, weight in trained.state_dict().items()}
+        for trained in (oracle.load(result.dir / "model"), model)
+    ]
+    oracle.assert_same_gradients(*moves, tolerance=1e-4 if ranks == 1 else 0.05)
+
+
+@pytest.mark.parametrize("name", ["kto.py", "distill.py", "muon.py"])
+def test_a_fork_resumes_bit_identically_and_fits(flags, fork, family, tmp_path, name):
+    base, changes = {
+        "kto.py": ("dpo.py", labelled(flags.rows, tmp_path / "labels.csv")[1]),
+        "distill.py": ("grpo.py", dict(teacher=family("Llama", seed=1, hidden_size=48), reward=None)),
+        "muon.py": ("dpo.py", dict(muon_ratio=3)),
+    }[name]
+    script, options = fork(base, name), flags(base, **RUN, **changes)
+    assert all(launch(script, ranks=2, hooks=[("signal_at", STEP, 3, "SIGTERM")], **options).codes)
+    resumed = launch(script, ranks=2, **options).succeeded()
+    assert "resuming after step 3" in resumed.output
+    assert_same_run(resumed, launch(script, ranks=2, **options | dict(run_dir=tmp_path / "unbroken")).succeeded())
+    assert "has no `workload`" not in launch("sweeps.fit", script, **options).succeeded().output

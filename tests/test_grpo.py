@@ -1,4 +1,5 @@
 import json
+import math
 
 import oracle
 import pytest
@@ -59,12 +60,12 @@ def test_flat_groups_and_old_logprobs_cost_no_forward_and_no_reference_is_loaded
     options = flags("grpo.py", data=tiny.write_rows(tmp_path / "flat.jsonl", rows), batch_size=1)
     hooks = [
         ("count_calls", name)
-        for name in ("common.model:Model.forward", "common.weights:load_weights", "common.run:Run.describe")
+        for name in ("common.model:Model.forward", "common.model.weights:load_weights", "common.run:Run.describe")
     ]
     result = launch("grpo.py", hooks=hooks, **options).succeeded()
     assert result.output.count("load_weights]") == 1
     assert result.output.partition("describe]")[2].count("forward]") == 3  # the rehearsal, one group, the last check
-    assert sorted(result.series("train/flat_groups")) == [0, 1, 1]
+    assert sorted(result.series("train/flat_groups")) == sorted(result.series("train/skipped")) == [0, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -184,5 +185,21 @@ def test_a_failing_reward_stops_all_ranks_and_shows_the_row(flags, name, ranks, 
 )
 def test_a_wrong_reward_is_reported_before_weights_load(flags, llama, spec, phrase):
     options = flags("grpo.py", reward=[spec.format(llama=llama)])
-    result = launch("grpo.py", hooks=[("count_calls", "common.weights:load_weights")], **options).failed_with(phrase)
+    result = launch("grpo.py", hooks=[("count_calls", "common.model.weights:load_weights")], **options).failed_with(
+        phrase
+    )
     assert "[called" not in result.output
+
+
+@pytest.mark.parametrize(
+    ("loss", "low", "high"),
+    [("dapo", 0.8, 1.28), ("grpo", 0.8, 1.2), ("dr_grpo", 0.8, 1.2), ("gspo", 0.9997, 1.0004), ("cispo", 0, 5)],
+)
+def test_each_loss_clips_where_its_paper_does(loss, low, high):
+    logp = torch.tensor([[-21.0], [-1.0]], dtype=torch.float64)
+    advantage = torch.tensor([[-1.0], [1.0]])  # the signs with which the clip holds a ratio of e^-10 and of e^10
+    values, _ = grpo.policy_loss(
+        logp, torch.full_like(logp, -11), advantage, torch.ones(2, 1), grpo.Args("m", loss=loss)
+    )
+    ratios = -values / advantage / (logp if loss == "cispo" else 1)
+    assert ratios.flatten().tolist() == pytest.approx([max(low, math.exp(-10)), high], abs=1e-9)

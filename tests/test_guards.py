@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 SCRIPTS = ["dpo.py", "reward.py", "grpo.py"]
 FUNCTIONS = "tests/reward_functions.py"
-LOADS = [("count_calls", "common.weights:load_weights")]
+LOADS = [("count_calls", "common.model.weights:load_weights")]
 
 
 def edited(folder, tmp_path, edit):
@@ -127,23 +127,32 @@ def test_a_run_that_trained_no_token_writes_no_model(flags):
 
 
 @pytest.mark.parametrize(
-    ("release", "phrase"),
-    [("pass", "sampler's and the trainer's log-probs differ"), ("sampler.release()", "The sampler has no weights")],
+    ("instead", "phrase"),
+    [("True", "sampler's and the trainer's log-probs differ"), ("not sampler.release()", "The sampler has no weights")],
 )
-def test_a_fork_that_forgets_to_refresh_the_sampler(flags, tmp_path, release, phrase):
-    script = Path("grpo.py").read_text().replace("sampler.release()", release)
-    after = '        seconds["train"]'
-    assert f"        sampler.refresh(policy)\n{after}" in script
-    (tmp_path / "stale.py").write_text(script.replace(f"        sampler.refresh(policy)\n{after}", after))
+def test_a_fork_that_forgets_to_refresh_the_sampler(flags, tmp_path, instead, phrase):
+    script, pause = Path("grpo.py").read_text(), "        with sampler.paused(policy):"
+    assert pause in script
+    (tmp_path / "stale.py").write_text(script.replace(pause, f"        if {instead}:"))
     launch(tmp_path / "stale.py", **flags("grpo.py", lr=0.2)).failed_with(phrase)
 
 
 @pytest.mark.parametrize(
     ("script", "target", "number", "phrases"),
     [
-        ("dpo.py", "common.head:Head.logprobs", 2, ["during the reference pass, on a pack of", "1. --pack-tokens"]),
-        ("dpo.py", "common.head:Head.logprobs", 7, ["during step 2, on a pack of", "2. --activation-checkpointing"]),
-        ("grpo.py", "common.decoding:draw", 9, ["during sampling", "1. --sampler-tokens"]),
+        (
+            "dpo.py",
+            "common.model.head:Head.logprobs",
+            2,
+            ["during the reference pass, on a pack of", "1. --pack-tokens"],
+        ),
+        (
+            "dpo.py",
+            "common.model.head:Head.logprobs",
+            7,
+            ["during step 2, on a pack of", "2. --activation-checkpointing"],
+        ),
+        ("grpo.py", "common.rollouts.decoding:draw", 9, ["during sampling", "1. --sampler-tokens"]),
     ],
 )
 def test_out_of_memory(flags, script, target, number, phrases):
@@ -170,7 +179,7 @@ def test_sparse_rewards_are_healthy(flags):
 
 
 def test_a_solved_task_is_healthy():
-    from common.guards import check_rollouts
+    from common.run.guards import check_rollouts
 
     history = [
         {"step": step, "train/reward": min(1, step / 5), "train/flat_groups": int(step >= 5)} for step in range(99)

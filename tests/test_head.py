@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from common import kernels, stats
-from common.head import Head
+from common.model.head import Head
 
 
 class LargestTensor(TorchDispatchMode):

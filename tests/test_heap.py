@@ -8,6 +8,7 @@ import torch
 from launching import launch
 
 from common import memory
+from common.kernels.cpu import native
 
 
 def block(size, value=0):
@@ -26,7 +27,7 @@ def churn(seed):
 
 
 def check():
-    memory.keep_freed_pages()
+    native.keep_freed_pages()
     start = block(2**28).data_ptr()
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(churn, range(3)))

@@ -8,11 +8,10 @@ import torch
 from launching import ROOT
 from test_families import loaded
 
-from common import flash
-from common.fused import find_fused
-from common.head import Head
-from common.kernels import twins
-from common.selfcheck import self_check
+from common.kernels import cpu, flash, twins
+from common.model.fused import find_fused
+from common.model.head import Head
+from common.model.selfcheck import self_check
 
 
 def in_own_process(*arguments, interpret):
@@ -49,7 +48,7 @@ def test_the_head_indexes_past_two_to_the_31():
 
     logits = torch.zeros(11_000, 201_088, dtype=torch.bfloat16, device="cuda")
     logits[-1, -1] = 5
-    _, picked, _ = gpu.head_forward(logits, torch.full((11_000,), 201_087, device="cuda"), 1.0, 0.0, 1.0, False)
+    _, picked, _ = gpu.head_forward(logits, torch.full((11_000,), 201_087, device="cuda"), (0.0, 1.0), False)
     assert picked[-1] == 5 and not picked[:-1].any()
 
 
@@ -91,10 +90,14 @@ def test_the_self_check_catches_a_wrong_kernel(llama, monkeypatch, capsys, name,
 
 
 def test_wrong_c_attention_costs_only_the_fused_kernels(llama, monkeypatch):
-    backward = flash.CPU_FLASH.backward
-    monkeypatch.setattr(flash, "CPU_FLASH", flash.CPU_FLASH._replace(backward=lambda *x: [2 * g for g in backward(*x)]))
+    backward = cpu.FLASH.backward
+    monkeypatch.setattr(cpu, "FLASH", cpu.FLASH._replace(backward=lambda *x: [2 * g for g in backward(*x)]))
     described = loaded(llama).describe()
-    assert (described["layout"], described["attention"], described["fused"]) == ("shared-prefix packs", "cpu sdpa", [])
+    assert (described["layout"], described["attention"], described["fused"]) == (
+        "shared-prefix packs",
+        "plain tiles",
+        [],
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -109,7 +112,7 @@ def test_the_self_check_catches_wrong_attention(llama, capsys, dtype):
 
 
 def test_the_self_check_catches_a_leak_that_the_config_does_not_announce(family, monkeypatch, capsys):
-    monkeypatch.setattr("common.families.why_not_packed", lambda *given: None)
+    monkeypatch.setattr("common.model.families.why_not_packed", lambda *given: None)
     assert loaded(family("Qwen3.5"), torch.bfloat16).route.layout == "padded"
     assert "influence one another" in capsys.readouterr().out
 

@@ -1,7 +1,7 @@
 import pytest
 
-from common import math_reward
-from common.math_reward import MathReward
+from common.rollouts import math_reward
+from common.rollouts.math_reward import MathReward
 
 
 @pytest.fixture(scope="module")

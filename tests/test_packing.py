@@ -3,9 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common import packing
-from common.order import Order
-from common.packing import Group, Pack
+from common.data.order import Order
+from common.model import packing
+from common.model.packing import Group, Pack
 
 CPU = torch.device("cpu")
 ROWS = st.lists(st.tuples(*[st.integers(1, 60)] * 4), min_size=1, max_size=12)

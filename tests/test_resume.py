@@ -16,7 +16,7 @@ from common.files import file_digest
 
 # 11 rows in batches of 4: steps 4 and 7 start new epochs.
 RUN = dict(max_steps=7, save_every=2, lr_schedule="cosine", warmup_steps=2, eval_size=1, eval_every=3, weight_decay=0.1)
-STEP = "common.guards:check_finite"
+STEP = "common.run.guards:check_finite"
 
 
 def options_for(flags, script, **changes):
@@ -62,7 +62,7 @@ def unbroken(flags, tmp_path):
 )
 def test_a_run_killed_again_and_again_ends_bit_identical(flags, unbroken, tmp_path, script, changes):
     options = options_for(flags, script, **changes)
-    moments = [(STEP, 2), (STEP, 4), ("common.checkpoint:publish", 1), ("common.tensorfile:Stored.write", 5)]
+    moments = [(STEP, 2), (STEP, 4), ("common.run.checkpoint:publish", 1), ("common.model.tensorfile:Stored.write", 5)]
     for moment in moments:  # before any checkpoint, after one, during a save, and during the export
         killed = launch(script, hooks=[("signal_at", *moment)], **options)
         assert killed.codes == [-signal.SIGKILL] and not (killed.dir / "model").exists()
@@ -123,7 +123,7 @@ def test_one_failing_rank_of_three_ends_the_job_which_then_resumes(flags, unbrok
 
 def test_a_full_disk_and_a_truncated_checkpoint_fall_back_to_the_one_before(flags, unbroken):
     options = options_for(flags, "reward.py")
-    full = launch("reward.py", hooks=[("limit_file_size_at", "common.checkpoint:save", 3, 100_000)], **options)
+    full = launch("reward.py", hooks=[("limit_file_size_at", "common.run.checkpoint:save", 3, 100_000)], **options)
     full.failed_with("Step 6", "full disk", "step-4")
     os.truncate(next((full.dir / "checkpoints/step-4").glob("*.distcp")), 1000)
     result = launch("reward.py", **options).succeeded()

@@ -1,7 +1,6 @@
 import json
 from collections import Counter
 from pathlib import Path
-from types import SimpleNamespace
 
 import oracle
 import pytest
@@ -10,12 +9,12 @@ import tiny
 import torch
 from test_families import loaded
 
-from common import decoding
 from common.kernels import twins
-from common.kvcache import KVCache
 from common.messages import Stop
 from common.model import Model
-from common.sampler import Sampler
+from common.rollouts import decoding
+from common.rollouts.kvcache import KVCache
+from common.rollouts.sampler import Sampler
 
 PROMPTS = [list(range(40, 60)), [77], list(range(200, 205)), list(range(90, 101))]
 SEEDS = [[(row, sample) for sample in range(3)] for row in range(4)]
@@ -87,7 +86,7 @@ def test_graph_sizes_with_idle_slots_give_the_eager_result_and_wrong_graphs_are_
     sampler = make(llama)
     expected = tokens(sampler.generate(PROMPTS, SEEDS))
     monkeypatch.setattr(decoding, "capture", lambda step, pool: torch.no_grad()(step))
-    sampler._decoder._ops = SimpleNamespace(**vars(twins))  # takes the path that CUDA takes, with the kernel's twin
+    sampler._decoder._ops = twins
     with torch.no_grad():
         sampler._try_graphs(sampler._decoder, 1e-3)
         assert sorted(sampler._decoder.graphs) == [4, 8, 12] and tokens(sampler.generate(PROMPTS, SEEDS)) == expected

@@ -13,9 +13,10 @@ import yaml
 from launching import ROOT, Job, finish, launch, torchrun, wait_until
 
 from common.messages import Stop
-from sweeps import report, run
+from sweeps.report import __main__ as report
 from sweeps.results import Result
-from sweeps.spec import read_sweep
+from sweeps.run import __main__ as run
+from sweeps.run.spec import read_sweep
 
 RECIPES = sorted((ROOT / "sweeps/recipes").glob("*.yaml"))
 HOSTILE = "=HYPERLINK(1) <img src=x onerror=alert(1)> $(touch pwned); `touch pwned`"
@@ -239,7 +240,7 @@ def test_the_benchmark_runs_beside_a_plain_loop(llama, tmp_path):
 @pytest.mark.parametrize("baseline", ["plain", "trl"])
 @pytest.mark.parametrize("script", ["reward", "grpo"])
 def test_each_peer_takes_its_steps(llama, tmp_path, monkeypatch, script, baseline):
-    from sweeps import baseline as peer
+    from sweeps.bench import baseline as peer
 
     roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
     rows = [{name: [{"role": role, "content": row[name]}] for name, role in roles.items()} for row in tiny.pairs(4)]

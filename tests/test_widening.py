@@ -6,8 +6,8 @@ from test_families import loaded
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from common import widening
-from common.packing import Group
+from common.kernels.cpu import widening
+from common.model.packing import Group
 
 
 @pytest.fixture(autouse=True)

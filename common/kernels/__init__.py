@@ -1,4 +1,4 @@
-"""Fused operations. `twins.py` specifies each in plain torch. `gpu.py` has the same in Triton, and `cpu.py` in C."""
+"""Fused operations. `twins.py` specifies each in plain torch. `gpu.py` has the same in Triton, and `cpu/` in C."""
 
 import functools
 import importlib.util
@@ -6,9 +6,18 @@ from types import ModuleType
 
 import torch
 
-from common import native
-from common.kernels import cpu, twins
+from common.kernels import cpu, flash, twins
+from common.kernels.cpu import native
 from common.messages import warn
+
+
+def attention_kernels(device: torch.device) -> list[flash.Kernel]:
+    """Best first. Each call takes the first that serves it."""
+    if device.type != "cuda":
+        return [cpu.FLASH, flash.PLAIN]
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return [flash.PLAIN]
+    return [flash.FLASH_ATTN] * bool(flash.installed()) + [flash.TORCH_FLASH, flash.PLAIN]
 
 
 @functools.cache

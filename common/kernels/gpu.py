@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from common.flash import Options
+from common.kernels.flash import Options
+from common.kernels.twins import ByRow, Transform
 
 NAME = "triton"
 
@@ -89,39 +90,23 @@ def _head_backward(
     tl.store(dlogits + row * columns + at, (dz * slope).to(dlogits.dtype.element_ty), mask=inside)
 
 
-def _head_arguments(
-    columns: int, scale: float, softcap: float, temperature: float
-) -> tuple[int, float, float, bool, int]:
-    inner, outer = (scale / softcap, softcap / temperature) if softcap else (1.0, scale / temperature)
-    return columns, inner, outer, bool(softcap), min(4096, triton.next_power_of_2(columns))
+def _head_arguments(columns: int, transform: Transform) -> tuple[int, float, float, bool, int]:
+    return columns, *transform, bool(transform[0]), min(4096, triton.next_power_of_2(columns))
 
 
-def head_forward(
-    logits: Tensor, targets: Tensor, scale: float, softcap: float, temperature: float, with_mean: bool
-) -> tuple[Tensor, Tensor, Tensor]:
+def head_forward(logits: Tensor, targets: Tensor, transform: Transform, with_mean: bool) -> tuple[Tensor, ...]:
     rows, columns = logits.shape
     lse, picked, mean = (logits.new_empty(rows, dtype=torch.float32) for _ in range(3))
-    arguments = _head_arguments(columns, scale, softcap, temperature)
+    arguments = _head_arguments(columns, transform)
     _head_forward[(rows,)](logits.contiguous(), targets, lse, picked, mean, *arguments, num_warps=8)
     return lse, picked, mean if with_mean else mean.zero_()
 
 
-def head_backward(
-    logits: Tensor,
-    targets: Tensor,
-    lse: Tensor,
-    mean: Tensor,
-    dlogp: Tensor,
-    dentropy: Tensor | None,
-    scale: float,
-    softcap: float,
-    temperature: float,
-    dtype: torch.dtype,
-) -> Tensor:
-    rows, columns = logits.shape
+def head_backward(logits: Tensor, targets: Tensor, by_row: ByRow, transform: Transform, dtype: torch.dtype) -> Tensor:
+    (rows, columns), (lse, mean, dlogp, dentropy) = logits.shape, by_row
     dlogits = logits.new_empty(rows, columns, dtype=dtype)
     dentropy = torch.zeros_like(lse) if dentropy is None else dentropy.contiguous()
-    arguments = _head_arguments(columns, scale, softcap, temperature)
+    arguments = _head_arguments(columns, transform)
     tensors = logits.contiguous(), targets, lse, mean, dlogp.contiguous(), dentropy, dlogits
     _head_backward[(rows, triton.cdiv(columns, arguments[-1]))](*tensors, *arguments, num_warps=8)
     return dlogits

@@ -4,20 +4,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.flash import Options, plain_tile
+from common.kernels.flash import Options, plain_tile
 
 NAME = "torch"
 
+Transform = tuple[float, float]
+"""(inner, outer): logits become z = outer * tanh(inner * logits), or outer * logits if inner is 0."""
+ByRow = tuple[Tensor, Tensor, Tensor, Tensor | None]
+"""The whole vocabulary's logsumexp(z) and mean of z, then the gradients of the log-prob and of the entropy."""
 
-def head_forward(
-    logits: Tensor, targets: Tensor, scale: float, softcap: float, temperature: float, with_mean: bool
-) -> tuple[Tensor, Tensor, Tensor]:
+
+def head_forward(logits: Tensor, targets: Tensor, transform: Transform, with_mean: bool) -> tuple[Tensor, ...]:
     """Softmax statistics of one tile of the vocabulary, (T, C). `targets` count from the tile's first column.
 
-    With z = softcap(logits * scale) / temperature, returns for each row: logsumexp(z), z at the target (0 if that is
-    in another tile), and the mean of z under softmax(z) (0 unless `with_mean`). `logits` may be overwritten.
+    Returns for each row: logsumexp(z), z at the target (0 if that is in another tile), and the mean of z under
+    softmax(z) (0 unless `with_mean`). `logits` may be overwritten.
     """
-    z = transform_logits(logits, scale, softcap, temperature)
+    z = transform_logits(logits, transform)
     inside = (targets >= 0) & (targets < z.shape[1])
     picked = z.gather(1, (targets * inside)[:, None]).squeeze(1).where(inside, 0)
     top = z.amax(1)
@@ -28,34 +31,23 @@ def head_forward(
     return top + total.log(), picked, mean
 
 
-def head_backward(
-    logits: Tensor,
-    targets: Tensor,
-    lse: Tensor,
-    mean: Tensor,
-    dlogp: Tensor,
-    dentropy: Tensor | None,
-    scale: float,
-    softcap: float,
-    temperature: float,
-    dtype: torch.dtype,
-) -> Tensor:
-    """The gradient of one tile of logits. `lse` and `mean` are those of the whole vocabulary."""
-    z = transform_logits(logits, scale, softcap, temperature)
-    slope = 1 - (z * (temperature / softcap)).square() if softcap else None
+def head_backward(logits: Tensor, targets: Tensor, by_row: ByRow, transform: Transform, dtype: torch.dtype) -> Tensor:
+    """The gradient of one tile of logits."""
+    (lse, mean, dlogp, dentropy), (inner, outer) = by_row, transform
+    z = transform_logits(logits, transform)
+    slope = inner * (1 - (z / outer).square()) if inner else None
     pull = dlogp[:, None] if dentropy is None else dlogp[:, None] + dentropy[:, None] * (z - mean[:, None])
-    dz = z.sub_(lse[:, None]).exp_().mul_(pull * (-scale / temperature))
+    dz = z.sub_(lse[:, None]).exp_().mul_(pull * -outer)
     inside = (targets >= 0) & (targets < z.shape[1])
-    dz.scatter_add_(1, (targets * inside)[:, None], (dlogp * inside * (scale / temperature))[:, None])
+    dz.scatter_add_(1, (targets * inside)[:, None], (dlogp * inside * outer)[:, None])
     return (dz if slope is None else dz.mul_(slope)).to(dtype)
 
 
-def transform_logits(logits: Tensor, scale: float, softcap: float, temperature: float) -> Tensor:
-    """softcap(logits * scale) / temperature in fp32, in place if `logits` is fp32 already."""
-    z = logits.float()
-    if softcap:
-        return z.mul_(scale / softcap).tanh_().mul_(softcap / temperature)
-    return z if scale == temperature else z.mul_(scale / temperature)
+def transform_logits(logits: Tensor, transform: Transform) -> Tensor:
+    """z in fp32, in place if `logits` is fp32 already."""
+    inner, outer = transform
+    z = logits.float().mul_(inner).tanh_() if inner else logits.float()
+    return z if outer == 1 else z.mul_(outer)
 
 
 def rms_norm_forward(x: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
@@ -103,12 +95,7 @@ def decode_attention(
     Returns fp32 partial results to be merged by their log-sum-exp: (parts, B, H, D) and (parts, B, H). An empty range
     gets a log-sum-exp far below any real one.
     """
-    mask = range_mask(starts, ends, k.shape[2])[:, None, None]
+    at = torch.arange(k.shape[2], device=k.device)
+    mask = ((at < starts[:, None]) | (at >= ends[:, None]))[:, None, None] * -1e30  # finite, so no range gives NaN
     out, lse = plain_tile(q[:, :, None].float(), k[slots].float(), v[slots].float(), mask, options)
     return out[None, :, :, 0], lse[None, :, :, 0]
-
-
-def range_mask(starts: Tensor, ends: Tensor, length: int) -> Tensor:
-    """(..., length): 0 inside [start, end), and outside it a value that is finite, so an empty range gives no NaN."""
-    at = torch.arange(length, device=starts.device)
-    return ((at < starts[..., None]) | (at >= ends[..., None])) * -1e30

@@ -1,0 +1,5 @@
+"""From files to token ids: sources, readers, shapes, chat templates, the token cache and the order of rows."""
+
+from common.data.chat import Chat
+from common.data.order import Order, in_batches
+from common.data.rows import Data, Group, Rows, load_data, show_examples

@@ -1,0 +1,205 @@
+"""Tokenises files once, in parallel, into a memory-mapped cache that ranks and later runs share."""
+
+import itertools
+import json
+import os
+import pickle
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from filelock import FileLock
+from torch.utils.data import DataLoader, Dataset
+from tqdm import tqdm
+
+from common.data.chat import Chat
+from common.data.readers import Row, read_rows
+from common.data.shapes import KNOWN_COLUMNS, Malformed, Unusable, beside_the_text, to_example
+from common.files import cache_dir, code_digest, digest, file_digest, publish, read_json, unpickle, write_json
+from common.messages import Stop
+
+_CHUNK_ROWS = 512
+_MAX_WORKERS = 16
+_COLUMN_TYPES = [f"datetime.{name}" for name in ("date", "time", "datetime", "timedelta", "timezone")]
+_COLUMN_TYPES += ["decimal.Decimal", "uuid.UUID"]
+_RECORD = np.dtype(
+    [
+        ("file", "i4"),
+        ("number", "i8"),  # line or row in that file
+        ("lengths", "i4", 3),  # tokens in the prompt and in up to two responses
+        ("top_id", "i4"),
+        ("prompt_hash", "u8"),
+        ("margin", "f4"),
+        ("extra_bytes", "i8"),
+        ("dropped", "i4"),  # 1 + an index into `labels`, or 0
+        ("notes", "i4"),  # likewise; a label holds all of a row's notes, one a line
+    ]
+)
+
+
+class Tokenised:
+    """Every row of some files, the unusable ones too. `responses` is the number that each row must have."""
+
+    def __init__(self, files: list[Path], chat: Chat, responses: int, columns: dict[str, str]) -> None:
+        import transformers
+
+        self.files, self.responses = files, responses
+        code = code_digest(), transformers.__version__
+        key = digest([file_digest(path) for path in files], chat.fingerprint, responses, columns, code)
+        folder = cache_dir("data") / key
+        with FileLock(folder.with_suffix(".lock")):  # one process builds; the others wait here, then read
+            if not _is_whole(folder):
+                _build(folder, files, _Encoder(chat, responses, columns, {str(p): i for i, p in enumerate(files)}))
+            summary = read_json(folder / "summary.json")
+            self.records = np.fromfile(folder / "records.bin", _RECORD)
+            self._tokens = _mapped(folder / "tokens.bin", np.int32)
+            self._extras = _mapped(folder / "extras.bin", np.uint8)
+        self.fingerprint: str = summary["fingerprint"]  # of the ids and columns, however the files were saved
+        self.columns_fingerprint: str = summary["columns"]  # of the columns which that leaves out
+        self.labels: list[str] = summary["labels"]
+        self.file_notes: dict[str, int] = summary["file_notes"]
+        self._units: list[str] = summary["units"]
+        self.lengths = self.records["lengths"][:, : 1 + responses]
+        self._token_ends = self.lengths.sum(1, dtype=np.int64).cumsum()
+        self._extra_ends = self.records["extra_bytes"].cumsum()
+
+    def ids(self, row: int) -> list[list[int]]:
+        """The prompt's ids, then each response's."""
+        lengths, end = self.lengths[row], self._token_ends[row]
+        return [part.tolist() for part in np.split(self._tokens[end - lengths.sum() : end], lengths.cumsum()[:-1])]
+
+    def extra(self, row: int) -> dict[str, Any]:
+        """The prompt as text or messages, and the other columns as written."""
+        end = self._extra_ends[row]
+        return unpickle(self._extras[end - self.records["extra_bytes"][row] : end].tobytes(), _COLUMN_TYPES)
+
+    def where(self, row: int) -> str:
+        file = self.records["file"][row]
+        return f"{self.files[file]} {self._units[file]} {self.records['number'][row]}"
+
+
+def _mapped(path: Path, dtype: type) -> np.ndarray:
+    return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return all((folder / name).stat().st_size == size for name, size in read_json(folder / "summary.json")["sizes"])
+    except (Stop, OSError):
+        return False
+
+
+@dataclass
+class _Chunk:
+    records: np.ndarray
+    labels: list[tuple[str, str]]  # for each row: why it was dropped, and its notes
+    tokens: bytes
+    extras: bytes
+    others: bytes  # for rows with responses: the columns that are not text to train on
+
+
+@dataclass
+class _Encoder(Dataset):
+    chat: Chat
+    responses: int
+    columns: dict[str, str]
+    file_numbers: dict[str, int]
+
+    def __getitem__(self, rows: list[Row]) -> _Chunk | Stop:
+        records, labels = np.zeros(len(rows), _RECORD), []
+        tokens: list[int] = []
+        extras, others = bytearray(), bytearray()
+        for record, row in zip(records, rows, strict=True):
+            record["file"], record["number"] = self.file_numbers[row.file], row.number
+            try:
+                example = to_example(row.values, self.responses, self.columns)
+                prompt, responses, notes = self.chat.encode(example.prompt, example.responses, example.tools)
+                if self.responses == 2 and responses[0] == responses[1]:  # by ids, because some templates trim
+                    raise Unusable("identical")
+            except Malformed as error:
+                return Stop(f"{row.where}: {error}")  # raised in a worker, it would get a traceback
+            except Unusable as reason:
+                labels.append((str(reason), ""))
+                continue
+            labels.append(("", "\n".join(example.notes + notes)))
+            ids = list(itertools.chain(prompt, *responses))
+            tokens += ids
+            record["lengths"][: 1 + self.responses] = [len(prompt), *map(len, responses)]
+            record["top_id"], record["margin"] = max(ids), example.margin
+            turns = example.prompt  # hashed as text, so that every model holds out the same rows
+            spoken = [turns] if isinstance(turns, str) else [turn["content"] for turn in turns]
+            record["prompt_hash"] = xxhash.xxh3_64_intdigest("\0".join(spoken).encode(errors="replace"))
+            extra = pickle.dumps({"prompt": example.prompt, "columns": example.columns}, protocol=4)
+            record["extra_bytes"] = len(extra)
+            extras += extra
+            if self.responses and (beside := beside_the_text(example.columns)):
+                others += json.dumps(beside, sort_keys=True, default=str).encode()
+        return _Chunk(records, labels, np.array(tokens, np.int32).tobytes(), bytes(extras), bytes(others))
+
+
+def _build(folder: Path, files: list[Path], encoder: _Encoder) -> None:
+    partial = folder.with_suffix(".partial")
+    for stale in (folder, partial):
+        shutil.rmtree(stale, ignore_errors=True)
+    partial.mkdir()
+    file_notes: Counter[str] = Counter()
+    units = ["line"] * len(files)
+
+    def rows() -> Iterator[Row]:
+        for index, path in enumerate(files):
+            for row in read_rows(path, {*KNOWN_COLUMNS, *encoder.columns.values()}, file_notes):
+                units[index] = row.unit
+                yield row
+
+    numbers = {"": 0}
+    hashes = [xxhash.xxh3_128() for _ in range(5)]
+    try:
+        with (
+            (partial / "records.bin").open("wb") as records,
+            (partial / "tokens.bin").open("wb") as tokens,
+            (partial / "extras.bin").open("wb") as extras,
+            tqdm(desc=f"tokenising {files[0].name}", unit=" rows", delay=2, mininterval=1, leave=False) as progress,
+        ):
+            for chunk in _encode_all(rows(), encoder):
+                if isinstance(chunk, Stop):
+                    raise chunk
+                for column, labels in zip(("dropped", "notes"), zip(*chunk.labels, strict=True), strict=True):
+                    chunk.records[column] = [numbers.setdefault(label, len(numbers)) for label in labels]
+                records.write(chunk.records.tobytes())
+                tokens.write(chunk.tokens)
+                extras.write(chunk.extras)
+                # Stored runs hold the fingerprint of the first four, so what goes into those must never change.
+                numeric = (chunk.records[name].tobytes() for name in ("lengths", "margin"))
+                content = chunk.tokens, b"" if encoder.responses else chunk.extras, *numeric, chunk.others
+                for state, data in zip(hashes, content, strict=True):
+                    state.update(data)
+                progress.update(len(chunk.records))
+        summary = {
+            "sizes": [(path.name, path.stat().st_size) for path in partial.iterdir()],
+            "fingerprint": digest([state.hexdigest() for state in hashes[:4]]),
+            "columns": hashes[4].hexdigest(),
+            "labels": list(numbers)[1:],
+            "file_notes": dict(+file_notes),
+            "units": units,
+        }
+        write_json(partial / "summary.json", summary)
+        publish(partial, folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _encode_all(rows: Iterator[Row], encoder: _Encoder) -> Iterator[_Chunk | Stop]:
+    """Chunks in file order, with only a few in flight. The first is encoded here, so small files start no workers."""
+    chunks = iter(lambda: list(itertools.islice(rows, _CHUNK_ROWS)), [])
+    yield from map(encoder.__getitem__, itertools.islice(chunks, 1))
+    if second := next(chunks, None):
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        workers: dict[str, Any] = {"num_workers": min(cores, _MAX_WORKERS), "multiprocessing_context": "fork"}
+        rest = itertools.chain([second], chunks)
+        yield from DataLoader(encoder, None, sampler=rest, collate_fn=lambda chunk: chunk, **workers)

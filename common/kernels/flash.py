@@ -1,0 +1,194 @@
+"""Variable-length causal attention kernels behind one signature: flash-attn's, torch's, and a plain twin.
+
+Queries are (T, H, D), keys and values (S, Hkv, D), and the log-sum-exp (H, T). A span's last query lines up with its
+last key. `window` counts the keys that a query sees, itself included.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from common.messages import warn
+
+
+class Spans:
+    """Where each span's queries and keys end, from 0: as lists for loops, and as int32 tensors for kernels."""
+
+    def __init__(self, query_ends: list[int], key_ends: list[int], cu_queries: Tensor, cu_keys: Tensor) -> None:
+        self.bounds = list(zip(query_ends, query_ends[1:], key_ends, key_ends[1:], strict=False))
+        self.cu_queries, self.cu_keys = cu_queries, cu_keys
+        self.masks: dict[int | None, Tensor] = {}  # by window, for the plain twin
+        self.max_queries = max(end - start for start, end, _, _ in self.bounds)
+        self.max_keys = max(end - start for _, _, start, end in self.bounds)
+
+
+class Options(NamedTuple):
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+
+
+class Kernel(NamedTuple):
+    name: str
+    serves: Callable[[Tensor, Tensor, Options], bool]  # (q, v, options)
+    forward: Callable[..., tuple[Tensor, Tensor]]  # (q, k, v, spans, options) -> out, lse
+    backward: Callable[..., tuple[Tensor, Tensor, Tensor]]  # (dout, q, k, v, out, lse, spans, options) -> dq, dk, dv
+
+
+def _suits_flash(q: Tensor, v: Tensor, options: Options) -> bool:
+    size = q.shape[-1]
+    return q.dtype in (torch.bfloat16, torch.float16) and size == v.shape[-1] and size % 8 == 0 and size <= 256
+
+
+# flash-attn 2. Its public function hides the backward, which attention sinks need, so these are the two calls under it.
+
+
+@functools.cache
+def installed() -> ModuleType | None:
+    try:
+        from flash_attn import flash_attn_interface
+    except ImportError as error:
+        if not (error.name == "flash_attn" and isinstance(error, ModuleNotFoundError)):
+            warn(f"flash-attn 2 does not import ({error}). Using the flash kernel inside torch.")
+        return None
+    return flash_attn_interface
+
+
+def _flash_attn_arguments(spans: Spans, options: Options) -> dict[str, Any]:
+    return {
+        "cu_seqlens_q": spans.cu_queries,
+        "cu_seqlens_k": spans.cu_keys,
+        "max_seqlen_q": spans.max_queries,
+        "max_seqlen_k": spans.max_keys,
+        "dropout_p": 0.0,
+        "softmax_scale": options.scale,
+        "causal": True,
+        "window_size_left": options.window - 1 if options.window else -1,
+        "window_size_right": 0,
+        "softcap": options.softcap or 0.0,
+        "alibi_slopes": None,
+    }
+
+
+def _flash_attn_forward(q: Tensor, k: Tensor, v: Tensor, spans: Spans, options: Options) -> tuple[Tensor, Tensor]:
+    library: Any = installed()
+    return library._flash_attn_varlen_forward(q=q, k=k, v=v, **_flash_attn_arguments(spans, options))[:2]
+
+
+def _flash_attn_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, spans: Spans, options: Options
+) -> tuple[Tensor, Tensor, Tensor]:
+    library: Any = installed()
+    dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
+    tensors = {"dout": dout, "q": q, "k": k, "v": v, "out": out, "softmax_lse": lse, "dq": dq, "dk": dk, "dv": dv}
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    library._flash_attn_varlen_backward(**tensors, deterministic=deterministic, **_flash_attn_arguments(spans, options))
+    return dq, dk, dv
+
+
+# The copy of FlashAttention 2 inside torch. These two operators are what `varlen_attn` calls.
+
+
+def _suits_torch(q: Tensor, v: Tensor, options: Options) -> bool:
+    return _suits_flash(q, v, options) and not options.softcap
+
+
+def _torch_arguments(spans: Spans, options: Options) -> dict[str, Any]:
+    return {
+        "cum_seq_q": spans.cu_queries,
+        "cum_seq_k": spans.cu_keys,
+        "max_q": spans.max_queries,
+        "max_k": spans.max_keys,
+        "dropout_p": 0.0,
+        "is_causal": True,
+        "scale": options.scale,
+        "window_size_left": options.window - 1 if options.window else -1,
+        "window_size_right": 0,
+    }
+
+
+def _torch_forward(q: Tensor, k: Tensor, v: Tensor, spans: Spans, options: Options) -> tuple[Tensor, Tensor]:
+    arguments = _torch_arguments(spans, options)
+    return torch.ops.aten._flash_attention_forward(q, k, v, return_debug_mask=False, **arguments)[:2]
+
+
+def _torch_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, spans: Spans, options: Options
+) -> tuple[Tensor, Tensor, Tensor]:
+    rng_state = torch.empty(2, dtype=torch.uint64, device=q.device)  # read only with dropout
+    arguments = _torch_arguments(spans, options) | {"rng_state": rng_state, "unused": torch.empty(0, device=q.device)}
+    return torch.ops.aten._flash_attention_backward(dout, q, k, v, out, lse, **arguments)
+
+
+# The plain twin takes one dense tile at a time: a block of queries with the keys that they can see.
+
+
+def _tiles(spans: Spans, options: Options, device: torch.device) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Each tile's queries, its keys and its additive mask. torch's own causal mask would align top-left."""
+    block = 96 if device.type == "cpu" and spans.max_keys < 2048 else 512
+    if options.window not in spans.masks:  # every tile's mask is the bottom-right corner of this one
+        hidden = torch.full((block, spans.max_keys), -torch.inf, device=device)
+        spans.masks[options.window] = hidden.triu(spans.max_keys - block + 1)
+        if options.window:
+            spans.masks[options.window] += hidden.tril(spans.max_keys - block - options.window)
+    for query_start, query_end, key_start, key_end in spans.bounds:
+        for first in range(query_start, query_end, block):
+            last = min(first + block, query_end)
+            end = key_end - (query_end - last)
+            start = max(key_start, end - (last - first) - options.window + 1) if options.window else key_start
+            yield slice(first, last), slice(start, end), spans.masks[options.window][first - last :, start - end :]
+
+
+def _heads_first(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.float().transpose(0, 1)[None] for tensor in tensors]
+
+
+def _per_query_head(kv: Tensor, q: Tensor) -> Tensor:
+    return kv.repeat_interleave(q.shape[1] // kv.shape[1], dim=1)
+
+
+def _scores(q: Tensor, k: Tensor, options: Options) -> Tensor:
+    scores = q @ _per_query_head(k, q).mT * options.scale
+    return options.softcap * torch.tanh(scores / options.softcap) if options.softcap else scores
+
+
+def plain_tile(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    """The specification. Tensors are (batch, heads, tokens, D)."""
+    scores = _scores(q, k, options) + mask
+    return scores.softmax(-1) @ _per_query_head(v, q), scores.logsumexp(-1)
+
+
+def _plain_forward(q: Tensor, k: Tensor, v: Tensor, spans: Spans, options: Options) -> tuple[Tensor, Tensor]:
+    out, lse = q.new_empty(*q.shape[:2], v.shape[-1]), q.new_empty(q.shape[1], len(q), dtype=torch.float32)
+    q, k, v = _heads_first(q, k, v)
+    for rows, keys, mask in _tiles(spans, options, q.device):
+        tile_out, tile_lse = plain_tile(q[:, :, rows], k[:, :, keys], v[:, :, keys], mask, options)
+        out[rows], lse[:, rows] = tile_out[0].transpose(0, 1), tile_lse[0]
+    return out, lse
+
+
+def _plain_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, spans: Spans, options: Options
+) -> tuple[Tensor, Tensor, Tensor]:
+    dq, dk, dv = torch.empty_like(q), torch.zeros_like(k, dtype=torch.float32), torch.zeros_like(v, dtype=torch.float32)
+    by_query, by_key = _heads_first(dout, q, out), _heads_first(k, v)
+    for rows, keys, mask in _tiles(spans, options, q.device):
+        (dout, q, out), (k, v) = (x[:, :, rows] for x in by_query), (x[:, :, keys] for x in by_key)
+        scores = _scores(q, k, options)
+        weights = (scores + mask - lse[:, rows, None]).exp()
+        dscores = weights * (dout @ _per_query_head(v, q).mT - (dout * out).sum(-1, keepdim=True)) * options.scale
+        if options.softcap:
+            dscores = dscores * (1 - (scores / options.softcap).square())
+        dq[rows] = (dscores @ _per_query_head(k, q))[0].transpose(0, 1)
+        for total, grad in ((dk, dscores.mT @ q), (dv, weights.mT @ dout)):
+            total[keys] += grad[0].unflatten(0, (k.shape[1], -1)).sum(1).transpose(0, 1)
+    return dq, dk, dv
+
+
+FLASH_ATTN = Kernel("flash-attn", _suits_flash, _flash_attn_forward, _flash_attn_backward)
+TORCH_FLASH = Kernel("torch flash", _suits_torch, _torch_forward, _torch_backward)
+PLAIN = Kernel("plain tiles", lambda q, v, options: True, _plain_forward, _plain_backward)

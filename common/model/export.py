@@ -1,0 +1,210 @@
+"""Writes a sharded model as a Hugging Face folder, under its original key names, a few rows at a time."""
+
+import copy
+import math
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from huggingface_hub import split_state_dict_into_shards_factory
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from common import distributed, memory
+from common.data.chat import Chat
+from common.files import publish, write_json
+from common.hub import EXPORT_NOTE, INDEX
+from common.messages import Stop, require
+from common.model import lora
+from common.model.keymap import KeyMap, module_tensors
+from common.model.model import Model
+from common.model.tensorfile import Stored, lay_out
+from common.model.weights import chunks
+
+FORMAT = 1
+_FILE_BYTES = 5 * 2**30
+_COPIED = [f"{name}_config.json" for name in ("generation", "preprocessor", "processor", "video_preprocessor")]
+
+Shapes = dict[str, tuple[torch.dtype, tuple[int, ...]]]
+
+
+@memory.phase("the export")
+@torch.no_grad()
+def export_model(model: Model, chat: Chat, folder: Path) -> None:
+    """Write `folder`, which appears only when whole. Every rank must call this; rank 0 writes.
+
+    LoRA is merged into the weights, and the adapter alone goes into `adapter` beside `folder`.
+    """
+    writes = distributed.rank() == 0
+    partial = _fresh(folder) if writes else folder
+    keys, tensors = KeyMap(model), module_tensors(model)
+    model.hf._weight_conversions = [rule for rule in keys.rules if rule.was_used()]
+    shapes = _stored_shapes(model, keys, tensors)
+    files = _start_files(partial, shapes) if writes else {}
+    for key, first_row, values in _stored_rows(model, keys, tensors):
+        if values.is_floating_point() and not values.sum(dtype=torch.float32).isfinite():
+            raise Stop(f"{key} became non-finite in the last update, so no model was written. Lower --lr.")
+        if writes:
+            files[key].write(values, first_row)
+    if model.lora:
+        _export_adapter(
+            model, tensors, folder.with_name("adapter" if folder.name == "model" else f"{folder.name}-adapter")
+        )
+    if writes:
+        _write_config_and_tokenizer(model, chat, partial)
+        publish(partial, folder)
+    distributed.barrier()
+
+
+def _fresh(folder: Path) -> Path:
+    partial = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    return partial
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    return torch.cat([values for _, values in _gathered_rows(tensor)]).view(tensor.shape)
+
+
+def _gathered_rows(tensor: Tensor, one_row: bool = False) -> Iterator[tuple[range, Tensor]]:
+    """A tensor's rows in order, each piece sent by the rank that owns it."""
+    shard, mine = torch.atleast_1d(distributed.local(tensor)), distributed.owned_rows(tensor)
+    mesh = tensor.device_mesh if isinstance(tensor, DTensor) else None
+    owners = mesh.size(mesh.ndim - 1) if mesh else 1
+    for owner in range(owners):
+        for rows in chunks(tensor, distributed.owned_rows(tensor, owner), one_row):
+            if rows.start in mine:
+                values = shard[rows.start - mine.start : rows.stop - mine.start]
+            else:
+                values = shard.new_empty(len(rows), *shard.shape[1:])
+            if mesh and owners > 1:
+                dist.broadcast(values, group=mesh.get_group(mesh.ndim - 1), group_src=owner)
+            yield rows, values
+
+
+def _reverted(
+    model: Model, keys: KeyMap, tensors: dict[str, Tensor], first_target: str, meta: bool
+) -> dict[str, Tensor]:
+    from transformers.core_model_loading import revert_weight_conversion
+
+    names = [name for name, origin in keys.origins.items() if origin.first_target == first_target]
+    if meta:
+        return revert_weight_conversion(
+            model.hf, {name: torch.empty(tensors[name].shape, device="meta") for name in names}
+        )
+    wholes = {name: torch.cat([values for _, values in _merged_rows(model, name, tensors)]) for name in names}
+    return revert_weight_conversion(model.hf, wholes)
+
+
+def _stored_shapes(model: Model, keys: KeyMap, tensors: dict[str, Tensor]) -> Shapes:
+    shapes: Shapes = {}
+    for name, origin in keys.origins.items():
+        dtype = model.dtype if isinstance(tensors[name], torch.nn.Parameter) else tensors[name].dtype
+        if origin.kind in ("same", "stacked"):
+            shapes |= {key: (dtype, keys.stored[key].shape) for key in origin.keys}
+        elif origin.kind == "converted":
+            reverted = _reverted(model, keys, tensors, origin.first_target, meta=True)
+            shapes |= {key: (dtype, tuple(value.shape)) for key, value in reverted.items()}
+        elif ".lora_" not in name:
+            shapes[name] = dtype, tuple(tensors[name].shape)
+    return shapes
+
+
+def _stored_rows(model: Model, keys: KeyMap, tensors: dict[str, Tensor]) -> Iterator[tuple[str, int, Tensor]]:
+    """(key, first row, values) until every stored tensor is covered."""
+    for name, origin in keys.origins.items():
+        if origin.kind == "converted":
+            if name == origin.first_target:
+                yield from ((key, 0, value) for key, value in _reverted(model, keys, tensors, name, meta=False).items())
+        elif origin.kind == "stacked":
+            for rows, values in _gathered_rows(tensors[name], one_row=True):
+                parts = [part[rows.start] for part in origin.parts.values()]
+                pieces = values[0].split([keys.stored[key].shape[0] for key in parts])
+                yield from ((key, 0, piece) for key, piece in zip(parts, pieces, strict=True))
+        elif ".lora_" not in name:
+            key = origin.keys[0] if origin.kind == "same" else name
+            yield from ((key, rows.start, values) for rows, values in _merged_rows(model, name, tensors))
+
+
+def _merged_rows(model: Model, name: str, tensors: dict[str, Tensor]) -> Iterator[tuple[range, Tensor]]:
+    layer = name.removesuffix(".weight")
+    if f"{layer}.lora_A.default.weight" not in tensors:
+        yield from _gathered_rows(tensors[name])
+        return
+    adapted: Any = model.hf.get_submodule(layer)
+    a, b = (_whole(tensors[f"{layer}.lora_{side}.default.weight"]).float() for side in "AB")
+    left, right = (a.T, b.T) if adapted.fan_in_fan_out else (b, a)
+    for rows, values in _gathered_rows(tensors[name]):
+        yield rows, values + adapted.scaling["default"] * (left[rows.start : rows.stop] @ right)
+
+
+def _start_files(folder: Path, shapes: Shapes) -> dict[str, Stored]:
+    split = split_state_dict_into_shards_factory(
+        shapes,
+        get_storage_size=lambda entry: entry[0].itemsize * math.prod(entry[1]),
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=_FILE_BYTES,
+    )
+    if split.is_sharded:
+        write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
+    files = (
+        lay_out(folder / name, {key: shapes[key] for key in keys}) for name, keys in split.filename_to_tensors.items()
+    )
+    return {key: stored for file in files for key, stored in file.items()}
+
+
+def _export_adapter(model: Model, tensors: dict[str, Tensor], folder: Path) -> None:
+    assert model.lora
+    trained = {name: _whole(tensor) for name, tensor in tensors.items() if ".lora_" in name or name == "score.weight"}
+    if distributed.rank() == 0:
+        trained = {f"base_model.model.{name.replace('.default.', '.')}": value for name, value in trained.items()}
+        partial, layers = _fresh(folder), lora.adapted_layers(model.hf)
+        save_file(trained, partial / "adapter_model.safetensors", {"format": "pt"})
+        transposed = any(layer.fan_in_fan_out for layer in layers.values())
+        task = {"task_type": "SEQ_CLS" if model.kind == "score" else "CAUSAL_LM"}
+        config = lora.peft_config(
+            list(layers), model.lora, transposed, base_model_name_or_path=model.source.name, **task
+        )
+        config.save_pretrained(partial)
+        shutil.rmtree(folder, ignore_errors=True)  # left by an export that was killed before the model was whole
+        publish(partial, folder)
+
+
+def _write_config_and_tokenizer(model: Model, chat: Chat, folder: Path) -> None:
+    config, tokenizer = copy.deepcopy(model.hf.config), copy.deepcopy(chat.tokenizer)
+    config.architectures = [type(model.hf).__name__]
+    for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
+        part.dtype = model.dtype
+    if chat.template is not None and not isinstance(tokenizer.chat_template, dict):
+        tokenizer.chat_template = chat.template
+    elif chat.template is not None:
+        tokenizer.chat_template["default"] = chat.template
+    if model.kind == "score":
+        config.pad_token_id = config.get_text_config().pad_token_id = pad_id = scoring_pad_id(chat)
+        tokenizer.pad_token, tokenizer.padding_side = tokenizer.convert_ids_to_tokens(pad_id), "right"
+    config.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    for name in _COPIED[model.kind == "score" :]:
+        if (model.source.folder / name).is_file():
+            shutil.copyfile(model.source.folder / name, folder / name)
+    note = {"format": FORMAT, "raw_text": chat.template is None, "template_args": chat.arguments}
+    write_json(folder / EXPORT_NOTE, note)
+
+
+def scoring_pad_id(chat: Chat) -> int:
+    """A pad id that no conversation ends with. transformers' classifiers read the last token that is not pad."""
+    tokenizer = chat.tokenizer
+    special = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
+    # Failing those, a rare token whose spelling in the vocabulary does not occur in text, so no text changes its ids.
+    marked = [index for token, index in tokenizer.get_vocab().items() if token[0] in "Ġ▁Āā" and len(token) > 1]
+    candidates = [tokenizer.pad_token_id, *sorted(special, reverse=True), *sorted(marked, reverse=True)]
+    candidates.append(tokenizer.get_vocab().get("Ā"))
+    size = chat.source.text_config.vocab_size
+    usable = [index for index in candidates if index is not None and index < size and index not in chat.final_ids]
+    require(usable, f"The tokenizer of {chat.source.name} has no token to pad with other than EOS. Add a pad token.")
+    return usable[0]

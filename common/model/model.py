@@ -1,0 +1,251 @@
+"""A transformers model behind one forward: a pack goes in, and log-probs or scores come out."""
+
+import copy
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from common import distributed, kernels, memory
+from common.data import Group
+from common.hub import ModelSource
+from common.kernels import twins
+from common.kernels.cpu import native, widening
+from common.messages import require
+from common.model import attention, families, lora, packing
+from common.model.fused import find_fused
+from common.model.head import Head
+from common.model.packing import Layout, Pack
+
+PACK_TOKENS = {"cpu": 1280, "cuda": 8192}
+_SWITCHES = ("prefix", "packing", "head", "kernels", "graphs")
+
+
+def disabled(name: str) -> bool:
+    """Whether $PLAINTUNE_DISABLE, a list with commas, turns this speed-up off."""
+    names = set(filter(None, os.environ.get("PLAINTUNE_DISABLE", "").split(",")))
+    require(names <= set(_SWITCHES), f"PLAINTUNE_DISABLE has an unknown name. Choose from: {', '.join(_SWITCHES)}.")
+    return name in names
+
+
+def compute_dtype(precision: str) -> torch.dtype:
+    """For "auto": bf16 where the hardware multiplies it natively."""
+    if precision == "auto":
+        if distributed.device().type == "cuda":
+            native = torch.cuda.get_device_capability() >= (8, 0)
+        else:
+            native = widening.cpu_multiplies_bf16()
+        precision = "bf16" if all(distributed.gather(native)) else "fp32"
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """Which of our replacements a forward pass uses. With none of them, it is transformers' own."""
+
+    layout: Layout = "padded"
+    fused: bool = False
+    chunked_head: bool = False
+    eager: bool = False  # in the padded layout: eager attention even if the model has SDPA
+
+
+class Model(nn.Module):
+    """Built on the meta device. Shard `blocks` and then the whole, and fill it with `load_weights`.
+
+    `head` is "lm" for log-probs and "score" for a reward. The model stays in eval mode, which turns off dropout and
+    router noise alike.
+    """
+
+    def __init__(
+        self,
+        source: ModelSource,
+        dtype: torch.dtype,
+        *,
+        max_length: int,
+        head: Literal["lm", "score"] = "lm",
+        pack_tokens: int | None = None,
+        activation_checkpointing: bool = False,
+        lora_rank: int = 0,
+        lora_alpha: float | None = None,
+        trainable: bool = True,
+    ) -> None:
+        super().__init__()
+        device = distributed.device()
+        self.source, self.dtype, self.kind, self.max_length = source, dtype, head, max_length
+        self.stage: Literal["empty", "loaded", "checked", "training"] = "empty"  # for calls that have an order
+        self.pack_tokens = pack_tokens or PACK_TOKENS[device.type]
+        self.lora = lora.Settings(lora_rank, lora_alpha or 2 * lora_rank) if lora_rank else None
+        with ThreadPoolExecutor(1) as background:  # the compiler works while transformers is being imported
+            builds = [native.keep_freed_pages, lambda: native.library(dtype)] * (device.type == "cpu")
+            compiled = background.map(lambda build: build(), builds)
+            self.hf: Any = _build(source, head)
+        list(compiled)
+        self.config: Any = self.hf.config.get_text_config()
+        decoder = self.hf.get_decoder() if self.config is not self.hf.config else self.hf
+        self.blocks = list(_blocks(self.hf))
+        """The layers, each of which is worth a `fully_shard` call of its own."""
+
+        if self.lora:
+            lora.add_adapters(self.hf, list(_blocks(decoder)), self.lora)
+        self.hf.requires_grad_(False)  # a vision tower stays frozen
+        if trainable:
+            adapters = [module for name, module in self.hf.named_modules() if name.endswith(("lora_A", "lora_B"))]
+            for module in (adapters or [decoder]) + ([self.output_layer] if head == "score" or not adapters else []):
+                module.requires_grad_(True)
+        for parameter in self.parameters():  # only what trains needs an fp32 master copy
+            parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
+        self.eval()
+
+        if activation_checkpointing:
+            for block in self.blocks:
+                block.forward = functools.partial(
+                    checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False
+                )
+        self.why_padded = families.why_not_packed(self.hf, self.config, max_length)
+        self._rope_by_row = max_length > (families.rope_switch_length(self.config) or max_length)
+        if self._rope_by_row:
+            _rotate_rows_apart(self.hf)
+        self.head = Head.of(self.config, device)
+        self.attention_kernels, self.ops = kernels.attention_kernels(device), kernels.fastest(device, dtype)
+        self._fused = {m: found for m, found in find_fused(decoder, self.ops).items() if m not in self.blocks}
+        if widening.helps(device, dtype):
+            self._fused |= widening.find_linears(decoder)
+        self.last_attention: attention.PackAttention | None = None
+        if disabled("packing"):
+            self.why_padded = "PLAINTUNE_DISABLE says so"
+        layout: Layout = "padded" if self.why_padded else "packed" if disabled("prefix") else "shared"
+        self.use(Route(layout, fused=not disabled("kernels"), chunked_head=not disabled("head")))
+
+    @property
+    def output_layer(self) -> Any:
+        return self.hf.score if self.kind == "score" else self.hf.get_output_embeddings()
+
+    def use(self, route: Route) -> None:
+        self.route = route
+        has_sdpa = self.hf._supports_sdpa and not getattr(self.config, "attn_logit_softcapping", None)  # it has no cap
+        own = "sdpa" if has_sdpa and not route.eager else "eager"
+        if self.hf._can_set_attn_implementation():
+            self.config._attn_implementation = own if route.layout == "padded" else attention.NAME
+        for module, (_, forward) in self._fused.items():
+            module.__dict__.pop("forward", None)
+            if route.fused:
+                module.forward = forward
+
+    def describe(self) -> dict[str, Any]:
+        """The kernels in use, once the self-check has run."""
+        packed = self.route.layout != "padded" and self.last_attention
+        return {
+            "device": distributed.device().type,
+            "precision": "bf16" if self.dtype == torch.bfloat16 else "fp32",
+            "layout": {"shared": "shared-prefix packs", "packed": "packs", "padded": "per-sequence"}[self.route.layout],
+            "attention": " + ".join(sorted(packed.used)) if packed else self.config._attn_implementation,
+            "head": "score" if self.kind == "score" else "chunked" if self.route.chunked_head else "whole logits",
+            "fused": sorted({name for name, _ in self._fused.values()}) if self.route.fused else [],
+            "fused_by": self.ops.NAME if self.route.fused else None,
+        }
+
+    def plan(self, groups: Sequence[Group], split: bool = False) -> list[list[packing.Piece]]:
+        return packing.plan(groups, self.pack_tokens, self.route.layout, split)
+
+    def packs(self, groups: Sequence[Group], split: bool = False) -> Iterator[Pack]:
+        """This rank's packs of a batch. All ranks pass the same batch, and get the same number of packs.
+
+        `split` lets a group's responses go to different packs, which suits any loss that is a sum over responses.
+        """
+        return packing.my_packs(self.plan(groups, split), self.route.layout)
+
+    def costliest_pack(self, lengths: np.ndarray, batch_size: int, split: bool = False) -> Pack:
+        """A made-up pack that needs as much memory as any from rows of these `lengths`, (rows, 1 + responses)."""
+        pieces = packing.costliest(lengths, batch_size, self.pack_tokens, self.route.layout, split)
+        return Pack(pieces, self.route.layout, distributed.device())
+
+    def attention_for(self, pack: Pack) -> attention.PackAttention:
+        """Our C attention comes and goes with the other fused kernels."""
+        left_out = None if self.route.fused else kernels.cpu.FLASH
+        return attention.PackAttention(pack, [kernel for kernel in self.attention_kernels if kernel is not left_out])
+
+    @overload
+    def forward(self, pack: Pack, temperature: float = 1.0, entropy: Literal[False] = False) -> Tensor: ...
+    @overload
+    def forward(self, pack: Pack, temperature: float = 1.0, *, entropy: Literal[True]) -> tuple[Tensor, Tensor]: ...
+    def forward(self, pack: Pack, temperature: float = 1.0, entropy: bool = False) -> Tensor | tuple[Tensor, Tensor]:
+        """fp32 log-probs of the response tokens, (R, L) with zeros past each end; with `entropy`, a pair of such.
+
+        With a score head: one score for each response, (R,), read at its last token.
+        """
+        memory.now.pack = f"a pack of {pack.tokens:,} tokens whose longest sequence has {pack.longest:,}"
+        inputs: dict[str, Any] = {"input_ids": pack.input_ids, "use_cache": False}
+        if pack.layout != "padded":
+            self.last_attention = self.attention_for(pack)
+            inputs |= {"position_ids": pack.position_ids, "attend": self.last_attention}
+        elif self._rope_by_row:  # the mask keeps transformers from reading the padding's zeros as new sequences
+            inputs |= {"position_ids": pack.position_ids, "attention_mask": torch.ones_like(pack.input_ids)}
+
+        if self.kind == "lm" and not self.route.chunked_head:
+            logits = self.hf(**inputs).logits.flatten(0, 1)[pack.predictors].float()
+            logp = (logits / temperature).log_softmax(-1)
+            values: Any = [logp.gather(1, pack.targets[:, None]).squeeze(1)]
+            values += [-(logp.exp() * logp.clamp(min=-1e4)).sum(-1)] if entropy else []
+        else:
+            hidden = self.hf.base_model(**inputs).last_hidden_state.flatten(0, 1)
+            if self.kind == "score":
+                scores = hidden.index_select(0, pack.last).float() @ self.output_layer.weight.float().T
+                return scores[: pack.count, 0].clone()
+            hidden, ops = hidden.index_select(0, pack.predictors), self.ops if self.route.fused else twins
+            values = self.head.logprobs(hidden, self.output_layer, pack.targets, temperature, entropy, ops)
+        tables = [pack.by_response(value).clone() for value in values[: 1 + entropy]]  # FSDP's hooks need no views
+        return (tables[0], tables[1]) if entropy else tables[0]
+
+    if TYPE_CHECKING:
+        __call__ = forward
+
+
+@memory.no_garbage_collection()
+def _build(source: ModelSource, head: str) -> Any:
+    attention.register()
+    kind, config = families.model_class(source, head), copy.deepcopy(source.config)
+    config.__dict__.pop("quantization_config", None)  # MXFP4 is dequantised as it is read
+    if head == "score":
+        config.num_labels = 1
+    text = config.get_text_config()
+    if getattr(text, "output_router_logits", False):
+        text.output_router_logits = False
+    experts = {"experts_implementation": "grouped_mm"} if kind._can_set_experts_implementation() else {}
+    with torch.device("meta"):
+        model = kind._from_config(config, dtype=torch.float32, attn_implementation="eager", **experts)
+    layer = getattr(model, "score", None) if head == "score" else model.get_output_embeddings()
+    require(
+        isinstance(layer, nn.Linear) and (head == "lm" or layer.bias is None),
+        f"The head of {kind.__name__} is not a single linear layer, so it cannot be trained here. "
+        "Choose another model.",
+    )
+    # Buffers such as RoPE's frequencies are in no file. Initialising sets them, and skips the meta parameters.
+    for module in model.modules():
+        module._is_hf_initialized = False
+        for name, buffer in module.named_buffers(recurse=False):
+            module._buffers[name] = torch.zeros_like(buffer, device="cpu")
+    model.initialize_weights()
+    return model
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield from child if isinstance(child, nn.ModuleList) else _blocks(child)
+
+
+def _rotate_rows_apart(model: nn.Module) -> None:
+    """Length-dependent RoPE looks at the longest row of a batch. Show it one row at a time, without the padding."""
+
+    def forward(own: Any, x: Tensor, position_ids: Tensor, *rest: Any, **named: Any) -> tuple[Tensor, ...]:
+        return tuple(map(torch.cat, zip(*(own(x, row[None], *rest, **named) for row in position_ids), strict=True)))
+
+    for module in model.modules():
+        if type(module).__name__.endswith("RotaryEmbedding"):
+            module.forward = functools.partial(forward, module.forward)

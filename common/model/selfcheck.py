@@ -1,0 +1,194 @@
+"""Before step 1: compares our fast path with the model's own plain forward, on this device, values and gradients."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from common import distributed, memory
+from common.data import Group
+from common.messages import first_line, require, warn
+from common.model import families
+from common.model.model import Model, Route
+from common.model.packing import Pack, Piece
+
+_TEXT = (
+    "The ferry left the harbour at dawn, and by noon the island was in sight. Nobody on deck spoke until the captain "
+    "came down from the bridge with a pot of tea and a map that was older than the boat. "
+)
+_PLAIN = Route(eager=True)
+_FALLBACKS = {"layout": "the per-sequence path", "fused": "no fused kernels"}
+_FALLBACKS |= {"chunked_head": "the model's own whole logits", "eager": "eager attention"}
+# Allowed differences: in the outputs (mean, in nats), and in the gradient of each kind of parameter (relative).
+_TOLERANCES = {torch.float32: (2e-4, 2e-3), torch.bfloat16: (0.06, 0.12)}
+_NOISE_FACTOR = 4
+_TOO_NOISY = (0.3, 0.5)
+_SAMPLED = 4096
+_TEMPERATURE = 1.25  # with the entropy added to each log-prob, this brings all of the head into the check
+
+
+class _Result(NamedTuple):
+    values: Tensor
+    gradients: dict[str, Tensor]  # by kind of parameter: a sample of this rank's shards
+    leaks: bool
+
+
+def probe_ids(model: Model, count: int) -> list[int]:
+    """Ordinary text. Random ids would make a trained model far more sensitive to rounding."""
+    ids = model.source.tokenizer(_TEXT)["input_ids"]
+    return (ids * count)[:count]
+
+
+@torch.no_grad()
+def gives_finite_outputs(model: Model) -> bool:
+    """For a short text. Every rank must ask."""
+    ids = probe_ids(model, 16)
+    pack = Pack([Piece(Group(ids[:8], [ids[8:]]), 0, 0)], model.route.layout, distributed.device())
+    return not distributed.any_rank(not model(pack).isfinite().all())
+
+
+@memory.phase("the self-check")
+def self_check(model: Model) -> None:
+    """Leave `model` on the fastest route that agrees with its own forward. Every rank must call this."""
+    require(model.stage != "empty", "Call load_weights on the model before self_check.")
+    routes = list(_routes(model.route))
+    if model.why_padded:
+        warn(f"{model.source.name} runs on the per-sequence path, without packing: {model.why_padded}.")
+    plain = _probe(model, _PLAIN)
+    require(
+        plain.values.isfinite().all(),
+        f"Before step 1: {model.source.name} gives non-finite outputs for ordinary text, in transformers' own forward "
+        "too. Likely causes: damaged or overflowing weights. Try --precision fp32, or another checkpoint.",
+    )
+    tolerances = _TOLERANCES[model.dtype]
+    jitters, first_problem = list(range(1, 7)), ""
+    for route in routes:
+        try:
+            result = _probe(model, route)
+        except Exception as error:
+            if memory.is_out_of_memory(error) or route == routes[-1]:
+                raise
+            getattr(model, "reset_iter_state", lambda: None)()  # FSDP was left in the middle of a pass
+            problem = f"it raised {type(error).__name__}: {first_line(error)}"
+        else:
+            problem = _structural_problem(model, result)
+            differences = _differences(result, plain)
+            while not problem and jitters and not _within(differences, tolerances):
+                # Some models magnify rounding, and in a router it can flip a choice. So see how far the plain forward
+                # itself moves when its input moves by one bit.
+                noise = [_NOISE_FACTOR * moved for moved in _differences(_probe(model, _PLAIN, jitters.pop()), plain)]
+                if math.isfinite(sum(noise)):
+                    tolerances = max(tolerances[0], noise[0]), max(tolerances[1], noise[1])
+            if not problem and not _within(differences, tolerances):
+                problem = f"outputs differ by {differences[0]:.2g} and gradients by {differences[1]:.1%}"
+        if not problem:
+            break
+        first_problem = first_problem or problem
+    model.use(route)
+    model.stage = "checked"
+    if not _within(differences, _TOO_NOISY):
+        warn(
+            f"Rounding alone moves the outputs of {model.source.name} by about {differences[0]:.2g} and its gradients "
+            f"by {differences[1]:.0%}, so the self-check could rule out only gross errors. Consider --precision fp32."
+        )
+    if first_problem:
+        changes = [text for name, text in _FALLBACKS.items() if getattr(route, name) != getattr(routes[0], name)]
+        warn(
+            f"The self-check found that the fast path does not match the plain forward of {model.source.name} "
+            f"({first_problem}). Falling back to {', '.join(changes)}: correct, but slower."
+        )
+
+
+def _routes(fastest: Route) -> Iterator[Route]:
+    """Give up one thing at a time, then more, ending with the plain forward itself."""
+    routes = [
+        dataclasses.replace(
+            fastest, fused=fused and fastest.fused, chunked_head=head and fastest.chunked_head, layout=layout
+        )
+        for head in (True, False)
+        for layout in (fastest.layout, "padded")
+        for fused in (True, False)
+    ]
+    return iter(dict.fromkeys([*routes, _PLAIN]))
+
+
+def _probe(model: Model, route: Route, jitter: int = 0) -> _Result:
+    """Two groups. The loss leaves out the first group, and the second group's first response."""
+    model.use(route)
+    model.zero_grad()  # a probe that raised may have left some
+    ids = probe_ids(model, 40)
+    decoy, group = Group(ids[30:34], [ids[34:38]]), Group(ids[:11], [ids[25:30], ids[11:30]])
+    pack = Pack([Piece(decoy, 0, 0), Piece(group, 1, 1)], route.layout, distributed.device())
+    embedded: list[Tensor] = []
+
+    def watch(module: Any, inputs: Any, output: Tensor) -> Tensor:
+        if jitter:
+            signs = torch.randn(output.shape, generator=torch.Generator().manual_seed(jitter)).sign().to(output)
+            output = output * (1 + torch.finfo(output.dtype).eps * signs)
+        if torch.is_grad_enabled():
+            output.requires_grad_().register_hook(embedded.append)
+        return output
+
+    trains = any(parameter.requires_grad for parameter in model.parameters())
+    hook = model.hf.get_input_embeddings().register_forward_hook(watch)
+    try:
+        with torch.set_grad_enabled(trains):
+            values = torch.add(*model(pack, _TEMPERATURE, entropy=True)) if model.kind == "lm" else model(pack)
+            if trains:
+                values[2].sum().backward()
+    finally:
+        hook.remove()
+
+    samples: dict[str, list[Tensor]] = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            grad = distributed.local(parameter if parameter.grad is None else parameter.grad).flatten()
+            sample = grad[:: grad.numel() // _SAMPLED | 1].to("cpu", torch.float64, copy=True)
+            samples.setdefault(re.sub(r"\d+", "", name), []).append(
+                sample.zero_() if parameter.grad is None else sample
+            )
+            parameter.grad = None
+    # In exact arithmetic and in floating point alike, tokens that the loss cannot see get a gradient of exactly zero.
+    unseen = [*range(8), *range(19, 24)]
+    leaks = route.layout == "shared" and any(bool(grad[0, unseen].any()) for grad in embedded)
+    values = values.detach()[pack.mask] if values.dim() == 2 else values.detach()
+    return _Result(values.cpu(), {kind: torch.cat(parts) for kind, parts in samples.items()}, leaks)
+
+
+def _structural_problem(model: Model, result: _Result) -> str:
+    if distributed.any_rank(result.leaks):
+        return "the sequences of a pack influence one another"
+    if model.route.layout == "padded" or model.last_attention is None:
+        return ""
+
+    def reachable(windows: Any) -> list[int | None]:
+        return [window if window and window < model.max_length else None for window in windows]
+
+    passed, configured = list(model.last_attention.windows.values()), families.windows(model.config)
+    if len(passed) != len(configured):
+        return f"only {len(passed)} of its {len(configured)} layers use replaceable attention"
+    if reachable(passed) != reachable(configured):
+        return "its layers do not pass on the sliding window that its config sets"
+    return ""
+
+
+def _differences(result: _Result, plain: _Result) -> tuple[float, float]:
+    """The same two numbers on every rank."""
+    sums = [((result.values - plain.values).abs().mean().item(), 0.0, 1.0)]
+    for kind, expected in plain.gradients.items():
+        sums.append(
+            ((result.gradients[kind] - expected).square().sum().item(), expected.square().sum().item(), len(expected))
+        )
+    totals = distributed.sum_over_ranks(torch.tensor(sums, dtype=torch.float64))
+    error, size = (totals[1:, :2] / totals[1:, 2:]).sqrt().T
+    floor = 0.05 * size[size > 0].median() if size.any() else 1e-30  # some gradients are zero but for rounding
+    worst = (error / (size + floor)).max().item() if len(size) else 0.0
+    return (totals[0, 0] / totals[0, 2]).item(), worst
+
+
+def _within(differences: tuple[float, float], tolerances: tuple[float, float]) -> bool:
+    return all(math.isfinite(found) and found <= limit for found, limit in zip(differences, tolerances, strict=True))

@@ -1,0 +1,116 @@
+"""Fills a model from safetensors files. Each rank reads only the rows of its own shards, a few at a time."""
+
+import gc
+import math
+from collections.abc import Iterator
+
+import torch
+import xxhash
+from torch import Tensor
+
+from common import distributed, memory
+from common.messages import Stop, require, say
+from common.model.keymap import KeyMap, Origin, module_tensors
+from common.model.model import Model
+
+_CHUNK_ELEMENTS = 2**22
+
+
+@memory.phase("loading weights")
+@torch.no_grad()
+def load_weights(model: Model, seed: int = 0, cpu_offload: bool = False) -> None:
+    """Allocate `model`, sharded or not, and read its weights. A new score head or adapter is drawn from `seed`."""
+    gc.collect()  # a sharded model that the script has just let go of is full of cycles
+    keys = KeyMap(model)
+    allocate(model, cpu_offload)
+    tensors, broken = module_tensors(model), []
+    for name, origin in keys.origins.items():
+        tensor = tensors[name]
+        shard, mine = torch.atleast_1d(distributed.local(tensor)), distributed.owned_rows(tensor)
+        _check_shape(model, keys, name, origin, tensor)
+        for rows in chunks(tensor, mine, one_row=origin.kind == "stacked"):
+            values = _read(keys, name, origin, tensor, rows, seed)
+            target = shard[rows.start - mine.start : rows.stop - mine.start].copy_(values)
+            if target.is_floating_point() and not target.sum(dtype=torch.float32).isfinite():
+                broken.append(origin.keys[0])
+    for first, second in keys.copies:
+        rows = range(min(64, keys.stored[first].shape[0]))
+        require(
+            torch.equal(keys.stored[first].read(rows), keys.stored[second].read(rows)),
+            f"The config of {model.source.name} ties {second} to {first}, but its files hold different values for "
+            "them. Set tie_word_embeddings to false in its config.json.",
+        )
+    if broken := sorted({key for keys_of_rank in distributed.gather(broken) for key in keys_of_rank}):
+        raise Stop(
+            f"Before step 1: {model.source.name} has non-finite weights (NaN or infinity) in {broken[0]}"
+            f"{f' and {len(broken) - 1} more tensors' if broken[1:] else ''}. Likely causes: it was saved from a run "
+            "that had diverged, or the download is damaged. Fetch it again, or start from an earlier checkpoint."
+        )
+    model.stage = "loaded"
+    if keys.unused:
+        say(
+            f"{model.source.name}: {len(keys.unused)} stored tensor(s) are not used or exported, "
+            f"such as {keys.unused[0]}"
+        )
+
+
+def allocate(model: Model, cpu_offload: bool = False) -> None:
+    """Give the meta parameters memory. Buffers keep their values, and tied parameters stay tied."""
+    device = distributed.device()
+    places = [(module, name, tensor) for module in model.modules() for name, tensor in module._parameters.items()]
+    buffers = [
+        (module, name, buffer) for module in model.modules() for name, buffer in module.named_buffers(recurse=False)
+    ]
+    model.to_empty(device="cpu" if cpu_offload else device)
+    first: dict[int, torch.nn.Parameter | None] = {}
+    for module, name, tensor in places:
+        module._parameters[name] = first.setdefault(id(tensor), module._parameters[name])
+    for module, name, buffer in buffers:
+        module._buffers[name] = buffer.to(device)
+
+
+def chunks(tensor: Tensor, rows: range, one_row: bool = False) -> Iterator[range]:
+    """`rows` of `tensor`, in pieces that fit a small buffer."""
+    step = 1 if one_row else max(1, _CHUNK_ELEMENTS // max(1, math.prod(tensor.shape[1:])))
+    return (rows[start : start + step] for start in range(0, len(rows), step))
+
+
+def _check_shape(model: Model, keys: KeyMap, name: str, origin: Origin, tensor: Tensor) -> None:
+    if origin.kind == "same":
+        stored = keys.stored[origin.keys[0]].shape
+    elif origin.kind == "stacked":
+        shapes = [keys.stored[part[0]].shape for part in origin.parts.values() if part]
+        stored = (min(map(len, origin.parts.values())), sum(shape[0] for shape in shapes), *shapes[0][1:])
+    else:
+        return
+    require(
+        stored == tuple(tensor.shape),
+        f"{name} is {stored} in the files of {model.source.name}, but its config.json makes it {tuple(tensor.shape)}. "
+        "Restore the config that belongs to these weights.",
+    )
+
+
+def _read(keys: KeyMap, name: str, origin: Origin, tensor: Tensor, rows: range, seed: int) -> Tensor:
+    if origin.kind == "same":
+        return keys.stored[origin.keys[0]].read(rows)
+    if origin.kind == "stacked":
+        return torch.cat([keys.stored[part[rows.start]].read() for part in origin.parts.values()])[None]
+    if origin.kind == "mxfp4":
+        from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+        return convert_moe_packed_tensors(*(keys.stored[key].read(rows) for key in sorted(origin.keys)))
+    whole = (
+        keys.convert(origin.first_target)[name] if origin.kind == "converted" else _initial(name, tensor.shape, seed)
+    )
+    return whole[rows.start : rows.stop]
+
+
+def _initial(name: str, shape: torch.Size, seed: int) -> Tensor:
+    """Drawn whole from (seed, name), so the number of ranks plays no part."""
+    generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(f"{seed} {name}".encode()))
+    if ".lora_B." in name:
+        return torch.zeros(shape)
+    if ".lora_A." in name:  # as peft does
+        return (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(shape[1])
+    # Final hidden states can have a norm in the hundreds. At this size, scores start near 0 and the loss near ln 2.
+    return torch.randn(shape, generator=generator) / (shape[1] + 1)

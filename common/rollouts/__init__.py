@@ -1,0 +1,4 @@
+"""Sampling completions from the policy, and scoring them."""
+
+from common.rollouts.rewards import Rewards
+from common.rollouts.sampler import Sample, Sampler, Seed

@@ -1,0 +1,5 @@
+"""The run directory, its checkpoints, and the guards that stop a run which is not training."""
+
+from common.records import Workload
+from common.run import checkpoint, guards
+from common.run.run import Run

@@ -1,0 +1,177 @@
+"""Checks that stop a run which is not really training. They judge values that all ranks share, so all stop together."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from common import distributed
+from common.data import Rows
+from common.messages import Stop, require, warn
+from common.model.selfcheck import gives_finite_outputs
+
+History = list[dict[str, Any]]
+
+_STEPS_TO_MOVE = 10
+_SAMPLED = 2048
+_MOVED = 1e-15  # a weight that is exactly zero can take any step, however useless
+_FLAT = (
+    "every group has had equal rewards, so nothing is learnt. Likely causes: the task is too hard, or the reward never "
+    "fires. Read rollouts.jsonl, then try easier prompts, a larger --group-size or --refill-rounds"
+)
+_CUT_OFF = (
+    "every completion has been cut off. Likely causes: --max-new-tokens is too low, or the model never ends its turn. "
+    "Read rollouts.jsonl, then raise --max-new-tokens or check --chat-template"
+)
+
+
+def check_schedule(rates: Sequence[float], warmup_steps: int) -> None:
+    """`rates` holds the learning rate of every step."""
+    require(rates, "The run would have zero steps. Raise --max-steps or --epochs.")
+    require(
+        any(rate > 0 for rate in rates),
+        f"The learning rate would be 0 in all {len(rates)} steps, so nothing would train. Raise --lr.",
+    )
+    if warmup_steps > len(rates):
+        warn(
+            f"The warm-up ({warmup_steps} steps) is longer than the run ({len(rates)}), so the learning rate reaches "
+            f"only {max(rates):.3g}. Lower --warmup-steps if that is not what you want."
+        )
+
+
+def check_finite(
+    step: int, model: nn.Module, grad_norm: float, losses: Tensor, data: Rows, rows: Sequence[int]
+) -> None:
+    """Call before the update, with one loss for each of `rows`, and before clipping spreads a NaN to all gradients."""
+    bad_rows = [row for row, finite in zip(rows, losses.isfinite().tolist(), strict=True) if not finite]
+    if not bad_rows and abs(grad_norm) < float("inf"):
+        return
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    broken = torch.tensor([int(not distributed.local(grad).norm().isfinite()) for grad in gradients.values()])
+    names = [name for name, count in zip(gradients, distributed.sum_over_ranks(broken), strict=True) if count]
+    involved = list(dict.fromkeys(bad_rows or rows))
+    listed = ", ".join(data.where(row) for row in involved[:8]) + (", ..." if involved[8:] else "")
+    raise Stop(
+        f"Step {step}: the {'loss' if bad_rows else 'gradient'} is non-finite (NaN or infinity), so the update was not "
+        f"applied.\n  {'Rows with that loss' if bad_rows else 'Rows in the batch'} ({len(involved)}): {listed}\n"
+        f"  First parameter with a non-finite gradient: {names[0].removeprefix('hf.') if names else 'none'}\n"
+        "Likely causes: the learning rate is too high, a loss weight is extreme, or bf16 overflowed. Lower --lr, "
+        "look at those rows, or try --precision fp32."
+    )
+
+
+def check_reference(step: int, log_ratios: Tensor) -> None:
+    """Call when the reference is the policy's starting point. Their log-ratios are then zero until the first update."""
+    largest = log_ratios.abs().max().item()
+    require(
+        step > 1 or largest <= 1e-2,
+        f"Step 1: the policy's log-probs differ from the reference's by up to {largest:.3g}, though they are the same "
+        "model (a sigmoid loss must start at ln 2). Likely causes: a change to the script made the forward pass random "
+        "or different between the two, or the reference cache is damaged. Undo that change, or delete the `reference` "
+        "folder under PLAINTUNE_CACHE.",
+    )
+
+
+class WeightWatch:
+    """Stops a run whose weights do not move. `grad_norm` and `lr` name the metrics that it reads."""
+
+    def __init__(self, model: Any, peak_lr: float, grad_norm: str = "train/grad_norm", lr: str = "train/lr") -> None:
+        self._model, self._peak_lr, self.metrics = model, peak_lr, (grad_norm, lr)
+        self._start, self._moved = self._sample(), False
+        self._seen, self._pushed, self._due, self._top_lr = 0, 0, 0, 0.0
+
+    def check(self, history: History, finished: bool = False) -> None:
+        if self._moved and not finished:
+            return
+        for record in history[self._seen :]:
+            if record.get(self.metrics[0], 0) > 0:
+                lr = record.get(self.metrics[1], self._peak_lr)
+                self._pushed, self._top_lr = self._pushed + 1, max(self._top_lr, lr)
+                self._due += lr >= min(self._peak_lr / 2, 1e-8)  # early in a warm-up, steps may be too small for fp32
+        self._seen, pushed = len(history), self._pushed
+        self._moved = bool(pushed) and distributed.any_rank(bool(((self._sample() - self._start).abs() > _MOVED).any()))
+        step = history[-1]["step"]
+        require(
+            pushed or not finished,
+            f"Step {step}: the gradient was zero in every step, so no token was trained and no model was written. "
+            "Likely causes: in GRPO, every group's rewards were equal or every completion was masked; otherwise, the "
+            "loss ignores the policy. Look at rollouts.jsonl, then try more steps, easier prompts, "
+            "a larger --group-size or --max-new-tokens, or a reward with partial credit.",
+        )
+        require(
+            self._moved or (self._due < _STEPS_TO_MOVE and not finished),
+            f"Step {step}: the weights have not changed in {pushed} steps with a gradient. Likely causes: the "
+            f"learning rate (at most {self._top_lr:.3g}) or "
+            "--max-grad-norm is too small for fp32, or a fork does not step the optimizer. Raise --lr.",
+        )
+        if finished:
+            dtype, now = self._model.dtype, self._sample()
+            overflows = distributed.any_rank(not now.square().sum().isfinite())  # norms would turn such values into 0
+            require(
+                not overflows and gives_finite_outputs(self._model),
+                f"Step {step}: after the last update the model overflows, so it was not written. The likely cause is "
+                "that training diverged. Lower --lr.",
+            )
+            changed, total = distributed.sum_over_ranks(
+                torch.tensor([(now.to(dtype) != self._start.to(dtype)).sum(), len(now)])
+            )
+            if changed < 0.01 * total:
+                warn(
+                    f"The weights moved so little that only {changed / total:.2%} of them differ once rounded for the "
+                    "export. Train longer, raise --lr, or use --precision fp32."
+                )
+
+    def _sample(self) -> Tensor:
+        shards = [distributed.local(p).flatten() for p in self._model.parameters() if p.requires_grad]
+        return torch.cat([shard[:: len(shard) // _SAMPLED | 1] for shard in shards]).cpu()
+
+
+class StallWatch:
+    """Stops after `limit` steps in a row with the metric `flat` at 1, or `truncated`. It warns a fifth of the way.
+
+    Groups are also flat once every sample earns the best `reward`, and that is success. A limit of 0 never stops.
+    """
+
+    def __init__(self, limit: int, *, flat: str | None, truncated: str, reward: str) -> None:
+        self._limit, self._flat, self._reward = limit, flat, reward
+        self.metrics = [flat, truncated] if flat else [truncated]
+        self._seen, self._streaks = 0, dict.fromkeys(self.metrics, 0)
+        self._rewards: list[float] = []  # the lowest, the highest and the last
+
+    def check(self, history: History, finished: bool = False) -> None:
+        for record in history[self._seen :]:
+            self._streaks = {name: (count + 1) * (record.get(name) == 1) for name, count in self._streaks.items()}
+            if (last := record.get(self._reward)) is not None:
+                self._rewards = [min([last, *self._rewards]), max([last, *self._rewards]), last]
+        self._seen, solved = len(history), self._rewards and self._rewards[0] < self._rewards[1] == self._rewards[2]
+        for name, streak in self._streaks.items():
+            if finished or not self._limit or (name == self._flat and solved):
+                continue
+            message = f"Step {history[-1]['step']}: for {streak} steps, {_FLAT if name == self._flat else _CUT_OFF}"
+            require(
+                streak < self._limit,
+                f"{message}. With a larger --max-stalled-steps, it resumes from its last checkpoint.",
+            )
+            if streak == max(1, self._limit // 5):
+                warn(f"{message}. The run stops if this lasts for {self._limit} steps (--max-stalled-steps).")
+
+
+def check_sampler_gap(step: int, gap: float, limit: float) -> None:
+    """`gap` is the mean distance between the sampler's and the trainer's log-probs. A limit of 0 never stops."""
+    require(
+        not limit or gap <= limit,
+        f"Step {step}: the sampler's and the trainer's log-probs differ by {gap:.3g} nats a token, above "
+        f"--max-sampler-gap {limit}, so the samples are not from the policy being trained. Likely causes: bf16 "
+        "rounding in a sensitive model, or a fork that does not refresh the sampler. Try --precision fp32.",
+    )
+
+
+def check_rollouts(history: History, max_stalled: int, max_gap: float) -> None:
+    """The last two guards as the first release's grpo.py calls them, with its names for the metrics."""
+    watch = StallWatch(max_stalled, flat="train/flat_groups", truncated="train/truncated", reward="train/reward")
+    for name in watch.metrics if history[-1]["step"] == 1 else ():
+        if name not in history[-1]:
+            warn(f"{name} is not logged, so its guard is off. See guards.StallWatch.")
+    check_sampler_gap(history[-1]["step"], history[-1].get("train/sampler_gap", 0), max_gap)
+    watch.check(history)

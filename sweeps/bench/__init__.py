@@ -1,0 +1,1 @@
+"""Times the scripts beside TRL. The command is in __main__.py."""

@@ -1,0 +1,161 @@
+"""Rank any run directories: a table here, report.csv, and one self-contained report.html.
+
+python -m sweeps.report runs/sweep
+"""
+
+import csv
+import json
+import math
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from scipy import stats
+from tyro.conf import Positional
+
+from common.files import digest
+from common.flags import parse
+from common.messages import printable, say
+from sweeps.command import errors_exit_with_2
+from sweeps.report import page
+from sweeps.results import Result, find_results, require_metric, should_fall
+
+
+@dataclass
+class Args:
+    runs: Positional[list[Path]]
+    """Run directories, or folders that hold them."""
+    metric: str | None = None
+    """What to rank by, at each run's last step. Default: eval/accuracy, eval/reward, eval/loss or train/loss."""
+    goal: Literal["auto", "max", "min"] = "auto"
+    """`auto` minimises losses and errors, and maximises the rest."""
+    out: Path | None = None
+    """The folder for report.csv and report.html. Default: the one folder given, else this one."""
+
+
+@dataclass
+class Setting:
+    """Runs that differ only in their seed."""
+
+    flags: dict[str, Any]  # those in which it differs from other settings
+    results: list[Result]
+    finals: list[dict[str, Any]]  # the last record with the metric, of each finished run
+    values: list[float]
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.values) if self.values else math.nan
+
+
+def rank(results: list[Result], metric: str, falls: bool) -> list[Setting]:
+    names = [name for name in dict.fromkeys(name for result in results for name in result.flags) if name != "seed"]
+    differing = [name for name in names if len({digest(result.flags.get(name)) for result in results}) > 1]
+    groups: dict[str, list[Result]] = {}
+    for result in results:
+        groups.setdefault(digest([result.flags.get(name) for name in differing]), []).append(result)
+    settings = []
+    for group in groups.values():
+        finals = [record for result in group if result.finished for record in result.having(metric)[-1:]]
+        flags = {name: group[0].flags.get(name) for name in differing}
+        settings.append(Setting(flags, group, finals, [record[metric] for record in finals]))
+    return sorted(settings, key=lambda s: (not s.values, (s.mean if falls else -s.mean) if s.values else 0))
+
+
+def verdict(settings: list[Setting], metric: str) -> str:
+    """Whether the best setting can be told from the next."""
+    if len(settings) < 2 or not settings[1].values:
+        return "There are not two finished settings to compare."
+    best, second = settings[:2]
+    gap = abs(best.mean - second.mean)
+    if min(len(best.values), len(second.values)) < 2:
+        return "The best setting cannot be told from the next: one seed shows no spread. Run more seeds."
+    variances = [statistics.variance(s.values) / len(s.values) for s in (best, second)]
+    by_seeds = 0.0
+    if sum(variances):  # Welch's interval
+        freedom = sum(variances) ** 2 / sum(
+            v**2 / (len(s.values) - 1) for v, s in zip(variances, (best, second), strict=True)
+        )
+        by_seeds = stats.t.ppf(0.975, freedom) * math.sqrt(sum(variances))
+    # Seeds share their evaluation rows, so no number of seeds averages that noise away.
+    radii = [
+        statistics.fmean((r.get(f"{metric}_high", 0) - r.get(f"{metric}_low", 0)) / 2 for r in s.finals)
+        for s in (best, second)
+    ]
+    by_rows = max(radii)
+    if gap > max(by_seeds, by_rows):
+        return f"The best setting leads the next by {gap:.3g}, beyond the noise of {max(by_seeds, by_rows):.3g} (95%)."
+    source, remedy = (
+        ("seeds", "Run more seeds") if by_seeds >= by_rows else ("evaluation rows", "Evaluate on more rows")
+    )
+    return (
+        f"The best setting cannot be told from the next: it leads by {gap:.3g}, and the noise from {source} is "
+        f"{max(by_seeds, by_rows):.3g} (95%). {remedy}."
+    )
+
+
+def table(settings: list[Setting], metric: str) -> list[list[Any]]:
+    rows: list[list[Any]] = [["rank", *settings[0].flags, metric, "std over seeds", "finished", "unfinished", "runs"]]
+    for number, setting in enumerate(settings, 1):
+        count = len(setting.values)
+        flags = [json.dumps(value) if isinstance(value, list | dict) else value for value in setting.flags.values()]
+        spread = statistics.stdev(setting.values) if count > 1 else None
+        names = " ".join(result.path.name for result in setting.results)
+        rows.append(
+            [
+                number if count else None,
+                *flags,
+                setting.mean if count else None,
+                spread,
+                count,
+                len(setting.results) - count,
+                names,
+            ]
+        )
+    return rows
+
+
+def as_text(value: Any) -> str:
+    return (
+        "-"
+        if value is None
+        else f"{value:.4g}"
+        if isinstance(value, float)
+        else printable(str(value)).replace("\n", "\\n")
+    )
+
+
+def as_cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula. A leading apostrophe keeps it text."""
+    risky = isinstance(value, str) and (
+        value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))
+    )
+    return f"'{value}" if risky else value
+
+
+def main(args: Args) -> None:
+    results = find_results(args.runs)
+    usual = ("eval/accuracy", "eval/reward", "eval/loss", "train/reward", "train/loss")
+    metric = args.metric or next((name for name in usual if any(result.having(name) for result in results)), usual[-1])
+    require_metric(results, metric)
+    settings = rank(results, metric, should_fall(metric, args.goal))
+    rows, notes = table(settings, metric), [verdict(settings, metric)]
+    if metric.startswith("eval/") and len({result.config["inputs"].get("eval_data") for result in results}) > 1:
+        notes.append("The runs were evaluated on different rows or token ids, so their figures may not compare.")
+
+    shown = [[as_text(value) for value in row[:-1]] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
+    say("\n".join(["  ".join(map(str.ljust, row, widths)).rstrip() for row in shown] + notes))
+    out = args.out or (args.runs[0] if len(args.runs) == 1 else Path())
+    out.mkdir(parents=True, exist_ok=True)
+    with (out / "report.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows([map(as_cell, row) for row in rows])
+    (out / "report.html").write_text(
+        page.render([setting.results for setting in settings], shown, notes, metric), "utf-8", "replace"
+    )
+    say(f"Wrote {out / 'report.csv'} and {out / 'report.html'}")
+
+
+if __name__ == "__main__":
+    with errors_exit_with_2():
+        main(parse(Args, description=__doc__))

@@ -1,0 +1,190 @@
+"""Run a sweep file here, or write it as a Slurm array. Run it again to skip what finished and resume what did not.
+
+python -m sweeps.run SWEEP.yaml --out runs/sweep
+"""
+
+import ctypes
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from tyro.conf import Positional
+
+from common import records
+from common.files import read_json, write_json
+from common.flags import as_config, parse
+from common.messages import Stop, require, say
+from sweeps.command import ROOT, errors_exit_with_2, import_script
+from sweeps.run import slurm
+from sweeps.run.spec import Sweep, Trial, read_sweep
+
+FORMAT = 1
+
+
+@dataclass
+class Args:
+    sweep: Positional[Path]
+    """The sweep file."""
+    out: Path | None = None
+    """The folder for the trials' run directories and logs. Default: runs/ plus the sweep file's name."""
+    set: list[str] = field(default_factory=list)
+    """Flags to change in every trial, as in `--set max_steps=2 data=mine.jsonl`."""
+    ranks: int | None = None
+    """Ranks that one trial has on a node. Default: the file's `ranks`, or 1."""
+    parallel: int | None = None
+    """Trials at a time. Default: as many as the GPUs hold, or one on CPU."""
+    slurm: bool = False
+    """Write OUT/sweep.sbatch instead of running."""
+    dry_run: bool = False
+    """Check and list the trials, and run none."""
+    trial: int | None = None
+    """For the Slurm script: run this trial of OUT/trials.json on this node."""
+
+
+def validate(sweep: Sweep, path: Path, out: Path) -> None:
+    """Parse every trial's flags as its script will, and compare them with any run already in its place."""
+    for trial in sweep.trials:
+        now = as_config(trial.parse(import_script(sweep.script), path))
+        if (out / trial.name / "model").is_dir():
+            for name, then in records.changed_flags(records.read_config(out / trial.name), now).items():
+                raise Stop(
+                    f"{out / trial.name} finished with {name} {then}, but the sweep now says {now[name]}. "
+                    "Choose another --out."
+                )
+
+
+def device_groups(ranks: int, parallel: int | None) -> list[dict[str, str]]:
+    """For each trial that can run at once, the environment that gives it its own devices."""
+    import torch
+
+    if not torch.cuda.is_available():
+        threads = str(max(1, (os.cpu_count() or 1) // (ranks * (parallel or 1))))
+        return [{"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", threads)}] * (parallel or 1)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = visible.split(",") if visible else [str(index) for index in range(torch.cuda.device_count())]
+    require(ranks <= len(gpus), f"A trial needs {ranks} GPUs, but there are {len(gpus)}. Pass --ranks {len(gpus)}.")
+    starts = range(0, len(gpus) - ranks + 1, ranks)
+    return [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[start : start + ranks])} for start in starts][:parallel]
+
+
+def torchrun(ranks: int, *options: str) -> list[str]:
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}", *options]
+
+
+def environment(devices: dict[str, str]) -> dict[str, str]:
+    """A fork may lie anywhere, so `common` goes on its path."""
+    return (
+        os.environ | devices | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
+    )
+
+
+def _stop_with_parent() -> None:
+    if prctl := getattr(ctypes.CDLL(None), "prctl", None):
+        prctl(1, signal.SIGTERM)  # PR_SET_PDEATHSIG: if the sweep is killed, its trials save and exit
+
+
+def cause_of_failure(log: Path, start: int, code: int) -> str:
+    text = log.read_bytes()[start:].decode(errors="replace")
+    if found := re.search(r"^error: (.*)", text, re.MULTILINE):
+        return found[1]
+    last = text.strip().splitlines()[-1:] or ["no output"]
+    return f"killed by signal {-code}, perhaps for lack of memory" if code < 0 else f"exit code {code}: {last[0]}"
+
+
+def run_here(sweep: Sweep, out: Path, parallel: int | None) -> int:
+    """Returns the number of trials that failed."""
+    waiting = deque(trial for trial in sweep.trials if not (out / trial.name / "model").is_dir())
+    say(f"{len(sweep.trials)} trials in {out}, {len(sweep.trials) - len(waiting)} already finished")
+    free, failed = device_groups(sweep.ranks, parallel), 0
+    running: dict[subprocess.Popen[bytes], tuple[Trial, dict[str, str], int]] = {}
+    launcher = torchrun(sweep.ranks, "--standalone") if sweep.ranks > 1 else [sys.executable]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        while waiting or running:
+            while waiting and free:
+                trial, devices = waiting.popleft(), free.pop()
+                command = [*launcher, str(sweep.script), *trial.arguments(out / trial.name)]
+                with (out / f"{trial.name}.log").open("ab") as log:
+                    start = log.tell()
+                    process = subprocess.Popen(
+                        command,
+                        env=environment(devices),
+                        stdout=log,
+                        stderr=log,
+                        start_new_session=True,
+                        preexec_fn=_stop_with_parent,
+                    )
+                running[process] = trial, devices, start
+                say(f"started   {trial.name}")
+            time.sleep(0.1)
+            for process in [process for process in running if process.poll() is not None]:
+                trial, devices, start = running.pop(process)
+                free.append(devices)
+                if process.returncode or not (out / trial.name / "model").is_dir():
+                    failed += 1
+                    log_path = out / f"{trial.name}.log"
+                    say(
+                        f"FAILED    {trial.name}: {cause_of_failure(log_path, start, process.returncode)}\n          "
+                        f"see {log_path}"
+                    )
+                else:
+                    say(f"finished  {trial.name}")
+    except KeyboardInterrupt:
+        say("Waiting for the running trials to save...")
+        for process in running:
+            process.terminate()
+        for process in running:
+            process.wait()
+        raise Stop("The sweep was interrupted. Run the same command to continue.") from None
+    say(f"{len(sweep.trials) - failed} finished, {failed} failed. Compare them with: python -m sweeps.report {out}")
+    return failed
+
+
+def run_on_this_node(out: Path, index: int) -> None:
+    """Become this node's torchrun for one trial of a Slurm array."""
+    plan = read_json(out / "trials.json")
+    require(
+        plan["format"] == FORMAT, f"{out / 'trials.json'} has format {plan['format']}. Write it again with --slurm."
+    )
+    command = [*torchrun(plan["ranks"], *slurm.torchrun_options()), plan["script"], *plan["trials"][index]]
+    os.execve(command[0], command, environment({}))
+
+
+def main(args: Args) -> None:
+    out = (args.out or Path("runs") / args.sweep.stem).resolve()
+    if args.trial is not None:
+        return run_on_this_node(out, args.trial)
+    for item in args.set:
+        require("=" in item, f"--set {item}: write NAME=VALUE, as in --set max_steps=2.")
+    overrides = {name.replace("-", "_"): value for name, _, value in (item.partition("=") for item in args.set)}
+    require(min(args.ranks or 1, args.parallel or 1) > 0, "--ranks and --parallel must be 1 or more.")
+    sweep = read_sweep(args.sweep, overrides)
+    sweep.ranks = args.ranks or sweep.ranks
+    validate(sweep, args.sweep, out)
+    commands = [trial.arguments(out / trial.name) for trial in sweep.trials]
+    if args.dry_run:
+        return say("\n".join(" ".join([sweep.script.name, *words]) for words in commands))
+    out.mkdir(parents=True, exist_ok=True)
+    if args.slurm:
+        write_json(
+            out / "trials.json", {"format": FORMAT, "script": sweep.script, "ranks": sweep.ranks, "trials": commands}
+        )
+        (out / "sweep.sbatch").write_text(slurm.script(sweep, args.sweep.resolve(), out))
+        return say(f"Wrote {len(commands)} trials. Submit them, again if need be, with: sbatch {out / 'sweep.sbatch'}")
+    try:
+        with FileLock(out / ".lock", blocking=False):
+            sys.exit(1 if run_here(sweep, out, args.parallel) else 0)
+    except Timeout:
+        raise Stop(f"Another sweep is running in {out}. Wait for it, or choose another --out.") from None
+
+
+if __name__ == "__main__":
+    with errors_exit_with_2():
+        main(parse(Args, description=__doc__))

@@ -1,0 +1,69 @@
+"""A sweep as a Slurm array. The script holds no flag values: each task reads its own from trials.json."""
+
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+from common.messages import require
+from sweeps.command import ROOT
+from sweeps.run.spec import Sweep
+
+GRACE_SECONDS = 300
+
+_BODY = """
+cd {folder} || exit 1
+export PYTHONPATH={root}${{PYTHONPATH:+:$PYTHONPATH}}
+export MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+export MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
+
+# Slurm sends USR1 shortly before the time limit: let the trial save, then queue it again.
+# On pre-emption Slurm sends TERM to the trial itself, and --requeue queues it again.
+trap 'out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID.0"' USR1
+trap : TERM
+srun --kill-on-bad-exit=1 {python} -m sweeps.run {sweep} --out {out} --trial "$SLURM_ARRAY_TASK_ID" &
+step=$!
+while wait "$step"; status=$?; kill -0 "$step" 2>/dev/null; do :; done
+if [ "$status" -ne 0 ] && [ -n "$out_of_time" ]; then
+    scontrol requeue "${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID"
+fi
+exit "$status"
+"""
+
+
+def script(sweep: Sweep, path: Path, out: Path) -> str:
+    options = {
+        "job-name": re.sub(r"[^\w.-]", "_", path.stem),
+        "array": f"0-{len(sweep.trials) - 1}",
+        "nodes": "1",
+        "ntasks-per-node": "1",
+        "gpus-per-node": str(sweep.ranks),
+        "signal": f"B:USR1@{GRACE_SECONDS}",
+        "open-mode": "append",
+        "output": f"{str(out).replace('%', '%%')}/slurm-%a.log",
+        "requeue": "true",
+    } | sweep.slurm
+    lines = ["#!/bin/bash"]
+    for name, value in options.items():
+        require(
+            re.fullmatch(r"[a-z-]+", name) and value.isprintable() and not set(value) & set('"\\'),
+            f"{path}: the Slurm option {name!r} or its value holds a character that sbatch cannot read. Remove it.",
+        )
+        if value not in ("false", "none"):
+            lines.append(f"#SBATCH --{name}" + ("" if value == "true" else f'="{value}"'))
+    paths = {"folder": Path.cwd(), "root": ROOT, "python": sys.executable, "sweep": path, "out": out}
+    return "\n".join(lines) + "\n" + _BODY.format(**{name: shlex.quote(str(value)) for name, value in paths.items()})
+
+
+def torchrun_options() -> list[str]:
+    """Where this node stands in its job. The ranks get as long to save as the script gives them."""
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(GRACE_SECONDS))
+    names = {
+        "nnodes": "SLURM_JOB_NUM_NODES",
+        "node_rank": "SLURM_NODEID",
+        "master_addr": "MASTER_ADDR",
+        "master_port": "MASTER_PORT",
+    }
+    require(set(names.values()) <= os.environ.keys(), "--trial is for the Slurm script. Submit sweep.sbatch instead.")
+    return [f"--{option}={os.environ[variable]}" for option, variable in names.items()]

@@ -1,0 +1,158 @@
+"""A sweep file, and the trials that it stands for. docs/sweeps.md describes the format."""
+
+import contextlib
+import io
+import itertools
+import math
+import random
+import re
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import yaml
+
+from common.files import digest, open_text
+from common.flags import parse
+from common.messages import Stop, require
+from sweeps.command import ROOT, import_script, workload
+
+_KEYS = ("script", "flags", "grid", "random", "trials", "search_seed", "seeds", "scale", "ranks", "slurm")
+
+
+@dataclass
+class Trial:
+    name: str
+    flags: dict[str, Any]
+
+    def arguments(self, run_dir: Path) -> list[str]:
+        """Words for the script. They are passed as they are, never through a shell."""
+        words = []
+        for name, value in {**self.flags, "run_dir": run_dir}.items():
+            values = value if isinstance(value, list) else [value]
+            words += [f"--{name.replace('_', '-')}={item}" for item in values]
+        return words
+
+    def parse(self, script: ModuleType, path: Path) -> Any:
+        """The script's `Args`, as it will read them. `path` is the sweep file."""
+        file = Path(str(script.__file__)).name
+        for name in self.flags.keys() - {item.name for item in fields(script.Args)}:
+            raise Stop(f"{path}: {file} has no flag {name}. See `python {file} --help`.")
+        try:
+            with contextlib.redirect_stderr(io.StringIO()) as complaint:
+                return parse(script.Args, self.arguments(Path()))
+        except (Stop, SystemExit) as error:
+            shown = re.sub(r"(\x1b\[[\d;]*m|[\s\u2500-\u257f])+", " ", complaint.getvalue())
+            cause = error if isinstance(error, Stop) else shown.strip()
+            raise Stop(f"{path}, trial {self.name}: {cause}\nNo trial was started.") from None
+
+
+@dataclass
+class Sweep:
+    script: Path
+    trials: list[Trial]
+    ranks: int = 1  # on each node
+    slurm: dict[str, str] = field(default_factory=dict)
+
+
+def read_sweep(path: Path, overrides: dict[str, str]) -> Sweep:
+    """`overrides` replace flags in every trial, and end any search over them."""
+    if not path.exists() and path.parts[:2] == ("sweeps", "recipes") and (ROOT / path).is_file():
+        path = ROOT / path  # one of ours, from outside a clone
+    spec = _read_yaml(path)
+    for key in spec.keys() - set(_KEYS):
+        raise Stop(f'{path}: "{key}" is not a key of a sweep file. Use: {", ".join(_KEYS)}.')
+    require(isinstance(spec.get("script"), str), f"{path}: say which script to run, as in `script: dpo.py`.")
+    script = import_script(spec["script"], path.parent)
+    fixed, grid, drawn = (_flag_table(path, spec, key) for key in ("flags", "grid", "random"))
+    if "seeds" in spec:
+        require("seed" not in grid, f"{path}: seeds are given twice. Keep `seeds`.")
+        grid["seed"] = spec["seeds"]
+    for name in (fixed.keys() & grid.keys()) | ((fixed | grid).keys() & drawn.keys()):
+        raise Stop(f"{path}: {name} is set in two places. Keep one of flags, grid and random.")
+    require("run_dir" not in fixed | grid | drawn | overrides, f"{path}: the sweep sets run_dir. Use --out instead.")
+    require(bool(drawn) == ("trials" in spec), f"{path}: `random` and `trials` (how many to draw) go together.")
+    grid, drawn = ({name: value for name, value in table.items() if name not in overrides} for table in (grid, drawn))
+    for name, values in grid.items():
+        require(isinstance(values, list) and values, f"{path}: {name} needs a list of values, as in [1, 2].")
+
+    generator = random.Random(_number(path, "search_seed", spec.get("search_seed", 0), int, least=0))
+    count = _number(path, "trials", spec["trials"], int) if drawn else 1
+    draws = [{name: _draw(path, name, rule, generator) for name, rule in drawn.items()} for _ in range(int(count))]
+    trials = {}
+    for draw, values in itertools.product(draws, itertools.product(*grid.values())):
+        varied = draw | dict(zip(grid, values, strict=True))
+        flags = fixed | varied | overrides
+        flags |= _scaled(path, _flag_table(path, spec, "scale"), flags, script) | overrides
+        label = "_".join(
+            f"{name}-{re.sub(r'[^A-Za-z0-9.+-]+', '', str(value))[-24:]}" for name, value in varied.items()
+        )
+        # Named by its own values, so that adding to the grid leaves finished trials where they are.
+        name = f"{label[:120] or 'trial'}_{digest(varied)[:6]}"
+        trials[name] = Trial(name, flags)
+    slurm = {name.replace("_", "-"): str(value) for name, value in _flag_table(path, spec, "slurm").items()}
+    ranks = int(_number(path, "ranks", spec.get("ranks", 1), int))
+    return Sweep(Path(str(script.__file__)), list(trials.values()), ranks, slurm)
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    class Literal(yaml.BaseLoader):
+        """Keeps every value as it was typed, for the script to parse: 1e-6, 007, no and 4:00:00 all stay."""
+
+        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+            seen = set()
+            for key, _ in node.value:
+                name = str(key.value).replace("-", "_")
+                require(name not in seen, f"{path} line {key.start_mark.line + 1}: {name} is given twice. Keep one.")
+                seen.add(name)
+            return super().construct_mapping(node, deep)
+
+    require(path.is_file(), f"There is no sweep file {path}. The recipes are in {ROOT / 'sweeps/recipes'}.")
+    try:
+        with open_text(path) as file:
+            spec = yaml.load(file, Literal)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path} line {mark.line + 1}" if mark else path
+        raise Stop(f"{where}: not valid YAML ({getattr(error, 'problem', error)}). Correct it.") from None
+    require(isinstance(spec, dict), f"{path}: a sweep file is a YAML mapping, starting with `script: dpo.py`.")
+    return spec
+
+
+def _flag_table(path: Path, spec: dict[str, Any], key: str) -> dict[str, Any]:
+    table = spec.get(key) or {}
+    require(isinstance(table, dict), f"{path}: `{key}` must map names to values, as in `{key}: {{lr: ...}}`.")
+    for name, value in table.items() if key == "flags" else ():
+        require(not isinstance(value, dict), f"{path}: the value of {name} is a mapping. Put JSON in single quotes.")
+    return {name.lstrip("-").replace("-", "_"): value for name, value in table.items()}
+
+
+def _number(path: Path, name: str, text: Any, kind: type = float, least: float = 1e-300) -> float:
+    try:
+        if least <= kind(text) < math.inf:
+            return kind(text)
+    except (TypeError, ValueError):
+        pass
+    raise Stop(f"{path}: {name} is {text!r}, which is not a {'whole ' * (kind is int)}number in range. Correct it.")
+
+
+def _draw(path: Path, name: str, rule: Any, generator: random.Random) -> Any:
+    if isinstance(rule, list) and rule:
+        return generator.choice(rule)
+    kind, bounds = next(iter(rule.items())) if isinstance(rule, dict) and len(rule) == 1 else ("", None)
+    if kind not in ("uniform", "log_uniform") or not isinstance(bounds, list) or len(bounds) != 2:
+        raise Stop(f"{path}: {name} must be a list, {{uniform: [LOW, HIGH]}} or {{log_uniform: [LOW, HIGH]}}.")
+    if kind == "uniform":
+        return f"{generator.uniform(*(_number(path, name, bound, least=-1e300) for bound in bounds)):.4g}"
+    return f"{math.exp(generator.uniform(*(math.log(_number(path, name, bound)) for bound in bounds))):.4g}"
+
+
+def _scaled(path: Path, rule: dict[str, Any], flags: dict[str, Any], script: ModuleType) -> dict[str, float]:
+    """Each named flag times (samples in a step / `samples`) to its power."""
+    if not rule:
+        return {}
+    args = Trial("to be scaled", flags).parse(script, path)
+    ratio = workload(script, args).step_samples / _number(path, "scale: samples", rule.get("samples"))
+    powers = {name: _number(path, name, power, least=-1e3) for name, power in rule.items() if name != "samples"}
+    return {name: _number(path, name, getattr(args, name, None)) * ratio**power for name, power in powers.items()}

@@ -1,0 +1,264 @@
+"""A Bradley-Terry reward model (arXiv:2009.01325, section 3.4).
+
+    loss = -log sigmoid(score(chosen) - score(rejected) - margin)
+
+    torchrun --nproc_per_node 8 reward.py --model Qwen/Qwen2.5-0.5B-Instruct --data trl-lib/ultrafeedback_binarized
+
+A score is read at its response's last token, found by length, so it does not matter whether pad equals EOS.
+`margin` is an optional column of the data. --model may be a language model, or a reward model to continue from.
+"""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+
+from common import checkpoint, distributed, guards, memory, stats
+from common.chat import Chat
+from common.data import Rows, load_data, show_examples
+from common.export import export_model
+from common.failure import first_error_ends_the_job
+from common.flags import check_ranges, parse
+from common.hub import ModelSource
+from common.messages import require
+from common.model import Model, compute_dtype
+from common.order import Order, in_batches
+from common.run import Run
+from common.selfcheck import self_check
+from common.weights import load_weights
+
+
+@dataclass
+class Args:
+    model: str
+    """A Hugging Face model: its name on the Hub, or a folder."""
+    data: str = "trl-lib/ultrafeedback_binarized"
+    """Preference pairs: a file, a folder, a Hub data set (NAME[:CONFIG][@SPLIT]), or `demo`."""
+    run_dir: str | None = None
+    """Where logs, checkpoints and the model go. The same command resumes there. Default: runs/, named by the flags."""
+
+    # Reward modelling
+    center_weight: float = 0.0
+    """Add this much of (chosen score + rejected score)^2, which keeps scores around 0 (arXiv:2312.09244)."""
+
+    # Optimisation
+    batch_size: int = 64
+    """Pairs in one optimizer step, over all ranks."""
+    epochs: float = 1.0
+    """Passes over the data."""
+    max_steps: int | None = None
+    """Steps in the run. Wins over --epochs."""
+    lr: float = 1e-5
+    """Peak learning rate of AdamW."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "linear"
+    """How the rate falls after the warm-up."""
+    warmup_steps: int = 0
+    """Steps over which the rate rises to its peak."""
+    weight_decay: float = 0.0
+    """AdamW's decay, on every trained parameter."""
+    max_grad_norm: float = 1.0
+    """The gradient is clipped to this norm. 0 turns clipping off."""
+    seed: int = 0
+    """Decides everything random but the held-out rows, which stay the same across seeds."""
+    lora_rank: int = 0
+    """Train LoRA adapters of this rank. 0 trains all weights."""
+    lora_alpha: float | None = None
+    """Adapters are scaled by alpha / rank. Default: twice the rank."""
+
+    # Data
+    eval_data: str | None = None
+    """Rows to evaluate on, in any form that --data takes."""
+    eval_size: int | None = None
+    """Without --eval-data: rows to hold out, by prompt. 0 is none. Default: 5%, at most 512."""
+    max_length: int | None = None
+    """Longest prompt plus response, in tokens. Longer rows are dropped and counted, never cut.
+    Default: 4096, or the model's context if that is shorter."""
+    columns: list[str] = field(default_factory=list)
+    """Your names for our columns, as in `--columns prompt=query`."""
+    chat_template: str = "auto"
+    """`auto` for the tokenizer's, `none` for raw text plus EOS, or a Jinja file."""
+    template_args: str = "{}"
+    """JSON for the chat template, as in '{"enable_thinking": false}'."""
+    dry_run: bool = False
+    """Print the data report and rendered examples, then exit without loading weights."""
+
+    # Speed and memory
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """For compute and the export. Trained weights and the optimizer are always fp32."""
+    pack_tokens: int | None = None
+    """Tokens in one forward pass on one rank. Trades memory for speed. Default: 8192 on a GPU, 1280 on CPU."""
+    activation_checkpointing: bool = False
+    """Recompute each layer in the backward pass: far less memory for about a third more time."""
+    cpu_offload: bool = False
+    """Keep weights, gradients and the optimizer in host memory."""
+    shard_size: int | None = None
+    """Shard over this many ranks (one node's, say) and replicate across them. Default: shard over all."""
+
+    # Logging and saving
+    eval_every: int = 100
+    """Steps between evaluations. Any evaluation rows are also scored before the first step and after the last."""
+    save_every: int = 200
+    """Steps between checkpoints. With 0, only a signal saves one."""
+    keep_checkpoints: int = 2
+    """How many of the newest checkpoints stay on disk."""
+    wandb_project: str | None = None
+    """Also log to this Weights & Biases project."""
+
+    def __post_init__(self) -> None:
+        check_ranges(
+            vars(self),
+            positive="batch_size max_length pack_tokens lora_alpha shard_size keep_checkpoints",
+            non_negative="epochs max_steps lr warmup_steps weight_decay max_grad_norm seed lora_rank eval_size "
+            "eval_every save_every center_weight",
+        )
+        require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set both.")
+
+
+def reward_loss(score: Tensor, margin: Tensor, args: Args) -> Tensor:
+    """One loss per pair. `score` is (P, 2) for P pairs: chosen, then rejected. `margin` is the data's, or 0."""
+    return -F.logsigmoid(score[:, 0] - score[:, 1] - margin) + args.center_weight * score.sum(-1) ** 2  # (P,)
+
+
+def summarise(results: Tensor, prefix: str) -> dict[str, float]:
+    """Metrics from one row per pair: its loss, then its two scores."""
+    loss, chosen, rejected = results.T
+    return {
+        f"{prefix}/loss": loss.mean().item(),
+        f"{prefix}/accuracy": stats.wins(chosen, rejected).mean().item(),
+        f"{prefix}/margin": (chosen - rejected).mean().item(),
+        f"{prefix}/score_mean": results[:, 1:].mean().item(),
+        f"{prefix}/score_std": results[:, 1:].std().item(),
+    }
+
+
+def learning_rate(step: int, steps: int, args: Args) -> float:
+    """The rate of `step`, counted from 1. Neither the first step nor the last is wasted on a rate of 0."""
+    if step <= args.warmup_steps:
+        return args.lr * step / args.warmup_steps
+    done = (step - 1 - args.warmup_steps) / (steps - args.warmup_steps)
+    return args.lr * {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[args.lr_schedule]
+
+
+def build(source: ModelSource, args: Args) -> Model:
+    """A model without weights yet."""
+    return Model(
+        source,
+        compute_dtype(args.precision),
+        head="score",
+        max_length=source.max_length(args.max_length),
+        pack_tokens=args.pack_tokens,
+        activation_checkpointing=args.activation_checkpointing,
+        lora_rank=args.lora_rank,
+        lora_alpha=args.lora_alpha,
+    )
+
+
+def shard(model: Model, args: Args) -> Model:
+    """FSDP2: each block is gathered in the compute precision just while it runs. Gradients are summed in fp32."""
+    mesh = distributed.device_mesh(args.shard_size)
+    precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if args.cpu_offload else OffloadPolicy()
+    for module in [*model.blocks, model]:
+        fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload, reshard_after_forward=True)
+    return model
+
+
+def load(source: ModelSource, args: Args) -> Model:
+    model = shard(build(source, args), args)
+    load_weights(model, args.seed, args.cpu_offload)
+    self_check(model)
+    return model
+
+
+def main(args: Args) -> None:
+    # Data, and every check that needs no weights.
+    _, world, device = distributed.start()
+    source = ModelSource(args.model)
+    chat = Chat(source, args.chat_template, args.template_args)
+    max_length = source.max_length(args.max_length)
+    data = load_data(chat, args.data, args.eval_data, args.eval_size, max_length, args.columns, responses=2)
+    if args.dry_run:
+        return show_examples(chat, data.train, 3)
+    order = Order(len(data.train), args.batch_size, args.seed, args.epochs, args.max_steps)
+    rates = [learning_rate(step, order.steps, args) for step in range(1, order.steps + 1)]
+    guards.check_schedule(rates, args.warmup_steps)
+    fingerprints = {"model": source.fingerprint, "precision": str(compute_dtype(args.precision))}
+    run = Run(__file__, asdict(args), data, order.steps, fingerprints)
+    if run.finished:
+        return
+
+    # Model
+    policy = load(source, args)
+    eval_batches = in_batches(len(data.eval), args.batch_size)
+    run.describe(policy.describe())
+
+    # Optimizer. Its state and the costliest pack meet now, so a run that survives this has the memory to finish.
+    parameters = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, args.lr, (0.9, 0.999), 1e-8, args.weight_decay, fused=True)
+    with memory.phase("the memory rehearsal"):
+        checkpoint.allocate_state(policy, optimizer)
+        policy(policy.costliest_pack(data.train.lengths[order.used_rows()], args.batch_size)).sum().backward()
+    watch = guards.WeightWatch(policy, max(rates))
+    checkpoint.restore(run.checkpoint, policy, optimizer)
+
+    def run_batch(split: Rows, rows: list[int]) -> Tensor:
+        """Forward, and backward unless gradients are off. Every rank gets the results of all rows."""
+        margin = torch.tensor(split.margins(rows), device=device)
+        results = torch.zeros(len(rows), 3, device=device)
+        for pack in policy.packs(split.groups(rows)):
+            score = policy(pack).view(-1, 2)
+            loss = reward_loss(score, margin[pack.groups], args)
+            if torch.is_grad_enabled():
+                (loss.sum() * world / len(rows)).backward()  # times world, because FSDP averages over ranks
+            results[pack.groups] = torch.column_stack([loss, score]).detach()
+        return distributed.sum_over_ranks(results)
+
+    @torch.no_grad()
+    @memory.phase("evaluation")
+    def evaluate() -> dict[str, float]:
+        results = torch.cat([run_batch(data.eval, rows) for rows in eval_batches])
+        accuracy = stats.proportion("eval/accuracy", stats.wins(results[:, 1], results[:, 2]))
+        lengths = torch.tensor(data.eval.lengths[:, 1:])  # a model no better than these two has only learnt length
+        by_length = {
+            "eval/length_correlation": stats.correlation(results[:, 1:], lengths),
+            "eval/longer_wins_accuracy": stats.wins(lengths[:, 0], lengths[:, 1]).mean().item(),
+        }
+        return summarise(results, "eval") | accuracy | by_length | {"eval/count": len(results)}
+
+    # Training
+    if len(data.eval) and run.start_step == 0:
+        run.log(0, evaluate())
+    for step in run.steps():
+        rows = order.rows(step)
+        optimizer.zero_grad(set_to_none=False)
+        results = run_batch(data.train, rows)
+        grad_norm = get_total_norm([p.grad for p in parameters if p.grad is not None])
+        guards.check_finite(step, policy, grad_norm.item(), results[:, 0], data.train, rows)
+        if args.max_grad_norm:
+            clip_grads_with_norm_(parameters, args.max_grad_norm, grad_norm)
+        optimizer.param_groups[0]["lr"] = rates[step - 1]
+        optimizer.step()
+
+        metrics = summarise(results, "train") | run.perf(data.train.groups(rows))
+        metrics |= {"train/grad_norm": grad_norm.item(), "train/lr": rates[step - 1]}
+        metrics["train/samples"] = order.rows_seen(step)
+        if len(data.eval) and (step == order.steps or run.is_due(step, args.eval_every)):
+            metrics |= evaluate()
+        run.log(step, metrics)
+        watch.check(run.history)
+        if run.stop_requested() or run.is_due(step, args.save_every):
+            run.save(step, policy, optimizer)
+
+    watch.check(run.history, finished=True)
+    export_model(policy, chat, run.dir / "model")
+    run.finish()
+
+
+if __name__ == "__main__":
+    with first_error_ends_the_job():
+        main(parse(Args, description=__doc__))

@@ -46,15 +46,17 @@ class Args:
     model: str
     """A Hugging Face model: its name on the Hub, or a folder."""
     data: str = "openai/gsm8k"
-    """Prompts: a file, a folder, a Hub data set (NAME[:CONFIG][@SPLIT]), or `demo`."""
+    """Prompts: a file, a folder, a pattern, a Hub data set (NAME[:CONFIG][@SPLIT]), or `demo`."""
     run_dir: Free[str | None] = None
     """Where logs, checkpoints and the model go. The same command resumes there. Default: runs/, named by the flags."""
 
     # Rollouts
     reward: list[str] = field(default_factory=lambda: ["math"])
-    """One or more of `math`, FILE.py:FUNCTION (as written for TRL) and model:NAME_OR_DIR."""
+    """One or more of `math`, FILE.py:FUNCTION or MODULE:FUNCTION (as written for TRL), and model:NAME_OR_DIR."""
     reward_weights: list[float] = field(default_factory=list)
     """One weight for each --reward. Default: 1 each."""
+    reward_timeout: Free[float] = 1800.0
+    """Seconds that the reward functions have for one batch, before the run saves and stops. 0 is no limit."""
     group_size: int = 8
     """Completions sampled for each prompt."""
     max_new_tokens: int = 512
@@ -149,7 +151,7 @@ class Args:
     eval_every: Free[int] = 100
     """Steps between evaluations. Any evaluation rows are also scored before the first step and after the last."""
     save_every: Free[int] = 200
-    """Steps between checkpoints. With 0, only a signal saves one."""
+    """Steps between checkpoints. The last step gets one too. With 0, only a run that is stopped saves one."""
     keep_checkpoints: Free[int] = 2
     """How many of the newest checkpoints stay on disk."""
     wandb_project: Free[str | None] = None
@@ -168,7 +170,7 @@ class Args:
             "temperature eval_samples updates_per_step importance_cap mask_ratio_above sampler_tokens",
             non_negative="epochs max_steps lr warmup_steps weight_decay max_grad_norm seed lora_rank eval_size "
             "eval_every save_every refill_rounds clip_low clip_high kl_coef mask_ratio_below logged_groups "
-            "max_stalled_steps max_sampler_gap",
+            "max_stalled_steps max_sampler_gap reward_timeout",
         )
         require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set both.")
         require(self.group_size > 1, "--group-size must be 2 or more: advantages compare a prompt's completions.")
@@ -348,7 +350,7 @@ def main(args: Args) -> None:
     guards.check_schedule(rates, args.warmup_steps)
     fingerprints = {"model": source.fingerprint, "precision": str(compute_dtype(args.precision))}
     splits = [data.train, data.eval]
-    scorer = Rewards(args.reward, args.reward_weights, chat, splits, order.steps, needed=ONLY_ADVANTAGES_TEACH)
+    scorer = Rewards(args.reward, args.reward_weights, chat, splits, order, ONLY_ADVANTAGES_TEACH, args.reward_timeout)
     run = Run(__file__, args, data, order.steps, fingerprints | scorer.fingerprints, scorer.files, work)
     if run.finished:
         return
@@ -401,6 +403,7 @@ def main(args: Args) -> None:
         metrics = {
             "reward": rewards.nanmean().item(),
             **{f"reward/{name}": mean for name, mean in zip(scorer.names, by_source, strict=True)},
+            **scorer.metrics,
             "unscored": rewards.isnan().double().mean().item(),
             "flat_groups": is_flat(rewards).double().mean().item(),
             "length": sum(len(sample.tokens) for sample in samples) / len(samples),
@@ -451,8 +454,8 @@ def main(args: Args) -> None:
         return distributed.sum_over_ranks(results)
 
     # Training
-    if len(data.eval) and run.start_step == 0:
-        run.log(0, evaluate())
+    if run.evaluation_is_due(run.start_step, args.eval_every):
+        run.log(run.start_step, evaluate())
     for step in run.steps():
         seconds.clear()
         drawn = roll_out(data.train, order.rows(step), args.group_size, step)
@@ -493,11 +496,12 @@ def main(args: Args) -> None:
         metrics |= run.perf([Group(rollout.prompt, [sample.tokens for sample in rollout.samples]) for rollout in drawn])
         for rollout in rollouts[: args.logged_groups]:
             completions = [chat.decode(sample.tokens) for sample in rollout.samples]
-            run.log_rollouts(step, data.train.prompt(rollout.row), completions, rollout.rewards.tolist())
-        if len(data.eval) and (step == order.steps or run.is_due(step, args.eval_every)):
-            metrics |= evaluate()
+            prompt, extras = data.train.prompt(rollout.row), scorer.extras[rollout.row]
+            run.log_rollouts(step, prompt, completions, rollout.rewards.tolist(), extras)
         run.log(step, metrics)
         guards.check_sampler_gap(step, means["sampler_gap"], args.max_sampler_gap)
+        if run.evaluation_is_due(step, args.eval_every):
+            run.log(step, evaluate())
         if run.is_due(step, args.save_every):
             run.save(step)
     run.finish(chat)

@@ -34,7 +34,7 @@ class Args:
     model: str
     """A Hugging Face model: its name on the Hub, or a folder."""
     data: str = "trl-lib/ultrafeedback_binarized"
-    """Preference pairs: a file, a folder, a Hub data set (NAME[:CONFIG][@SPLIT]), or `demo`."""
+    """Preference pairs: a file, a folder, a pattern, a Hub data set (NAME[:CONFIG][@SPLIT]), or `demo`."""
     run_dir: Free[str | None] = None
     """Where logs, checkpoints and the model go. The same command resumes there. Default: runs/, named by the flags."""
 
@@ -99,7 +99,7 @@ class Args:
     eval_every: Free[int] = 100
     """Steps between evaluations. Any evaluation rows are also scored before the first step and after the last."""
     save_every: Free[int] = 200
-    """Steps between checkpoints. With 0, only a signal saves one."""
+    """Steps between checkpoints. The last step gets one too. With 0, only a run that is stopped saves one."""
     keep_checkpoints: Free[int] = 2
     """How many of the newest checkpoints stay on disk."""
     wandb_project: Free[str | None] = None
@@ -195,9 +195,11 @@ def main(args: Args) -> None:
     # Data, and every check that needs no weights.
     _, world, device = distributed.start()
     source, work = ModelSource(args.model), workload(args)
-    chat = Chat(source, args.chat_template, args.template_args)
+    chat = Chat(source, args.chat_template, args.template_args, scoring=True)
     limit = source.max_length(args.max_length)
-    data = load_data(chat, args.data, args.eval_data, args.eval_size, limit, args.columns, responses=work.responses)
+    data = load_data(
+        chat, args.data, args.eval_data, args.eval_size, limit, args.columns, responses=work.responses, uses=["margin"]
+    )
     if args.dry_run:
         return show_examples(chat, data.train, 3)
     order = Order(len(data.train), args.batch_size, args.seed, args.epochs, args.max_steps)
@@ -243,8 +245,8 @@ def main(args: Args) -> None:
         return summarise(results, "eval") | accuracy | by_length | {"eval/count": len(results)}
 
     # Training
-    if len(data.eval) and run.start_step == 0:
-        run.log(0, evaluate())
+    if run.evaluation_is_due(run.start_step, args.eval_every):
+        run.log(run.start_step, evaluate())
     for step in run.steps():
         rows = order.rows(step)
         results = run_batch(data.train, rows)
@@ -257,9 +259,9 @@ def main(args: Args) -> None:
         metrics = summarise(results, "train") | run.perf(data.train.groups(rows))
         metrics |= {"train/grad_norm": grad_norm.item(), "train/lr": rates[step - 1]}
         metrics["train/samples"] = order.rows_seen(step)
-        if len(data.eval) and (step == order.steps or run.is_due(step, args.eval_every)):
-            metrics |= evaluate()
         run.log(step, metrics)
+        if run.evaluation_is_due(step, args.eval_every):
+            run.log(step, evaluate())
         if run.is_due(step, args.save_every):
             run.save(step)
     run.finish(chat)

@@ -1,6 +1,7 @@
 """The process group, and the few collectives that scripts need. A plain `python dpo.py` is a group of one."""
 
 import os
+import time
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from common.messages import require
 
 T = TypeVar("T")
+PATIENCE = 3600  # seconds. Ranks wait for one another's downloads, rollouts and reward functions
 
 
 def start() -> tuple[int, int, torch.device]:
@@ -24,7 +26,7 @@ def start() -> tuple[int, int, torch.device]:
             require(local_rank < count, f"This node has {count} GPUs, too few for its ranks. Lower --nproc_per_node.")
             torch.cuda.set_device(local_rank)
             backend = "cpu:gloo,cuda:nccl"
-        timeout = timedelta(hours=1)  # ranks wait for one another's downloads, rollouts and reward functions
+        timeout = timedelta(seconds=PATIENCE)
         if "RANK" in os.environ:
             dist.init_process_group(backend, timeout=timeout)
         else:
@@ -68,6 +70,18 @@ def any_rank(flag: bool) -> bool:
 
 def barrier() -> None:
     any_rank(False)
+
+
+def all_arrive(place: str, seconds: float) -> bool:
+    """Whether every rank asks about `place` in time. It needs no collective, so it works when others are inside one."""
+    if world() == 1:
+        return True
+    store, deadline = dist.distributed_c10d._get_default_store(), time.monotonic() + seconds
+    count = store.add(key := f"plaintune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{place}", 1)
+    while count < world() and time.monotonic() < deadline:
+        time.sleep(0.05)
+        count = store.add(key, 0)
+    return count >= world()
 
 
 def gather(value: T) -> list[T]:

@@ -1,51 +1,102 @@
 """Ends a failed job: every rank exits promptly, and only the first error is shown."""
 
 import errno
+import functools
 import gc
 import os
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import NoReturn
+from typing import Any, NoReturn, TextIO
 
 import torch.distributed as dist
 
-from common import memory
+from common import distributed, memory
 from common.messages import Stop, first_line, printable
 
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
 _KEY = f"plaintune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/failure"
 
 
+class StopTogether(Stop):
+    """All ranks raise it at the same place, so they can still save."""
+
+
+@dataclass
+class _Job:
+    signalled_at: float | None = None
+    rescue: Callable[[], str] | None = None  # on every rank, after a `StopTogether`. It says what it saved
+    last_words: Callable[[], object] = str  # on the rank that shows the error
+
+
+job = _Job()
+
+
+@contextmanager
+def stopping_together() -> Iterator[None]:
+    """For a block without collectives: a `Stop` on any rank becomes one on all. Every rank must enter."""
+    message = ""
+    try:
+        yield
+    except Stop as error:
+        message = str(error)
+    for first in filter(None, distributed.gather(message)):
+        raise StopTogether(first)
+
+
 @contextmanager
 def first_error_ends_the_job() -> Iterator[None]:
     """Wrap a script's `main`. A `Stop` prints its message; a bug keeps its traceback."""
-    board = _connect()
-    if board:
-        threading.Thread(target=_exit_when_another_rank_fails, args=(board,), daemon=True).start()
+    _outlive_readers()
+    board, ended = _connect(), threading.Event()
+    watcher = threading.Thread(target=_exit_when_another_rank_fails, args=(board, ended), daemon=True)
+    watcher.start()
     try:
         yield
     except SystemExit:
         raise
     except BaseException as error:  # torch's checkpoint errors do not derive from Exception
-        if _is_first(board):
-            print(f"\n{printable(_describe(error))}", file=sys.stderr, flush=True)
-            with suppress(Exception):
-                if "wandb" in sys.modules:
-                    sys.modules["wandb"].finish(exit_code=1)
+        message, together = _describe(error), isinstance(error, StopTogether)
+        try:
+            message += job.rescue() if together and job.rescue else ""
+        except Exception as second:
+            message += f"\nSaving failed too: {first_line(second)}"
+        if distributed.rank() == 0 if together else _is_first(board):
+            print(f"\n{printable(message)}", file=sys.stderr, flush=True)
+            job.last_words()
             with suppress(RuntimeError):
                 if board:
                     board.add(f"{_KEY}/shown", 1)
         else:
-            time.sleep(10)  # the watcher ends this rank as soon as the first error is on the screen
+            time.sleep(30)  # the watcher ends this rank as soon as the first error is on the screen
         _exit(130 if isinstance(error, KeyboardInterrupt) else 1)
+    finally:
+        ended.set()
+        watcher.join()  # a thread that is inside torch when the interpreter ends aborts the process
     if dist.is_initialized():
         dist.destroy_process_group()
     gc.freeze()  # spares the exit a walk over every object
+
+
+def _outlive_readers() -> None:
+    """Output that nobody can read any more, as after `| head`, is discarded from then on."""
+
+    def forgiving(stream: TextIO, method: Callable[..., Any], *text: str) -> Any:
+        try:
+            return method(*text)
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            return method(*text)
+
+    for name in ("stdout", "stderr"):
+        setattr(sys, name, stream := getattr(sys, name) or open(os.devnull, "w"))  # noqa: SIM115
+        for method in ("write", "flush"):
+            setattr(stream, method, functools.partial(forgiving, stream, getattr(stream, method)))
 
 
 def _describe(error: BaseException) -> str:
@@ -55,7 +106,13 @@ def _describe(error: BaseException) -> str:
         return "error: Interrupted. Run the same command to continue."
     if memory.is_out_of_memory(error):
         return f"error: {memory.advice(error)}"
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES):
+    if isinstance(error, OSError) and error.errno in (
+        errno.ENOSPC,
+        errno.EDQUOT,
+        errno.EFBIG,
+        errno.EACCES,
+        errno.EROFS,
+    ):
         return (
             f"error: Cannot use {error.filename or 'a file'} during {memory.now.phase}: {error.strerror}. Check the "
             "space and permissions of --run-dir and PLAINTUNE_CACHE, then run the same command to continue."
@@ -83,12 +140,12 @@ def _is_first(board: dist.Store | None) -> bool:
         return True
 
 
-def _exit_when_another_rank_fails(board: dist.Store) -> None:
+def _exit_when_another_rank_fails(board: dist.Store | None, ended: threading.Event) -> None:
     # A rank inside an NCCL collective would otherwise wait for the failed one until the timeout.
     with suppress(RuntimeError):  # the store closes with the first node, also when the job succeeds
-        while not board.add(f"{_KEY}/shown", 0):
-            time.sleep(1)
-        _exit(1)
+        while board and not ended.wait(0.25):
+            if board.add(f"{_KEY}/shown", 0):
+                _exit(1)
 
 
 def _exit(code: int) -> NoReturn:

@@ -1,24 +1,26 @@
 """File primitives: the cache folder, hashes, text, writes that are whole or absent, and unpickling without code."""
 
 import functools
-import gzip
 import hashlib
+import importlib
 import io
 import json
 import os
 import pickle
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import charset_normalizer
 import xxhash
 
-from common.messages import Stop
+from common.messages import Stop, require
 
 _CODE = (".py", ".c", ".h", ".cpp")
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+_COMPRESSED = {"gzip": rb"\x1f\x8b", "lzma": rb"\xfd7zXZ", "bz2": rb"BZh\d1AY", "pyzstd": rb"\(\xb5/\xfd|P\*M\x18"}
 
 
 def cache_dir(name: str) -> Path:
@@ -52,10 +54,21 @@ def code_digest() -> str:
     return digest([file_digest(path) for path in sorted(Path(__file__).parent.rglob("*")) if path.suffix in _CODE])
 
 
-def open_bytes(path: Path) -> IO[bytes]:
+def first_bytes(path: Path) -> bytes:
+    """Enough of a user's file to tell its kind."""
     with path.open("rb") as file:
-        compressed = file.read(2) == b"\x1f\x8b"
-    return cast(IO[bytes], gzip.open(path)) if compressed else path.open("rb")
+        start = file.read(64)
+    require(
+        not start.startswith(b"version https://git-lfs"),
+        f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` beside it, or download it again.",
+    )
+    return start
+
+
+def open_bytes(path: Path) -> IO[bytes]:
+    start = first_bytes(path)
+    library = next((name for name, magic in _COMPRESSED.items() if re.match(magic, start)), "io")
+    return importlib.import_module(library).open(path, "rb")
 
 
 def open_text(path: Path) -> io.TextIOWrapper:

@@ -11,14 +11,15 @@ from collections.abc import Sequence
 from typing import Annotated, Any, TypeVar
 
 from common import records
-from common.messages import Stop, require
+from common.messages import Stop, require, warn
 
 T = TypeVar("T")
 
 Free = Annotated[T, "free"]
 """The type of a flag that leaves the objective alone, and so may change when a run resumes: `eval_every: Free[int]`."""
 
-_BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
+_NEVER_OVERRIDDEN = ("--data", "--eval-data")
 _parsed: list[Any] = []  # the schemas so far
 
 
@@ -70,8 +71,18 @@ def _normalise(argv: Sequence[str], types: dict[str, Any]) -> list[str]:
 
     words = flags[0]
     lists: dict[str, list[str]] = {}
+    given: dict[str, list[str]] = {}
     for name, *values in flags[1:]:
         kind = types.get(name[2:].replace("-", "_"))
+        if kind and typing.get_origin(kind) not in (list, tuple):
+            both = [*given.get(name, []), *values]
+            require(
+                name not in _NEVER_OVERRIDDEN or len(set(both)) < 2,
+                f"{name} takes one source, but got {', '.join(both[:4])}. Pass a folder, or a pattern in quotes.",
+            )
+            if given.get(name, values) != values:
+                warn(f"{name} is given more than once. Only the last counts: {' '.join(values)}")
+            given[name] = values
         if kind is bool and len(values) == 1:
             if values[0].lower() not in _BOOLEANS:
                 raise Stop(f"{name} is on or off, but got {values[0]!r}. Write {name} or {name}=False.")

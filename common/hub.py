@@ -1,20 +1,38 @@
 """Finds a model, on disk or on the Hub, and reads everything about it except the weights."""
 
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from common import distributed, memory
-from common.files import digest, file_digest, read_json
+from common.files import digest, file_digest, first_bytes, read_json
 from common.messages import Stop, first_line, require
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
 EXPORT_NOTE = "plaintune.json"  # in an exported model: how its inputs were rendered
 
 
+@cache
+def _digest(path: Path, changed_at: int) -> str:
+    return file_digest(path)  # a sweep asks once for each trial
+
+
+def weight_paths(folder: Path, name: str = _WEIGHTS[0]) -> list[Path]:
+    """The file `name`, or the shards that its index lists. They may not exist."""
+    index = folder / f"{name}.index.json"
+    sharded = index.is_file() and not (folder / name).is_file()
+    return [folder / file for file in (sorted(set(read_json(index)["weight_map"].values())) if sharded else [name])]
+
+
 class ModelSource:
-    """A model's config and tokenizer, and where its weights are. Nothing in the model's folder is ever executed."""
+    """A model's config and tokenizer, and where its weights are. Nothing in the model's folder is ever executed.
+
+    As in transformers, a peft adapter applies to the weights beside it, or else to the model that it names.
+    """
 
     @memory.no_garbage_collection()
     def __init__(self, name: str) -> None:
@@ -24,13 +42,22 @@ class ModelSource:
         self.name = name
         self._local = Path(name).expanduser().is_dir()
         self.folder = Path(name).expanduser() if self._local else self._download(_SMALL_FILES)
+        for path in (path for pattern in _SMALL_FILES for path in self.folder.glob(pattern) if path.is_file()):
+            first_bytes(path)  # refuses a Git LFS pointer
+        adapter = read_json(self.folder / ADAPTER_CONFIG) if (self.folder / ADAPTER_CONFIG).is_file() else {}
+        self._adapted, self._base = bool(adapter), None
+        if adapter and not (self.folder / "config.json").is_file():
+            self._base = self._base_of(adapter)
         require(
-            (self.folder / "config.json").is_file(),
+            self.file("config.json").is_file(),
             f"The model {name} has no config.json. Pass a whole model, such as the model/ folder of a finished run.",
         )
         try:
-            self.config: Any = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
-            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            config, tokenizer = (self.file(file).parent for file in ("config.json", "tokenizer_config.json"))
+            self.config: Any = transformers.AutoConfig.from_pretrained(config, trust_remote_code=False)
+            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
+                tokenizer, config=self.config, trust_remote_code=False
+            )
         except Exception as error:
             cause = first_line(error)
             raise Stop(
@@ -41,12 +68,18 @@ class ModelSource:
             self.tokenizer("a b", add_special_tokens=False)["input_ids"],
             f"The model {name} has no tokenizer files. Save its tokenizer into the same folder.",
         )
+        if adapter.get("task_type") == "SEQ_CLS":
+            self.config.architectures, self.config.num_labels = ["PeftModelForSequenceClassification"], 1
         self.text_config: Any = self.config.get_text_config()
         quantised = (getattr(self.config, "quantization_config", None) or {}).get("quant_method")
         require(
             quantised in (None, "mxfp4"),
             f"The model {name} is quantised with {quantised}, which cannot be trained. Use its bf16 release.",
         )
+
+    def file(self, name: str) -> Path:
+        """One of the model's small files, which may not exist. An adapter's own goes before its base's."""
+        return self._base.file(name) if self._base and not (self.folder / name).is_file() else self.folder / name
 
     def max_length(self, requested: int | None, default: int = 4096) -> int:
         """The token limit for a prompt plus one response: `requested` if the model's context allows it."""
@@ -73,26 +106,46 @@ class ModelSource:
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        """The safetensors files, downloaded on first use."""
-        names = ["model.safetensors"]
-        if (self.folder / INDEX).is_file() and not (self.folder / names[0]).is_file():
-            names = sorted(set(read_json(self.folder / INDEX)["weight_map"].values()))
-        if not self._local and not all((self.folder / name).is_file() for name in names):
-            self._download(names, revision=self.folder.name)
-        for name in names:
-            require(
-                (self.folder / name).is_file(),
-                f"The model {self.name} lacks {name}. Only safetensors weights are read, because other formats can run "
-                "code. If you trust its files, load it with transformers and call save_pretrained.",
-            )
-        return [self.folder / name for name in names]
+        """Downloaded on first use."""
+        return self._base.weight_files if self._base else self._files(_WEIGHTS)
+
+    @cached_property
+    def adapter_files(self) -> list[Path]:
+        """The adapters to add to the weights, in order."""
+        return (self._base.adapter_files if self._base else []) + (self._files(_ADAPTERS) if self._adapted else [])
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the config's and the weights' contents. The ranks share the reading, so all must ask."""
-        files = [self.folder / "config.json", *self.weight_files]
+        files = [self.file("config.json"), *self.weight_files]
+        files += [file for path in self.adapter_files for file in (path, path.with_name(ADAPTER_CONFIG))]
         mine = files[distributed.rank() :: distributed.world()]
-        return digest(distributed.interleave([file_digest(path) for path in mine]))
+        return digest(distributed.interleave([_digest(path, path.stat().st_ctime_ns) for path in mine]))
+
+    def _base_of(self, adapter: dict[str, Any]) -> "ModelSource":
+        name = adapter.get("base_model_name_or_path")
+        try:
+            require(name and Path(name).resolve() != self.folder.resolve(), "It names no other model.")
+            return ModelSource(str(name))
+        except Stop as error:
+            raise Stop(
+                f"{self.name} is an adapter, and its base model cannot be read. {error}\n"
+                f"Correct base_model_name_or_path in {self.folder / ADAPTER_CONFIG}."
+            ) from None
+
+    def _files(self, kinds: tuple[str, ...]) -> list[Path]:
+        """The files of the first kind that the model has, whole or in shards."""
+        for kind in kinds:
+            paths = weight_paths(self.folder, kind)
+            if not self._local and not all(path.is_file() for path in paths):
+                self._download([path.name for path in paths], revision=self.folder.name)
+            if not any(path.is_file() for path in paths):
+                continue
+            for path in paths:
+                require(path.is_file(), f"The model {self.name} lacks {path.name}. Download or copy it again.")
+                first_bytes(path)
+            return paths
+        raise Stop(f"The model {self.name} lacks {' or '.join(kinds)}. Download or copy it again, with its weights.")
 
     def _download(self, patterns: list[str], revision: str | None = None) -> Path:
         from huggingface_hub import errors, snapshot_download

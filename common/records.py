@@ -1,7 +1,8 @@
 """Reads what a run directory holds. Nothing here needs torch, so the tools that compare runs start quickly."""
 
 import json
-from collections.abc import Sequence
+import mmap
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ from common.messages import Stop, require
 FORMAT = 1
 NOT_FLAGS = (
     *("format", "script", "steps", "versions", "kernels", "world_size", "inputs", "code", "wandb_id"),
-    *("free-flags", "flag-defaults", "step-samples"),  # with a dash, so that no fork can have a flag of that name
+    # With a dash, so that no fork can have a flag of that name:
+    *("free-flags", "flag-defaults", "step-samples", "common-code", "earlier-code", "chat-scoring"),
 )
 """The keys of config.json that describe the run. All others are flags."""
 
@@ -68,13 +70,32 @@ def changed_flags(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """The records of metrics.jsonl or rollouts.jsonl. A last line that a kill tore is left out."""
-    lines = path.read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines() if path.is_file() else []
+    lines = path.read_bytes().splitlines() if path.is_file() else []
     records = []
     for number, line in enumerate(lines, 1):
-        try:
-            record = json.loads(line) if line.strip() else None
-            if record is not None:
-                records.append({**record, "step": int(record["step"])})
-        except (ValueError, KeyError, TypeError):
+        if record := _record(line):
+            records.append(record)
+        elif line.strip(b"\xef\xbb\xbf \t"):
             require(number == len(lines), f"{path} line {number}: not a JSON object with a step. Remove the line.")
     return records
+
+
+def read_backwards(path: Path) -> Iterator[tuple[dict[str, Any], int, int]]:
+    """The same from the last one, each with the offsets of its line. The file is read only as far as is asked."""
+    if not path.is_file() or not path.stat().st_size:
+        return
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        end = len(content)
+        while end:
+            start = content.rfind(b"\n", 0, end - 1) + 1
+            if record := _record(content[start:end]):
+                yield record, start, end
+            end = start
+
+
+def _record(line: bytes) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+        return {**record, "step": int(record["step"])}
+    except (ValueError, KeyError, TypeError):
+        return None

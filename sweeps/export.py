@@ -15,11 +15,11 @@ from common.data.chat import Chat
 from common.failure import first_error_ends_the_job
 from common.flags import parse
 from common.hub import ModelSource
-from common.messages import require, say
+from common.messages import require, say, warn
 from common.model import Model
 from common.model.export import export_model
 from common.model.weights import load_weights
-from common.run import checkpoint
+from common.run import checkpoint, directory
 
 
 @dataclass
@@ -36,7 +36,7 @@ def main(args: Args) -> None:
     distributed.start()
     require(args.checkpoint.is_dir(), f"{args.checkpoint} is not a folder. Pass RUN/checkpoints/step-N.")
     require(not args.out.exists(), f"{args.out} exists already. Choose a new folder.")
-    config = records.read_config(args.checkpoint.resolve().parent.parent)
+    config = records.read_config(folder := args.checkpoint.resolve().parent.parent)
     problem = checkpoint.damage(args.checkpoint)
     require(not problem, f"{args.checkpoint} is damaged ({problem}). Export an earlier checkpoint.")
     source = ModelSource(args.model or config["model"])
@@ -52,7 +52,12 @@ def main(args: Args) -> None:
         lora_rank=config.get("lora_rank", 0),
         lora_alpha=config.get("lora_alpha"),
     )
-    chat = Chat(source, config.get("chat_template", "auto"), config.get("template_args", "{}"))
+    template = str(folder / directory.TEMPLATE) if (folder / directory.TEMPLATE).is_file() else "none"
+    if "chat-scoring" not in config and (template := config.get("chat_template", "auto")) not in ("auto", "none"):
+        warn(
+            f"This run kept no copy of its template, so {template} is exported as it is now. Check that it is the same."
+        )
+    chat = Chat(source, template, config.get("template_args", "{}"), config.get("chat-scoring", model.kind == "score"))
     mesh = distributed.device_mesh()
     for module in [*model.blocks, model]:
         fully_shard(module, mesh=mesh)

@@ -72,6 +72,13 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
     return sum(distributed.local(tensor).untyped_storage().nbytes() for tensor in tensors)
 
 
+def _parameters(scorer: ModelSource) -> int:
+    from transformers import AutoModelForSequenceClassification
+
+    with torch.device("meta"):
+        return AutoModelForSequenceClassification.from_config(scorer.config).num_parameters()
+
+
 class Tracer:
     """Stands in for rank 0, which has the largest shards."""
 
@@ -127,10 +134,7 @@ class Tracer:
             lent = released + cache if self._args.device == "cpu" else 0  # to the activations, by `Sampler.release`
             others["sampler"] = weights + cache - min(lent, activations)
             scorers = [ModelSource(spec.removeprefix("model:")) for spec in work.rewards if spec.startswith("model:")]
-            built = [
-                model.Model(scorer, policy.dtype, max_length=1, head="score", trainable=False) for scorer in scorers
-            ]
-            others |= {"reward models": sum(_bytes(scorer.parameters()) for scorer in built)} if built else {}
+            others |= {"reward models": policy.dtype.itemsize * sum(map(_parameters, scorers))} if scorers else {}
         device = resident | others | {"activations": activations}
         host = self._process_bytes + 2 * largest  # a checkpoint passes through the host tensor by tensor
         return Estimate(device, host)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from common import records
+from common.files import digest
 from common.messages import Stop, require
 from sweeps.command import first_release_workload
 
@@ -19,9 +20,15 @@ class Result:
     @property
     def finished(self) -> bool:
         """By the log, so that a run still counts once its model has been moved away."""
-        return (self.path / "model").is_dir() or (
-            bool(self.metrics) and self.metrics[-1]["step"] >= self.config["steps"]
-        )
+        first, last = (self.metrics[0], self.metrics[-1]) if self.metrics else ({}, {"step": -1})
+        evaluated = "eval/count" in last or "eval/count" not in first
+        return (self.path / "model").is_dir() or (last["step"] >= self.config["steps"] and evaluated)
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """Short hashes of what the flags do not show: the code that ran, and the content of the model and the data."""
+        code = [self.config.get(name) for name in ("code", "common-code", "earlier-code")]
+        return {"code version": digest(code)[:6], "input version": digest(self.config["inputs"])[:6]}
 
     @property
     def flags(self) -> dict[str, Any]:

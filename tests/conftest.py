@@ -1,11 +1,17 @@
 import functools
+import json
 import os
+import shlex
+from pathlib import Path
 
 import pytest
 import tiny
 import torch
 import transformers
 from hypothesis import HealthCheck, settings
+
+from common.data import Chat, load_data
+from common.hub import ModelSource
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
@@ -22,6 +28,19 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_once(tmp_path_factory, worker_id):
+    own = tmp_path_factory.getbasetemp()
+    wrapper = [
+        "bash",
+        str(Path(__file__).with_name("compile_once.sh")),
+        str(own if worker_id == "master" else own.parent),
+    ]
+    for variable, default in (("CC", "cc"), ("CXX", "c++")):
+        if not torch.cuda.is_available():  # Triton would take $CC for one program
+            os.environ[variable] = f"{shlex.join(wrapper)} {os.environ.get(variable, default)}"
 
 
 @pytest.fixture(autouse=True)
@@ -48,10 +67,25 @@ def flags(llama, tmp_path):
 
     def make(script, **changes):
         shared = dict(model=llama, data=data, run_dir=tmp_path / "run", batch_size=4, max_steps=3, eval_size=0)
-        shared |= dict(lr=1e-3, lr_schedule="constant", precision="fp32")
+        shared |= dict(lr=1e-3, lr_schedule="constant", precision="fp32", save_every=0)
         if script == "grpo.py":
             shared |= dict(reward=["tests/reward_functions.py:by_tokens"], group_size=4, max_new_tokens=12)
         return {name: value for name, value in (shared | changes).items() if value is not None}
 
     make.rows = rows
     return make
+
+
+@pytest.fixture
+def load(llama, tmp_path):
+    chat = Chat(ModelSource(llama))
+
+    def read(source, name="data.jsonl", eval_data=None, **options):
+        if not isinstance(source, Path):
+            text = "".join(json.dumps(row) + "\n" for row in source) if isinstance(source, list) else source
+            (source := tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        defaults = dict(eval_size=0, max_length=400, columns=[], responses=2)
+        return load_data(chat, str(source), eval_data, **defaults | options)
+
+    read.chat = chat
+    return read

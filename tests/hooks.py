@@ -8,6 +8,7 @@ import os
 import resource
 import signal
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -150,3 +151,26 @@ def forget_the_builds():
 
     native.library.cache_clear()
     native.keep_freed_pages.cache_clear()
+
+
+def no_pauses():
+    importlib.import_module("common.rollouts.functions").PAUSES = (0, 0)
+    importlib.import_module("common.model.selfcheck").PEER_SECONDS = 5
+
+
+def wait_at(target, number, path):
+    """Make the file `path`, and go on once it is gone."""
+
+    def wait(*_):
+        Path(path).touch()
+        while Path(path).exists():
+            time.sleep(0.02)
+
+    _at_call(target, number, 0, wait)
+
+
+def close_the_pipe():
+    read, write = os.pipe()
+    os.close(read)
+    for descriptor in (1, 2):
+        os.dup2(write, descriptor)

@@ -24,7 +24,15 @@ ROOT = Path(__file__).parent.parent
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        *("pytest", "tyro", "peft", "scipy.special", "torch.distributed.fsdp", "torch.distributed.checkpoint"),
+        *(
+            "pytest",
+            "tyro",
+            "peft",
+            "scipy.stats",
+            "matplotlib.figure",
+            "torch.distributed.fsdp",
+            "torch.distributed.checkpoint",
+        ),
         *("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"),
         "tests.prebuilt",
     ]

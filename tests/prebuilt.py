@@ -1,9 +1,20 @@
-"""Imported by the server that launched runs are forked from, so that they share one build of the C and C++ code."""
+"""Imported by the server that launched runs are forked from, so that they share what is slow only the first time."""
+
+import atexit
+import gc
 
 import torch
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
+import common.rollouts
+import common.run  # noqa: F401
+from common.files import code_digest
 from common.kernels.cpu import native
 
 native.keep_freed_pages()
 native.library(torch.float32)
 native.library(torch.bfloat16)
+get_checkpoint_conversion_mapping("llama")
+code_digest()
+gc.freeze()  # a collection in a child would otherwise walk, and so copy, every page
+atexit.register(gc.unfreeze)

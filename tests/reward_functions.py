@@ -1,7 +1,13 @@
 """Reward functions as a TRL user would write them."""
 
 import json
+import multiprocessing
 import os
+import random
+import signal
+import time
+
+CALLS = []
 
 
 def by_tokens(completion_ids, flat, **kwargs):
@@ -44,3 +50,27 @@ def not_finite(number, **kwargs):
 
 def needs_more(completions, difficulty):
     return [0.0] * len(completions)
+
+
+def noisy_with_a_child(completions, log_metric, log_extra, **kwargs):
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+    child.start()
+    child.terminate()
+    child.join()
+    log_metric("completions", 4)
+    log_extra("size", list(map(len, completions)))
+    return [random.random() for _ in completions]
+
+
+def flaky(completion_ids, flat, **kwargs):
+    """On rank $FLAKY_RANK, the calls that $FLAKY_CALLS lists do what $FLAKY says."""
+    CALLS.append(1)
+    if os.environ.get("RANK", "0") == os.environ.get("FLAKY_RANK") and len(CALLS) in json.loads(
+        os.environ["FLAKY_CALLS"]
+    ):
+        if os.environ["FLAKY"] == "signal":  # as when it has also ended the processes that grade
+            signal.raise_signal(signal.SIGTERM)
+            return [0.0] * len(flat)
+        time.sleep(600 * (os.environ["FLAKY"] == "hang"))
+        raise ConnectionError("no judge")
+    return by_tokens(completion_ids, flat)

@@ -12,7 +12,8 @@ from test_data import assistant, user
 from transformers import LlamaConfig
 
 from common.data.chat import Chat
-from common.data.shapes import Unusable, to_example
+from common.data.shapes import to_example
+from common.data.turns import Unusable
 from common.hub import ModelSource
 from common.messages import Stop
 

@@ -14,10 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from launching import launch
 
-from common.data import load_data, readers, tokenised
-from common.data.chat import Chat
-from common.data.shapes import KNOWN_COLUMNS
-from common.hub import ModelSource
+from common.data import readers, tokenised
+from common.data.columns import KNOWN_COLUMNS
 from common.messages import Stop
 
 ROWS = [
@@ -40,21 +38,6 @@ def user(text):
 
 def assistant(text):
     return {"role": "assistant", "content": text}
-
-
-@pytest.fixture
-def load(llama, tmp_path):
-    chat = Chat(ModelSource(llama))
-
-    def read(source, name="data.jsonl", eval_data=None, **options):
-        if not isinstance(source, Path):
-            text = "".join(json.dumps(row) + "\n" for row in source) if isinstance(source, list) else source
-            (source := tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-        defaults = dict(eval_size=0, max_length=400, columns=[], responses=2)
-        return load_data(chat, str(source), eval_data, **defaults | options)
-
-    read.chat = chat
-    return read
 
 
 def ids(data):

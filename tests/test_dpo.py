@@ -92,7 +92,7 @@ def test_evaluation_scores_each_row_once(flags, tmp_path, llama, ranks):
 def test_a_sweep_pays_for_the_reference_once_and_the_cache_changes_nothing(flags, tmp_path, family):
     def run(name, **changes):
         options = flags("dpo.py", run_dir=tmp_path / name, precision="bf16", max_steps=2, **changes)
-        result = launch("dpo.py", hooks=[("count_calls", "numpy:save")], **options).succeeded()
+        result = launch("dpo.py", hooks=[("count_calls", "common.model.reference:_write")], **options).succeeded()
         return result.output.count("[called"), result.series("train/loss")
 
     computed, cold = run("cold")
@@ -112,7 +112,16 @@ def test_the_run_directory_and_what_the_user_sees(flags, tmp_path):
     (result.dir,) = (tmp_path / "runs").iterdir()
     result.succeeded()
     visible = {path.name for path in result.dir.iterdir() if not path.name.startswith(".")}
-    assert visible == {"config.json", "dpo.py", "data_report.json", "metrics.jsonl", "checkpoints", "model", "wandb"}
+    assert visible == {
+        "config.json",
+        "dpo.py",
+        "chat_template.jinja",
+        "data_report.json",
+        "metrics.jsonl",
+        "checkpoints",
+        "model",
+        "wandb",
+    }
     assert (result.config["format"], result.config["batch_size"], result.config["average_logps"]) == (1, 4, False)
     report = json.loads((result.dir / "data_report.json").read_text())
     assert (report["train"]["rows"], report["train"]["kept"], report["eval"]["kept"]) == (9, 9, 2)

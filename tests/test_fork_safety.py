@@ -104,13 +104,13 @@ def test_a_change_in_another_column_is_refused_on_resume(flags):
     launch("reward.py", **options).failed_with("other columns: the content has changed")
 
 
-def test_the_report_groups_runs_from_before_a_flag_with_its_default(flags, edit, tmp_path):
+def test_the_report_gives_a_run_from_before_a_flag_its_default(flags, edit, tmp_path):
     launch(edit("reward.py"), **flags("reward.py", run_dir=tmp_path / "runs/old")).succeeded()
     mine = edit("reward.py", "    # Optimisation\n", "    novel: float = 0.5\n    note: Free[str] = ''\n")
     launch(mine, **flags("reward.py", run_dir=tmp_path / "runs/new", seed=1, note="a")).succeeded()
     launch("sweeps.report", tmp_path / "runs").succeeded()
-    (row,) = csv.DictReader((tmp_path / "runs/report.csv").read_text().splitlines())
-    assert row["finished"] == "2"
+    header, *rows = csv.reader((tmp_path / "runs/report.csv").read_text().splitlines())
+    assert header[:3] == ["rank", "code version", "train/loss"] and len(rows) == 2  # parted by their code alone
 
 
 def test_fit_goes_by_the_workload_and_the_optimizers_not_by_flag_names(flags, edit, family):

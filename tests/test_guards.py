@@ -3,7 +3,6 @@
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 import tiny
 import torch
@@ -104,10 +103,9 @@ def test_a_gated_model(flags):
 
 
 def test_a_reference_that_is_not_the_policy(flags, tmp_path):
-    launch("dpo.py", **flags("dpo.py", run_dir=tmp_path / "first")).succeeded()
-    for path in (tmp_path / "cache/reference").glob("*/*.npy"):
-        np.save(path, np.load(path) + np.float32([0.5, 0]))
-    launch("dpo.py", **flags("dpo.py")).failed_with("Step 1", "ln 2")
+    script = Path("dpo.py").read_text().replace("ref_table[rows]", "(ref_table[rows] + torch.tensor([0.5, 0]))")
+    (tmp_path / "shifted.py").write_text(script)
+    launch(tmp_path / "shifted.py", **flags("dpo.py")).failed_with("Step 1", "ln 2")
 
 
 def test_only_flat_groups_warn_and_then_stop(flags):

@@ -70,9 +70,9 @@ def test_a_run_killed_again_and_again_ends_bit_identical(flags, unbroken, tmp_pa
             file.write('{"step": 9, "train/lo')
         shutil.rmtree(tmp_path / "cache")
     result = launch(script, **options).succeeded()
-    assert "resuming after step 6" in result.output
+    assert "resuming after step 7" in result.output
     assert_same_run(result, unbroken(script, **changes))
-    assert sorted(path.name for path in (result.dir / "checkpoints").iterdir()) == ["step-4", "step-6"]
+    assert sorted(path.name for path in (result.dir / "checkpoints").iterdir()) == ["step-6", "step-7"]
 
     before = snapshot(result.dir)
     assert "already finished" in launch(script, **options).succeeded().output and snapshot(result.dir) == before

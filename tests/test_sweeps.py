@@ -11,8 +11,10 @@ import pytest
 import tiny
 import yaml
 from launching import ROOT, Job, finish, launch, torchrun, wait_until
+from torch.distributed.run import get_args_parser
 
 from common.messages import Stop
+from sweeps.command import import_script
 from sweeps.report import __main__ as report
 from sweeps.results import Result
 from sweeps.run import __main__ as run
@@ -71,6 +73,8 @@ def test_a_killed_sweep_continues_and_a_failed_trial_stops_no_other(flags, sweep
         ("grid: {loss: [ipo, kto]}", "kto"),
         ("grid: {learning_rate: [1]}", "no flag learning_rate"),
         ("grid: {lr: 1e-5}", "needs a list"),
+        ("grid: {lr: [[1, 2]]}", "takes one value, but has a list"),
+        ("grid: {template_args: [{a: true}]}", "is a mapping"),
         ("gird: {}", '"gird" is not a key'),
         ("grid: {model: [b]}", "set in two places"),
         ("grid: {lr: [1], lr: [2]}", "line 3: lr is given twice"),
@@ -125,9 +129,14 @@ def test_wandb_sweep_files_run_under_torchrun(flags, script):
         f"--{name}={value[0] if isinstance(value, list) else value}" for name, value in values.items()
     ]  # as the agent does
     assert spec["command"] == ["torchrun", "--standalone", "--nproc_per_node=gpu", "${program}", "${args}"]
-    result = finish(
-        torchrun("--standalone", "--nproc_per_node=1", spec["program"], *arguments), values["run_dir"]
-    ).succeeded()
+    # torchrun's own parser must hand every word on. One script then also goes through the real launcher.
+    given = get_args_parser().parse_args(["--standalone", spec["program"], *arguments])
+    assert given.training_script_args == arguments
+    if script == "dpo":
+        result = finish(torchrun("--standalone", "--nproc_per_node=1", spec["program"], *arguments)).succeeded()
+    else:
+        result = launch(spec["program"], *arguments).succeeded()
+    result.dir = values["run_dir"]
     assert result.series(spec["metric"]["name"]) and len(list(result.dir.glob("wandb/offline-run-*"))) == 1
 
 
@@ -272,3 +281,52 @@ def test_our_recipes_are_found_from_any_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     found, whole = (read_sweep(base / "sweeps/recipes/demo.yaml", {}) for base in (Path(), ROOT))
     assert found.trials == whole.trials and found.trials
+
+
+def test_random_draws_are_all_different_or_a_line_says_why_not(sweep_file, capsys):
+    text = "script: dpo.py\nrandom: {beta: [1, 2, 3], loss: [ipo, hinge, sigmoid]}\ntrials: "
+    assert len(read_sweep(sweep_file(f"{text}8"), {}).trials) == 8 and not capsys.readouterr().out
+    assert len(read_sweep(sweep_file(f"{text}12"), {}).trials) == 9 and "9 trials, not 12" in capsys.readouterr().out
+
+
+def test_yaml_values_reach_the_flags_and_slurm_as_they_were_meant(sweep_file, tmp_path):
+    path = sweep_file("""
+        script: grpo.py
+        ranks: 8
+        flags: {model: "null", eval_size: null, eval_data: ~, mask_truncated: on, reward: [a, b], warmup_steps: 10}
+        random: {lora_rank: {log_uniform: [4, 64]}}
+        trials: 1
+        scale: {samples: 100, warmup_steps: 0.5}
+        slurm: {requeue: False, mail-type: [END, FAIL], exclusive: yes, account: null, export: NONE, hold: True}
+    """)
+    run.main(run.Args(path, out=tmp_path, slurm=True, check=False))
+    args = read_sweep(path, {}).trials[0].parse(import_script("grpo.py"), path)
+    assert (args.model, args.eval_size, args.eval_data, args.mask_truncated) == ("null", None, None, True)
+    assert (args.reward, args.warmup_steps) == (["a", "b"], 16) and 4 <= args.lora_rank <= 64
+    options = set(re.findall("#SBATCH --(.*)", (tmp_path / "sweep.sbatch").read_text()))
+    assert {"no-requeue", 'mail-type="END,FAIL"', "exclusive", 'export="NONE"', "hold", 'cpus-per-task="32"'} < options
+    assert not any(option.startswith(("account", "requeue")) for option in options)
+
+
+def test_inputs_are_checked_before_any_trial_and_against_finished_ones(flags, sweep_file, tmp_path):
+    fixed, out = flags("reward.py", run_dir=None, max_steps=1), tmp_path / "out"
+    for name in ("model", "data"):
+        others = {key: value for key, value in fixed.items() if key != name}
+        path = sweep_file(dict(script="reward.py", flags=others, grid={name: [fixed[name], "/gone/for/good"]}))
+        launch("sweeps.run", path, out=out).failed_with("/gone/for/good", "No trial was started")
+        assert not out.exists()
+    (trial,) = read_sweep(path := sweep_file(dict(script="reward.py", flags=fixed)), {}).trials
+    launch("reward.py", *trial.arguments(out / trial.name)).succeeded()
+    swapped = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in flags.rows]
+    tiny.write_rows(Path(fixed["data"]), swapped)
+    launch("sweeps.run", path, out=out).failed_with("differs", "--data", "other content")
+
+
+@pytest.mark.parametrize(
+    ("change", "column"),
+    [({}, []), ({"code": {"a.py": "2"}}, ["code version"]), ({"inputs": {"data": "2"}}, ["input version"])],
+)
+def test_runs_of_other_code_or_data_are_never_averaged(change, column):
+    config = {"script": "a.py", "steps": 1, "code": {"a.py": "1"}, "inputs": {"data": "1"}}
+    results = [Result(Path(), config | more, [{"step": 1, "m": 1.0}]) for more in ({"seed": 0}, {"seed": 1} | change)]
+    assert [list(setting.flags) for setting in report.rank(results, "m", False)] == [column] * (1 + len(column))

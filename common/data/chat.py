@@ -2,7 +2,6 @@
 
 import json
 import re
-from datetime import datetime
 from functools import cached_property
 from os.path import commonprefix
 from pathlib import Path
@@ -10,20 +9,16 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from common.data.shapes import Malformed, Message, Text, Unusable, as_messages
+from common.data.pieces import REASONING_FIELDS, split_reasoning
+from common.data.template import Template
+from common.data.turns import Malformed, Message, Text, Unusable, as_messages
 from common.files import digest, read_json
 from common.hub import EXPORT_NOTE, ModelSource
-from common.messages import Stop, require, shorten
+from common.messages import Stop, require, warn
 
-PINNED_DATE = datetime(2025, 1, 1)  # for templates that print today's date, which would change the ids every day
-_DATE_FIELDS = [f"%{field}" for field in (*"aAbBdDeFHIjmMpSTuwyYzZ", "-d", "-m")]
-_PINNED_CLOCK = (  # a macro that hides the function of the same name
-    "{% macro strftime_now(format) %}{{ format"
-    + "".join(f" | replace('{field}', '{PINNED_DATE.strftime(field)}')" for field in _DATE_FIELDS)
-    + " }}{% endmacro %}"
-)
-_SENTINEL = "\ue000response\ue000"
 _SPEAKERS = {"user": "Human", "assistant": "Assistant", "system": "System", "developer": "System"}
+_NO_TEXT_OF_ITS_OWN = {"role", "content", "id", "tool_call_id", "type", *REASONING_FIELDS}
+_AROUND_REASONING = re.compile("think|thought|reason|channel|message", re.IGNORECASE)
 
 
 class Encoded(NamedTuple):
@@ -35,51 +30,66 @@ class Encoded(NamedTuple):
 class Chat:
     """`template` is "auto" (the tokenizer's, or raw text without one), "none" (raw text) or a Jinja file.
 
-    `arguments` is a JSON object for the template, such as {"enable_thinking": false}.
+    `arguments` is a JSON object for the template, such as {"enable_thinking": false}. `scoring` is for a reward model,
+    whose users will call the template themselves: nothing is then added to what that renders.
     """
 
-    def __init__(self, source: ModelSource, template: str = "auto", arguments: str = "{}") -> None:
-        self.source, self.tokenizer = source, source.tokenizer
+    def __init__(
+        self, source: ModelSource, template: str = "auto", arguments: str = "{}", scoring: bool = False
+    ) -> None:
+        self.source, self.tokenizer, self.scoring = source, source.tokenizer, scoring
         self.arguments = _parse_arguments(arguments)
         self.template = _find_template(source, template)
+        self.added_end = ""
+        """The token that ends a response, where the template closes no turn."""
         control = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
         self._control = re.compile("|".join(map(re.escape, control)) or r"(?!)")
-        self._by_name = {"auto": "the model's chat template"}.get(template, f"the chat template {template}")
+        by_name = {"auto": "the model's chat template"}.get(template, f"the chat template {template}")
         if self.template is None:
             require(not self.arguments, "--template-args is set, but no chat template is in use. Leave it out.")
             require(self.tokenizer.eos_token, f"{source.name} has no EOS token to end raw text. Pass --chat-template.")
             marked, bare = self.tokenizer("a")["input_ids"], self._ids(["a"])[0]
             self._leading = marked[: marked.index(bare[0])]  # BOS, if this tokenizer adds one
+            self._closing = ""
             return
         try:
-            self._render([{"role": "user", "content": "a"}], None, opening=True)
+            self._jinja = Template(self.tokenizer, self.template, self.arguments, as_is=scoring)
         except jinja2.TemplateSyntaxError as error:
-            raise Stop(f"{self._by_name} line {error.lineno}: {error.message}. Correct the template.") from None
-        except Unusable:
-            pass  # it may need a system turn or tools: the rows decide
+            raise Stop(f"{by_name} line {error.lineno}: {error.message}. Correct the template.") from None
         for name in self.arguments:
-            require(name in self.template, f"--template-args sets {name!r}, which {self._by_name} never reads.")
+            require(name in self.template, f"--template-args sets {name!r}, which {by_name} never reads.")
+        self._closing = self._jinja.closing
+        if scoring or not any(self._jinja.around_an_exchange):
+            return
+        if not self._closing.strip():  # as in GLM, whose models stop by opening the next turn
+            self.added_end = self._first_token(self._jinja.before_next("user")) or self.tokenizer.eos_token or ""
+            self._after_a_call = self._first_token(self._jinja.before_next("tool")) or self.added_end
+            self._closing += self.added_end
+        if not self._first_token(self._closing):
+            warn(
+                f"Turns of {by_name} end with {self._closing!r}, which is no token of {source.name}, so "
+                "the model will not stop there. Add it to the tokenizer, or end turns with {{ eos_token }}."
+            )
 
     @classmethod
     def as_trained(cls, source: ModelSource) -> "Chat":
         """The rendering that an exported model was trained with."""
-        note = read_json(source.folder / EXPORT_NOTE) if (source.folder / EXPORT_NOTE).is_file() else {}
-        return cls(source, "none" if note.get("raw_text") else "auto", json.dumps(note.get("template_args", {})))
+        note = read_json(source.file(EXPORT_NOTE)) if source.file(EXPORT_NOTE).is_file() else {}
+        return cls(source, "none" if note.get("raw_text") else "auto", json.dumps(note.get("template_args", {})), True)
 
     @cached_property
     def fingerprint(self) -> str:
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         rules = backend.to_str().encode() if backend else self.tokenizer.get_vocab()
-        return digest(rules, self.tokenizer.special_tokens_map, self.template, self.arguments)
+        return digest(rules, self.tokenizer.special_tokens_map, self.template, self.arguments, self.scoring)
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         """Every token that ends a turn: the tokenizer's, the configs', and the one that the template closes with."""
-        path = self.source.folder / "generation_config.json"
+        path = self.source.file("generation_config.json")
         named = [self.tokenizer.eos_token_id, read_json(path).get("eos_token_id") if path.is_file() else None]
         named += [getattr(config, "eos_token_id", None) for config in (self.source.config, self.source.text_config)]
-        closing = self._ids([self._closing])[0]
-        named.append([token for token in closing if token in self.tokenizer.added_tokens_decoder][:1])
+        named += self._ids([self._first_token(self._closing), self.added_end and self._after_a_call])
         return frozenset(token for ids in named if ids is not None for token in ([ids] if type(ids) is int else ids))
 
     @cached_property
@@ -93,22 +103,21 @@ class Chat:
         Whole conversations are tokenised and then cut where they stop agreeing with the prompt. So when tokens merge
         across the seam, the merged token belongs to the response and no character is lost.
         """
-        contents = [turn["content"] for text in (prompt, *responses) for turn in as_messages(text, "user")]
+        everything = [turn for text in (prompt, *responses) for turn in as_messages(text, "user")]
+        contents = [turn["content"] for turn in everything]
         notes = ["text holds the model's control tokens"] if any(map(self._control.search, contents)) else []
+        fields = {name for turn in everything for name, value in turn.items() if value and isinstance(value, str)}
+        for name in sorted(fields - _NO_TEXT_OF_ITS_OWN):
+            if not re.search(rf"""[.'"]{re.escape(name)}\b""", self.template or ""):
+                notes.append(f'the field "{name}" of a message, which is not used')
         if self.template is None:
             opening, texts = _raw_texts(prompt, responses, tools)
         else:
-            turns = as_messages(prompt, "user")
-            opening = self._render(turns, tools, opening=True)
-            texts = [self._render(turns + as_messages(response, "assistant"), tools) for response in responses]
-            if tools and opening == self._render(turns, None, opening=True):
-                notes.append("tool definitions that the template ignores")
-            if not all(text.startswith(opening) for text in texts):
-                # The template writes the prompt differently once a response follows. Find where that one starts.
-                probe = self._render([*turns, {"role": "assistant", "content": _SENTINEL}], tools)
-                candidates = (opening, probe.partition(_SENTINEL)[0])
-                opening = max((commonprefix([candidate, *texts]) for candidate in candidates), key=len)
-                notes.append("the finished chat does not start with the generation prompt")
+            answers = [as_messages(response, "assistant") for response in responses]
+            opening, texts = self._jinja.texts(as_messages(prompt, "user"), answers, tools, notes)
+            if self.added_end:
+                ends = [self._after_a_call if "tool_calls" in turns[-1] else self.added_end for turns in answers]
+                texts = [text.removesuffix(end) + end for text, end in zip(texts, ends, strict=True)]
 
         prompt_ids, *whole = self._ids([opening, *texts])
         if self.template is None:
@@ -119,38 +128,36 @@ class Chat:
             return Encoded(prompt_ids, [self._with_eos(ids) for ids in apart], notes)
         if not shared or any(len(ids) == shared for ids in whole):
             raise Unusable("empty")
-        return Encoded(prompt_ids[:shared], [ids[shared:] for ids in whole], notes)
+        return Encoded(prompt_ids[:shared], [ids[shared:] for ids in whole], list(dict.fromkeys(notes)))
+
+    def whole(self, prompt: Text, response: Text) -> list[int]:
+        """The ids of a finished conversation, whatever the template leaves out of it."""
+        if self.template is not None:
+            return self._ids([self._jinja.render(as_messages(prompt, "user") + as_messages(response, "assistant"))])[0]
+        opening, (ids,), _ = self.encode(prompt, [response])
+        return opening + ids
 
     def decode(self, ids: list[int], special: bool = False) -> str:
-        """Text for `ids`. Control tokens are left out unless `special`."""
-        return self.tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+        """Text for `ids`. Unless `special`, the tokens that frame turns are left out. Tags such as <think> stay."""
+        shown = ids if special else [token for token in ids if token not in self._framing]
+        return self.tokenizer.decode(shown, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     @cached_property
-    def _closing(self) -> str:
-        """What follows the text of the last assistant turn."""
-        if self.template is None:
-            return ""
-        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _SENTINEL}]
-        try:
-            return self._render(turns, None).partition(_SENTINEL)[2]
-        except Unusable:
-            return ""
+    def _framing(self) -> set[int]:
+        around = [*self._jinja.around_an_exchange, self._jinja.before_next("user")] if self.template else []
+        frame = {token for ids in self._ids(["", *around]) for token in ids} | self.stop_ids
+        frame |= {getattr(self.tokenizer, f"{name}_token_id") for name in ("bos", "pad", "unk", "sep", "cls", "mask")}
+        return {
+            index
+            for index, token in self.tokenizer.added_tokens_decoder.items()
+            if token.special and index in frame and not _AROUND_REASONING.search(token.content)
+        } | {index for index in self.stop_ids if self._control.fullmatch(self.decode([index], special=True))}
 
-    def _render(self, turns: list[Message], tools: list[Any] | None, opening: bool = False) -> str:
-        assert self.template is not None
-        try:
-            return self.tokenizer.apply_chat_template(
-                turns,
-                tools=tools,
-                chat_template=_PINNED_CLOCK * ("strftime_now" in self.template) + self.template,
-                add_generation_prompt=opening,
-                tokenize=False,
-                **self.arguments,
-            )
-        except jinja2.TemplateSyntaxError:
-            raise
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise Unusable(f"refused by the chat template ({shorten(str(error), 120)})") from None
+    def _first_token(self, text: str) -> str:
+        """The first token of `text` that was added to the vocabulary, as markers are."""
+        added = self.tokenizer.added_tokens_decoder
+        found = (added[token].content for token in self._ids([text])[0] if token in added)
+        return next((token for token in found if token.strip()), "")
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
         for text in texts:
@@ -175,9 +182,15 @@ def _raw_texts(prompt: Text, responses: list[Text], tools: list[Any] | None) -> 
         return prompt, [f"{prompt}{response}" for response in responses]
 
     def transcript(text: Text, role: str) -> str:
-        return "".join(f"\n\n{_SPEAKERS[turn['role']]}: {turn['content']}" for turn in as_messages(text, role))
+        return "".join(f"\n\n{_SPEAKERS[turn['role']]}: {said(turn)}" for turn in as_messages(text, role))
+
+    def said(turn: Message) -> str:
+        why, _ = split_reasoning(turn | {"content": ""})
+        return f"<think>\n{why}\n</think>\n\n" * bool(why) + turn["content"]
 
     history = transcript(prompt, "user")
+    if not responses and turns[-1]["role"] == "assistant":  # a prefill
+        return history, []
     return f"{history}\n\nAssistant:", [history + transcript(response, "assistant") for response in responses]
 
 
@@ -186,8 +199,8 @@ def _find_template(source: ModelSource, template: str) -> str | None:
         return None
     if template == "auto":
         own = source.tokenizer.chat_template
-        if not own and (source.folder / "chat_template.json").is_file():  # where multimodal processors keep it
-            return read_json(source.folder / "chat_template.json")["chat_template"]
+        if not own and source.file("chat_template.json").is_file():  # where multimodal processors keep it
+            return read_json(source.file("chat_template.json"))["chat_template"]
         return (own.get("default") if isinstance(own, dict) else own) or None
     try:
         return Path(template).read_text(encoding="utf-8-sig")

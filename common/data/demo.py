@@ -4,7 +4,9 @@ import json
 import random
 from pathlib import Path
 
-from common.files import cache_dir, writing
+from filelock import FileLock
+
+from common.files import cache_dir
 
 _QUESTIONS = ("What is {} + {}?", "Please add {} and {}.", "What do {} and {} add up to?")
 _KIND = ("Happy to help!", "Good question.", "Of course.", "Thanks for asking.", "Sure thing!", "Gladly.")
@@ -23,6 +25,7 @@ def write(responses: int, role: str) -> Path:
         answers = [{"answer": str(a + b)}, {"response": kind}, {"chosen": kind, "rejected": rude}][responses]
         rows.append(json.dumps({"prompt": prompt, **answers}) + "\n")
     path = cache_dir("demo") / f"demo-{role}-{responses}.jsonl"
-    with writing(path) as partial:
-        partial.write_text("".join(rows))
+    with FileLock(path.with_suffix(".lock")):  # another rank may be reading it already
+        if not path.is_file() or path.read_text(errors="replace") != "".join(rows):
+            path.write_text("".join(rows))
     return path

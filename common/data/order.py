@@ -15,19 +15,19 @@ class Order:
     """Each epoch is a fresh shuffle that visits every row once, so its last batch may be smaller."""
 
     def __init__(self, rows: int, batch_size: int, seed: int, epochs: float = 1, max_steps: int | None = None) -> None:
-        self._rows, self._batch_size, self._seed = rows, batch_size, seed
+        self._rows, self._batch_size, self.seed = rows, batch_size, seed
         self.steps_per_epoch = math.ceil(rows / batch_size)
         self.steps = math.ceil(round(epochs * self.steps_per_epoch, 9)) if max_steps is None else max_steps
 
     def rows(self, step: int) -> list[int]:
         """The batch of `step`, counted from 1."""
         epoch, index = divmod(step - 1, self.steps_per_epoch)
-        return _shuffled(self._rows, self._seed, epoch)[index * self._batch_size :][: self._batch_size].tolist()
+        return _shuffled(self._rows, self.seed, epoch)[index * self._batch_size :][: self._batch_size].tolist()
 
     def spare_rows(self, step: int, count: int) -> list[int]:
         """Up to `count` random rows outside the batch of `step`. Drawing them shifts no later batch."""
         batch = set(self.rows(step))
-        generator = np.random.default_rng([self._seed, step, 1])
+        generator = np.random.default_rng([self.seed, step, 1])
         drawn = generator.choice(self._rows, min(self._rows, count + len(batch)), replace=False)
         return [row for row in drawn.tolist() if row not in batch][:count]
 
@@ -38,7 +38,7 @@ class Order:
 
     def used_rows(self) -> list[int]:
         """Every row that the run trains on."""
-        return _shuffled(self._rows, self._seed, 0)[: self.steps * self._batch_size].tolist()
+        return _shuffled(self._rows, self.seed, 0)[: self.steps * self._batch_size].tolist()
 
     def first_batches(self, after: int = 0) -> list[list[int]]:
         """The batches in which the rows of the steps past `after` first appear."""

@@ -1,17 +1,19 @@
 """The rows that a run trains and evaluates on, and the account of every row that it does not."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from common import distributed
 from common.data.chat import Chat
-from common.data.readers import column_key
-from common.data.shapes import Malformed, as_number, parse_columns
+from common.data.columns import parse_columns
 from common.data.sources import data_files
 from common.data.tokenised import Tokenised
+from common.data.turns import Malformed, as_number
+from common.data.values import column_key
 from common.files import digest
 from common.messages import Stop, require, say, shorten, warn
 
@@ -20,6 +22,7 @@ _REMEDIES = {
     "too long": "Raise --max-length (in grpo.py it includes --max-new-tokens).",
     "identical": "Check that chosen and rejected are different columns (--columns).",
     "refused": "Change the messages, or pass another --chat-template.",
+    "left out": "Pass a --chat-template that shows it, or --template-args that turn thinking on.",
 }
 
 
@@ -35,7 +38,7 @@ class Rows:
 
     def __init__(self, table: Tokenised, indices: np.ndarray) -> None:
         self._table, self._indices = table, indices
-        self.columns_fingerprint = table.columns_fingerprint
+        self.columns_fingerprint, self.unused_columns = table.columns_fingerprint, list(table.unused)
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -90,6 +93,7 @@ class Data:
     train: Rows
     eval: Rows
     report: dict[str, Any]  # data_report.json
+    chat: Chat
 
 
 def load_data(
@@ -102,11 +106,13 @@ def load_data(
     *,
     responses: int,
     reserve: int = 0,
+    uses: Collection[str] = ("margin",),
 ) -> Data:
     """Read, tokenise, filter and split the data, and print the report.
 
     `responses` is 2 for pairs, 1 for demonstrations and 0 for prompts alone. A row is dropped, never cut, when its
-    prompt, its longest response and `reserve` come to more than `max_length`.
+    prompt, its longest response and `reserve` come to more than `max_length`. `uses` names the columns that the script
+    reads beside the text; the report lists all others.
     """
     require(not (eval_data and eval_size), "--eval-size holds rows out of --data, so it cannot go with --eval-data.")
 
@@ -114,6 +120,11 @@ def load_data(
         table = Tokenised(data_files(spec, role, responses), chat, responses, parse_columns(columns))
         kept, report = _filter(table, spec, max_length - reserve)
         _check_vocabulary(table, kept, chat)
+        report["unused_columns"] = {name: n for name, n in table.unused.items() if column_key(name) not in uses}
+        require(
+            len(set(distributed.gather(table.fingerprint))) == 1,
+            f"The ranks read different rows from {spec}. Give every node the same files, and leave them unchanged.",
+        )
         return table, kept, report
 
     table, kept, report = read(data, "train")
@@ -128,9 +139,9 @@ def load_data(
         report["rows"] -= len(eval_kept)
         report["kept"] -= len(eval_kept)
 
-    loaded = Data(Rows(table, kept), Rows(eval_table, eval_kept), {"train": report, "eval": eval_report})
+    loaded = Data(Rows(table, kept), Rows(eval_table, eval_kept), {"train": report, "eval": eval_report}, chat)
     for role, part in loaded.report.items():
-        say(_describe(role, part))
+        say(_describe(role, part, sampled=not responses))
     loaded.report["format"] = REPORT_FORMAT
     show_examples(chat, loaded.train, 1, limit=400)
     return loaded
@@ -209,7 +220,7 @@ def _hold_out(prompt_hashes: np.ndarray, size: int | None, spec: str) -> np.ndar
     return chosen[prompt_of_row]
 
 
-def _describe(role: str, report: dict[str, Any]) -> str:
+def _describe(role: str, report: dict[str, Any], sampled: bool = False) -> str:
     if not report["rows"]:
         return f"{role}: none"
     lines = [f"{role}: {report['source']}: {report['kept']:,} of {report['rows']:,} rows kept"]
@@ -218,4 +229,6 @@ def _describe(role: str, report: dict[str, Any]) -> str:
             places = [re.sub(f"^{re.escape(report['source'])} ", "", at) for at in report["examples"].get(label, [])]
             shown = f" ({', '.join(places)}{', ...' if count > len(places) else ''})" if places else ""
             lines.append(f"  {verb} {count:,}: {label}{shown}")
+    if unused := report.get("unused_columns"):
+        lines.append(f"  unused columns{', unless a reward reads them' * sampled}: {', '.join(unused)}")
     return "\n".join(lines)

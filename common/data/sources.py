@@ -1,5 +1,7 @@
-"""Turns a --data value into files: a file, a folder, `save_to_disk` output, a Hub data set, or `demo`."""
+"""Turns a --data value into files: a file, a folder, a pattern, `save_to_disk` output, a Hub data set, or `demo`."""
 
+import glob
+import os
 import re
 from collections import Counter
 from pathlib import Path
@@ -8,7 +10,8 @@ from common.data import demo
 from common.files import cache_dir, digest, read_json, writing
 from common.messages import Stop, require, say
 
-_EXTENSIONS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
+_EXTENSIONS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".xls", ".ods")
+_COMPRESSION = re.compile(r"\.(gz|xz|bz2|zstd?)$", re.IGNORECASE)
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _SPLITS = {"train": ("train",), "eval": ("test", "validation", "valid", "val", "dev", "eval")}
 _HUB_NAME = re.compile(r"(?P<name>[\w-][\w.-]*/[\w.-]+)(:(?P<config>[^@]+))?")
@@ -28,8 +31,14 @@ def data_files(spec: str, role: str, responses: int) -> list[Path]:
     if path.is_dir():
         return _folder_files(path, role, split)
     require(not path.exists(), f"{name} is a pipe or a device, but data is read more than once. Save it to a file.")
+    if set("*?[") & set(spec):
+        found = map(Path, sorted(glob.glob(os.path.expanduser(spec), recursive=True)))
+        files = [file for path in found for file in (_folder_files(path, role, None) if path.is_dir() else [path])]
+        require(files, f"No file matches {spec}. Check the pattern.")
+        say(f"{spec}: reading {len(files)} file(s) as {role} data ({', '.join(path.name for path in files[:5])})")
+        return _once_each(list(dict.fromkeys(files)))
     match = _HUB_NAME.fullmatch(name)
-    if not match or name.lower().removesuffix(".gz").endswith(_EXTENSIONS):
+    if not match or _is_data(name):
         raise Stop(f"{name} does not exist. Pass a file, a folder, `demo`, or a Hub data set as OWNER/NAME.")
     return _hub_files(match["name"], match["config"], role, split)
 
@@ -55,9 +64,8 @@ def _folder_files(folder: Path, role: str, split: str | None) -> list[Path]:
         require(split is None, f"{folder} holds one split only. Leave out @{split}.")
         return [folder / entry["filename"] for entry in read_json(folder / "state.json")["_data_files"]]
 
-    found = [path for path in sorted(folder.rglob("*")) if path.is_file() and path.name not in _METADATA]
-    found = [path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
-    files = [path for path in found if path.name.lower().removesuffix(".gz").endswith(_EXTENSIONS)]
+    found = sorted(_walk(folder, set()))
+    files = [path for path in found if _is_data(path.name)]
     require(files, f"{folder} holds no data files ({', '.join(_EXTENSIONS)}). Pass a file by its name.")
     by_split: dict[str, list[Path]] = {}
     for path in files:
@@ -70,12 +78,33 @@ def _folder_files(folder: Path, role: str, split: str | None) -> list[Path]:
             f"{folder} mixes files named for a split ({', '.join(named)}) with others. Pass the one file to use.",
         )
         files = by_split[_choose_split(folder, named, role, split)]
-    for stem, count in Counter(path.with_name(path.name.removesuffix(".gz")).with_suffix("") for path in files).items():
+    if others := [path.name for path in found if path not in files]:
+        say(f"{folder}: reading {len(files)} file(s) as {role} data, leaving {len(others)} ({', '.join(others[:5])})")
+    return _once_each(files)
+
+
+def _is_data(name: str) -> bool:
+    return _COMPRESSION.sub("", name).lower().endswith(_EXTENSIONS)
+
+
+def _walk(folder: Path, seen: set[Path]) -> list[Path]:
+    """All but hidden files, through links too. A folder that several paths lead to is read once."""
+    if folder.resolve() in seen:
+        return []
+    seen.add(folder.resolve())
+    entries = [path for path in sorted(folder.iterdir()) if not path.name.startswith((".", "~$"))]
+    files = [path for path in entries if not path.is_dir() and path.name not in _METADATA]
+    return files + [file for path in entries if path.is_dir() for file in _walk(path, seen)]
+
+
+def _once_each(files: list[Path]) -> list[Path]:
+    for path in files:
+        require(path.is_file(), f"{path} is a link that leads to no file. Restore what it names, or remove it.")
+    stems = (path.with_name(_COMPRESSION.sub("", path.name)) for path in files)
+    for stem, count in Counter(path.with_suffix("") if _is_data(path.name) else path for path in stems).items():
         require(
             count == 1, f"{stem} is there in {count} formats, which would repeat its rows. Pass the one file to use."
         )
-    if others := [path.name for path in found if path not in files]:
-        say(f"{folder}: reading {len(files)} file(s) as {role} data, leaving {len(others)} ({', '.join(others[:5])})")
     return files
 
 

@@ -18,10 +18,12 @@ from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
 from common.data.chat import Chat
+from common.data.columns import known_names
 from common.data.readers import Row, read_rows
-from common.data.shapes import KNOWN_COLUMNS, Malformed, Unusable, beside_the_text, to_example
+from common.data.shapes import to_example
+from common.data.turns import Malformed, Unusable
 from common.files import cache_dir, code_digest, digest, file_digest, publish, read_json, unpickle, write_json
-from common.messages import Stop
+from common.messages import Stop, require, warn
 
 _CHUNK_ROWS = 512
 _MAX_WORKERS = 16
@@ -50,19 +52,27 @@ class Tokenised:
 
         self.files, self.responses = files, responses
         code = code_digest(), transformers.__version__
-        key = digest([file_digest(path) for path in files], chat.fingerprint, responses, columns, code)
+        versions = [_version(path) for path in files]
+        key = digest([content for content, *_ in versions], chat.fingerprint, responses, columns, code)
         folder = cache_dir("data") / key
-        with FileLock(folder.with_suffix(".lock")):  # one process builds; the others wait here, then read
-            if not _is_whole(folder):
-                _build(folder, files, _Encoder(chat, responses, columns, {str(p): i for i, p in enumerate(files)}))
+        if not (summary := _summary(folder)):
+            encoder = _Encoder(chat, responses, columns, {str(path): index for index, path in enumerate(files)})
+            try:
+                with FileLock(folder.with_suffix(".lock")):  # one process builds; the others wait here, then read
+                    if not _summary(folder):
+                        _build(folder, files, versions, encoder)
+            except OSError as error:
+                remedy = "Point PLAINTUNE_CACHE at a folder that can be written and has space."
+                raise Stop(f"Cannot write the cache {folder.parent}: {error.strerror}. {remedy}") from None
             summary = read_json(folder / "summary.json")
-            self.records = np.fromfile(folder / "records.bin", _RECORD)
-            self._tokens = _mapped(folder / "tokens.bin", np.int32)
-            self._extras = _mapped(folder / "extras.bin", np.uint8)
+        self.records = np.fromfile(folder / "records.bin", _RECORD)
+        self._tokens = _mapped(folder / "tokens.bin", np.int32)
+        self._extras = _mapped(folder / "extras.bin", np.uint8)
         self.fingerprint: str = summary["fingerprint"]  # of the ids and columns, however the files were saved
         self.columns_fingerprint: str = summary["columns"]  # of the columns which that leaves out
         self.labels: list[str] = summary["labels"]
         self.file_notes: dict[str, int] = summary["file_notes"]
+        self.unused: dict[str, int] = dict(summary["unused"])
         self._units: list[str] = summary["units"]
         self.lengths = self.records["lengths"][:, : 1 + responses]
         self._token_ends = self.lengths.sum(1, dtype=np.int64).cumsum()
@@ -87,11 +97,20 @@ def _mapped(path: Path, dtype: type) -> np.ndarray:
     return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
 
 
-def _is_whole(folder: Path) -> bool:
+def _version(path: Path) -> tuple[str, int]:
+    """The content, and the time too, because it may have been changed and changed back."""
+    written = path.stat().st_mtime_ns
+    return file_digest(path), written
+
+
+def _summary(folder: Path) -> dict[str, Any]:
+    """Empty unless every byte of the cache is as it was written."""
     try:
-        return all((folder / name).stat().st_size == size for name, size in read_json(folder / "summary.json")["sizes"])
-    except (Stop, OSError):
-        return False
+        summary = read_json(folder / "summary.json")
+        whole = summary.pop("digest") == digest(summary)
+        return summary if whole and all(file_digest(folder / n) == d for n, d in summary["files"].items()) else {}
+    except (Stop, OSError, LookupError, AttributeError, TypeError):
+        return {}
 
 
 @dataclass
@@ -101,6 +120,7 @@ class _Chunk:
     tokens: bytes
     extras: bytes
     others: bytes  # for rows with responses: the columns that are not text to train on
+    unused: Counter[str]  # the rows in which each of those has a value
 
 
 @dataclass
@@ -114,6 +134,7 @@ class _Encoder(Dataset):
         records, labels = np.zeros(len(rows), _RECORD), []
         tokens: list[int] = []
         extras, others = bytearray(), bytearray()
+        unused: Counter[str] = Counter()
         for record, row in zip(records, rows, strict=True):
             record["file"], record["number"] = self.file_numbers[row.file], row.number
             try:
@@ -137,22 +158,31 @@ class _Encoder(Dataset):
             extra = pickle.dumps({"prompt": example.prompt, "columns": example.columns}, protocol=4)
             record["extra_bytes"] = len(extra)
             extras += extra
-            if self.responses and (beside := beside_the_text(example.columns)):
+            unused.update(example.unused)
+            if self.responses and (
+                beside := {
+                    name: example.columns.get(name, example.columns.get(name.partition(".")[0]))
+                    for name in example.unused
+                }
+            ):
                 others += json.dumps(beside, sort_keys=True, default=str).encode()
-        return _Chunk(records, labels, np.array(tokens, np.int32).tobytes(), bytes(extras), bytes(others))
+        return _Chunk(records, labels, np.array(tokens, np.int32).tobytes(), bytes(extras), bytes(others), unused)
 
 
-def _build(folder: Path, files: list[Path], encoder: _Encoder) -> None:
+def _build(folder: Path, files: list[Path], versions: list[Any], encoder: _Encoder) -> None:
     partial = folder.with_suffix(".partial")
+    if folder.exists():
+        warn(f"The cache {folder} is damaged, so it is being built again.")
     for stale in (folder, partial):
         shutil.rmtree(stale, ignore_errors=True)
     partial.mkdir()
     file_notes: Counter[str] = Counter()
+    unused: Counter[str] = Counter()
     units = ["line"] * len(files)
 
     def rows() -> Iterator[Row]:
         for index, path in enumerate(files):
-            for row in read_rows(path, {*KNOWN_COLUMNS, *encoder.columns.values()}, file_notes):
+            for row in read_rows(path, known_names(encoder.columns), file_notes):
                 units[index] = row.unit
                 yield row
 
@@ -178,16 +208,20 @@ def _build(folder: Path, files: list[Path], encoder: _Encoder) -> None:
                 content = chunk.tokens, b"" if encoder.responses else chunk.extras, *numeric, chunk.others
                 for state, data in zip(hashes, content, strict=True):
                     state.update(data)
+                unused += chunk.unused
                 progress.update(len(chunk.records))
+        for path, version in zip(files, versions, strict=True):
+            require(_version(path) == version, f"{path} changed while it was read. Run again once it is written.")
         summary = {
-            "sizes": [(path.name, path.stat().st_size) for path in partial.iterdir()],
+            "files": {path.name: file_digest(path) for path in partial.iterdir()},
+            "unused": list(unused.items()),
             "fingerprint": digest([state.hexdigest() for state in hashes[:4]]),
             "columns": hashes[4].hexdigest(),
             "labels": list(numbers)[1:],
             "file_notes": dict(+file_notes),
             "units": units,
         }
-        write_json(partial / "summary.json", summary)
+        write_json(partial / "summary.json", summary | {"digest": digest(summary)})
         publish(partial, folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

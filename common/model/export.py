@@ -16,9 +16,9 @@ from torch.distributed.tensor import DTensor
 
 from common import distributed, memory
 from common.data.chat import Chat
-from common.files import publish, write_json
+from common.files import publish, read_json, write_json
 from common.hub import EXPORT_NOTE, INDEX
-from common.messages import Stop, require
+from common.messages import Stop, require, say
 from common.model import lora
 from common.model.keymap import KeyMap, module_tensors
 from common.model.model import Model
@@ -27,7 +27,7 @@ from common.model.weights import chunks
 
 FORMAT = 1
 _FILE_BYTES = 5 * 2**30
-_COPIED = [f"{name}_config.json" for name in ("generation", "preprocessor", "processor", "video_preprocessor")]
+_COPIED = [f"{name}_config.json" for name in ("preprocessor", "processor", "video_preprocessor")]
 
 Shapes = dict[str, tuple[torch.dtype, tuple[int, ...]]]
 
@@ -43,7 +43,8 @@ def export_model(model: Model, chat: Chat, folder: Path) -> None:
     partial = _fresh(folder) if writes else folder
     keys, tensors = KeyMap(model), module_tensors(model)
     model.hf._weight_conversions = [rule for rule in keys.rules if rule.was_used()]
-    shapes = _stored_shapes(model, keys, tensors)
+    dtype = _precision(model, tensors)
+    shapes = _stored_shapes(model, keys, tensors, dtype)
     files = _start_files(partial, shapes) if writes else {}
     for key, first_row, values in _stored_rows(model, keys, tensors):
         if values.is_floating_point() and not values.sum(dtype=torch.float32).isfinite():
@@ -51,13 +52,26 @@ def export_model(model: Model, chat: Chat, folder: Path) -> None:
         if writes:
             files[key].write(values, first_row)
     if model.lora:
-        _export_adapter(
-            model, tensors, folder.with_name("adapter" if folder.name == "model" else f"{folder.name}-adapter")
-        )
+        name = "adapter" if folder.name == "model" else f"{folder.name}-adapter"
+        _export_adapter(model, chat, tensors, folder.with_name(name))
     if writes:
-        _write_config_and_tokenizer(model, chat, partial)
+        _write_configs(model, chat, partial, dtype)
+        _write_tokenizer(model, chat, partial)
         publish(partial, folder)
     distributed.barrier()
+
+
+def _precision(model: Model, tensors: dict[str, Tensor]) -> torch.dtype:
+    """The compute precision, unless merging LoRA in it would lose what was learnt. The first rows are the probe."""
+    rounding = lora.Rounding(model.dtype)
+    for layer in lora.adapted_layers(model.hf) if model.dtype != torch.float32 else ():
+        left, right = _factors(model, layer, tensors)
+        rows, values = next(_gathered_rows(tensors[f"{layer}.weight"]))
+        rounding.add(values, left[rows.start : rows.stop] @ right)
+    if (lost := max(distributed.gather(rounding.lost))) <= rounding.MATTERS:
+        return model.dtype
+    say(f"Merged in bf16, the adapter would lose {lost:.0%} of its change. So the model is in fp32: load it as that.")
+    return torch.float32
 
 
 def _fresh(folder: Path) -> Path:
@@ -101,10 +115,10 @@ def _reverted(
     return revert_weight_conversion(model.hf, wholes)
 
 
-def _stored_shapes(model: Model, keys: KeyMap, tensors: dict[str, Tensor]) -> Shapes:
+def _stored_shapes(model: Model, keys: KeyMap, tensors: dict[str, Tensor], precision: torch.dtype) -> Shapes:
     shapes: Shapes = {}
     for name, origin in keys.origins.items():
-        dtype = model.dtype if isinstance(tensors[name], torch.nn.Parameter) else tensors[name].dtype
+        dtype = precision if isinstance(tensors[name], torch.nn.Parameter) else tensors[name].dtype
         if origin.kind in ("same", "stacked"):
             shapes |= {key: (dtype, keys.stored[key].shape) for key in origin.keys}
         elif origin.kind == "converted":
@@ -136,11 +150,17 @@ def _merged_rows(model: Model, name: str, tensors: dict[str, Tensor]) -> Iterato
     if f"{layer}.lora_A.default.weight" not in tensors:
         yield from _gathered_rows(tensors[name])
         return
+    left, right = _factors(model, layer, tensors)
+    for rows, values in _gathered_rows(tensors[name]):
+        yield rows, values + left[rows.start : rows.stop] @ right
+
+
+def _factors(model: Model, layer: str, tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """Their product is what the adapter adds to the layer's weight."""
     adapted: Any = model.hf.get_submodule(layer)
     a, b = (_whole(tensors[f"{layer}.lora_{side}.default.weight"]).float() for side in "AB")
-    left, right = (a.T, b.T) if adapted.fan_in_fan_out else (b, a)
-    for rows, values in _gathered_rows(tensors[name]):
-        yield rows, values + adapted.scaling["default"] * (left[rows.start : rows.stop] @ right)
+    b = adapted.scaling["default"] * b
+    return (a.T, b.T) if adapted.fan_in_fan_out else (b, a)
 
 
 def _start_files(folder: Path, shapes: Shapes) -> dict[str, Stored]:
@@ -158,7 +178,7 @@ def _start_files(folder: Path, shapes: Shapes) -> dict[str, Stored]:
     return {key: stored for file in files for key, stored in file.items()}
 
 
-def _export_adapter(model: Model, tensors: dict[str, Tensor], folder: Path) -> None:
+def _export_adapter(model: Model, chat: Chat, tensors: dict[str, Tensor], folder: Path) -> None:
     assert model.lora
     trained = {name: _whole(tensor) for name, tensor in tensors.items() if ".lora_" in name or name == "score.weight"}
     if distributed.rank() == 0:
@@ -167,33 +187,46 @@ def _export_adapter(model: Model, tensors: dict[str, Tensor], folder: Path) -> N
         save_file(trained, partial / "adapter_model.safetensors", {"format": "pt"})
         transposed = any(layer.fan_in_fan_out for layer in layers.values())
         task = {"task_type": "SEQ_CLS" if model.kind == "score" else "CAUSAL_LM"}
-        config = lora.peft_config(
-            list(layers), model.lora, transposed, base_model_name_or_path=model.source.name, **task
-        )
+        base = str(model.source.folder.resolve()) if Path(model.source.name).is_dir() else model.source.name
+        config = lora.peft_config(list(layers), model.lora, transposed, base_model_name_or_path=base, **task)
         config.save_pretrained(partial)
+        _write_tokenizer(model, chat, partial)
         shutil.rmtree(folder, ignore_errors=True)  # left by an export that was killed before the model was whole
         publish(partial, folder)
 
 
-def _write_config_and_tokenizer(model: Model, chat: Chat, folder: Path) -> None:
-    config, tokenizer = copy.deepcopy(model.hf.config), copy.deepcopy(chat.tokenizer)
+def _write_configs(model: Model, chat: Chat, folder: Path, dtype: torch.dtype) -> None:
+    config = copy.deepcopy(model.hf.config)
     config.architectures = [type(model.hf).__name__]
     for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
-        part.dtype = model.dtype
-    if chat.template is not None and not isinstance(tokenizer.chat_template, dict):
-        tokenizer.chat_template = chat.template
-    elif chat.template is not None:
-        tokenizer.chat_template["default"] = chat.template
+        part.dtype = dtype
     if model.kind == "score":
-        config.pad_token_id = config.get_text_config().pad_token_id = pad_id = scoring_pad_id(chat)
-        tokenizer.pad_token, tokenizer.padding_side = tokenizer.convert_ids_to_tokens(pad_id), "right"
+        config.pad_token_id = config.get_text_config().pad_token_id = scoring_pad_id(chat)
     config.save_pretrained(folder)
+    for path in filter(Path.is_file, map(model.source.file, _COPIED)):
+        shutil.copyfile(path, folder / path.name)
+    if model.kind == "lm":  # it stops where it was taught to
+        path = model.source.file("generation_config.json")
+        own = read_json(path) if path.is_file() else {"bos_token_id": chat.tokenizer.bos_token_id}
+        first = [own["eos_token_id"]] if type(own.get("eos_token_id")) is int else own.get("eos_token_id") or []
+        if missing := sorted(chat.stop_ids - set(first)):
+            own |= {"eos_token_id": [*first, *missing], "_from_model_config": False}
+        write_json(folder / path.name, own)
+
+
+def _write_tokenizer(model: Model, chat: Chat, folder: Path) -> None:
+    tokenizer, template = copy.deepcopy(chat.tokenizer), chat.template
+    if model.kind == "score":
+        tokenizer.pad_token, tokenizer.padding_side = tokenizer.convert_ids_to_tokens(scoring_pad_id(chat)), "right"
+        if chat.added_end:  # the score was read there
+            template = f"{template}{{% if not add_generation_prompt %}}{chat.added_end}{{% endif %}}"
+    if template is not None and not isinstance(tokenizer.chat_template, dict):
+        tokenizer.chat_template = template
+    elif template is not None:
+        tokenizer.chat_template["default"] = template
     tokenizer.save_pretrained(folder)
-    for name in _COPIED[model.kind == "score" :]:
-        if (model.source.folder / name).is_file():
-            shutil.copyfile(model.source.folder / name, folder / name)
     note = {"format": FORMAT, "raw_text": chat.template is None, "template_args": chat.arguments}
-    write_json(folder / EXPORT_NOTE, note)
+    write_json(folder / EXPORT_NOTE, note | {"files": sorted(path.name for path in folder.iterdir())})
 
 
 def scoring_pad_id(chat: Chat) -> int:

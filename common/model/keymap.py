@@ -10,6 +10,7 @@ from torch import Tensor
 
 from common.messages import require
 from common.model import families
+from common.model.adapters import Delta, check_adapter, read_adapter
 from common.model.model import Model
 from common.model.tensorfile import Stored, read_header
 
@@ -66,6 +67,26 @@ class KeyMap:
                 found.setdefault(name, origin).parts[pattern].append(key)
                 for target in converter.target_patterns[1:]:  # one stored tensor that is split into several
                     found[name.replace(converter.target_patterns[0], target)] = found[name]
+
+        self.deltas: dict[str, list[Delta]] = {}
+        """What the source's adapters add, by module name."""
+        for path in model.source.adapter_files:
+            deltas, replaced = read_adapter(path)
+            for key, value in (replaced | deltas).items():
+                name = key if key in tensors else rename_source_key(key, renamings, [], prefix, tensors)[0]
+                check_adapter(path, name not in tensors and f"the model has no {key}")
+                if isinstance(value, Stored):
+                    origin = found.setdefault(name, Origin("same", {name: [name]}))
+                    check_adapter(path, origin.kind != "same" and f"it replaces {key}")
+                    self.stored[origin.keys[0]] = value
+                    continue
+                conv = (
+                    type(getattr(layer := model.hf.get_submodule(name[:-7]), "base_layer", layer)).__name__ == "Conv1D"
+                )
+                delta = value._replace(transposed=value.transposed or conv)
+                check_adapter(path, delta.shape != tensors[name].shape and f"{key} has another shape")
+                check_adapter(path, sum(t is tensors[name] for t in tensors.values()) > 1 and f"{key} is tied")
+                self.deltas.setdefault(name, []).append(delta)
 
         self.origins: dict[str, Origin] = {}
         """By module name. Tied tensors appear once."""

@@ -4,12 +4,38 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+
+from common.messages import Stop, first_line
 
 
 class Settings(NamedTuple):
     rank: int
     alpha: float
+
+
+class Rounding:
+    """Measures how much of an adapter is lost when its sum with the weights is rounded to `dtype`.
+
+    A change of under half a unit in the last place vanishes. To first order, the model keeps the share of its gain
+    that the rounded change has along the true one.
+    """
+
+    MATTERS = 0.02
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype, self._kept, self._whole = dtype, 0.0, 0.0
+
+    def add(self, weights: Tensor, change: Tensor) -> Tensor:
+        total = weights.float() + change
+        self._kept += ((total.to(self._dtype).float() - weights.to(self._dtype).float()) * change).double().sum().item()
+        self._whole += change.double().square().sum().item()
+        return total
+
+    @property
+    def lost(self) -> float:
+        return 1 - self._kept / self._whole if self._whole and self._dtype != torch.float32 else 0.0
 
 
 def peft_config(targets: list[str], settings: Settings, transposed: bool, **more: Any) -> Any:
@@ -30,7 +56,11 @@ def add_adapters(model: nn.Module, blocks: list[nn.Module], settings: Settings) 
     layers = {module for block in blocks for module in block.modules() if type(module) in (nn.Linear, Conv1D)}
     targets = [name for name, module in model.named_modules() if module in layers]
     transposed = any(isinstance(layer, Conv1D) for layer in layers)
-    inject_adapter_in_model(peft_config(targets, settings, transposed), model, low_cpu_mem_usage=True)
+    try:
+        inject_adapter_in_model(peft_config(targets, settings, transposed), model, low_cpu_mem_usage=True)
+    except (ValueError, TypeError, NotImplementedError) as error:
+        cause = first_line(error) if targets else "its blocks have no plain linear layer"
+        raise Stop(f"LoRA cannot adapt {type(model).__name__} ({cause}). Train it without --lora-rank.") from None
 
 
 def adapted_layers(model: nn.Module) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Reference log-probs, computed once before training, so that no second model stays in memory."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from common import distributed, memory
 from common.data import Rows
 from common.files import cache_dir, code_digest, digest, writing
 from common.kernels.cpu import native
-from common.messages import require
+from common.messages import Stop, require, warn
 from common.model.model import Model
 
 
@@ -34,31 +35,42 @@ def reference_logps(model: Model, rows: Rows, batches: list[list[int]]) -> Tenso
     threads = torch.get_num_threads() if device.type == "cpu" else None
     build = getattr(native.library(model.dtype), "fingerprint", None) if device.type == "cpu" else None
     software = torch.__version__, transformers.__version__, code_digest(), build
-    folder = cache_dir("reference") / digest(model.source.fingerprint, model.describe(), hardware, threads, software)
-    folder.mkdir(exist_ok=True)
+    key, folder = digest(model.source.fingerprint, model.describe(), hardware, threads, software), None
+    with suppress(Stop):
+        folder = cache_dir("reference") / key
+    can_write = distributed.rank() == 0
 
     width = rows.lengths.shape[1] - 1
     table = torch.full((len(rows), width), torch.nan)
     for batch in tqdm(batches, "reference", unit=" batches", delay=2, leave=False, disable=distributed.rank() > 0):
         groups = rows.groups(batch)
         layout = [[piece.index for piece in pack] for pack in model.plan(groups)]
-        path = folder / f"{digest(groups, layout)}.npy"
-        cached = distributed.gather(_read(path, (len(batch), width)) if distributed.rank() == 0 else None)[0]
+        name = digest(groups, layout)
+        cached = distributed.gather(_read(folder / name) if folder and distributed.rank() == 0 else None)[0]
         if cached is None:
             seq_logp = torch.zeros(len(batch), width, device=device)
             for pack in model.packs(groups):
                 seq_logp[pack.groups] = model(pack).sum(-1).view(-1, width)
             cached = distributed.sum_over_ranks(seq_logp).numpy()
-            if distributed.rank() == 0:
-                with writing(path) as partial, partial.open("wb") as file:
-                    np.save(file, cached)
-        table[batch] = torch.from_numpy(cached)
+            if can_write and not (can_write := bool(folder and _write(folder / name, cached.tobytes()))):
+                warn("The cache cannot be written, so the reference's log-probs are not kept. See PLAINTUNE_CACHE.")
+        table[batch] = torch.tensor(cached).view(-1, width)
     return table
 
 
-def _read(path: Path, shape: tuple[int, int]) -> np.ndarray | None:
-    try:
-        values = np.load(path, allow_pickle=False)
-    except (OSError, ValueError, EOFError):
-        return None
-    return values if (values.shape, values.dtype) == (shape, np.float32) else None
+def _write(path: Path, values: bytes) -> bool:
+    with suppress(OSError):
+        path.parent.mkdir(exist_ok=True)
+        with writing(path) as partial:
+            partial.write_bytes(digest(path.name, values).encode() + values)
+        return True
+    return False
+
+
+def _read(path: Path) -> np.ndarray | None:
+    """None unless every byte is as it was written."""
+    with suppress(OSError):
+        content = path.read_bytes()
+        if content[:32] == digest(path.name, content[32:]).encode():
+            return np.frombuffer(content[32:], np.float32)
+    return None

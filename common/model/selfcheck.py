@@ -1,6 +1,7 @@
 """Before step 1: compares our fast path with the model's own plain forward, on this device, values and gradients."""
 
 import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -28,6 +29,8 @@ _TOLERANCES = {torch.float32: (2e-4, 2e-3), torch.bfloat16: (0.06, 0.12)}
 _NOISE_FACTOR = 4
 _TOO_NOISY = (0.3, 0.5)
 _SAMPLED = 4096
+PEER_SECONDS = 30  # within which an error that belongs to the model strikes every rank
+_failures = itertools.count()
 _TEMPERATURE = 1.25  # with the entropy added to each log-prob, this brings all of the head into the check
 
 
@@ -72,6 +75,8 @@ def self_check(model: Model) -> None:
         except Exception as error:
             if memory.is_out_of_memory(error) or route == routes[-1]:
                 raise
+            if not distributed.all_arrive(f"failed probe {next(_failures)}", PEER_SECONDS):
+                raise  # the others are inside a collective, so only ending the job can free them
             getattr(model, "reset_iter_state", lambda: None)()  # FSDP was left in the middle of a pass
             problem = f"it raised {type(error).__name__}: {first_line(error)}"
         else:

@@ -1,11 +1,13 @@
 """Reads and writes safetensors files a few rows at a time, so that no rank's memory grows with the model.
 
 The library reads, reopened for each slice, because pages of a file that stays mapped count against the rank. Writing
-is ours: the library would need all of a file's tensors at once.
+is ours: the library would need all of a file's tensors at once. torch's .bin files are read too, weights only.
 """
 
+import functools
 import json
 import math
+import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from common.messages import Stop
+from common.messages import Stop, first_line
 
 _NAMES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"}
 _NAMES |= {torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"}
@@ -30,8 +32,11 @@ class Stored(NamedTuple):
     offset: int = 0  # known only in a file that we write
 
     def read(self, rows: range | None = None) -> Tensor:
+        part = slice(rows.start, rows.stop) if rows and self.shape else ...
+        if self.path.suffix == ".bin":
+            return unpickled(self.path)[self.key][part]
         with safe_open(self.path, "pt") as file:
-            return file.get_slice(self.key)[slice(rows.start, rows.stop) if rows and self.shape else ...]
+            return file.get_slice(self.key)[part]
 
     def write(self, tensor: Tensor, first_row: int = 0) -> None:
         with self.path.open("r+b") as file:
@@ -39,7 +44,19 @@ class Stored(NamedTuple):
             file.write(tensor.to("cpu", self.dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
+@functools.lru_cache(maxsize=1)
+def unpickled(path: Path) -> dict[str, Tensor]:
+    try:
+        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return {key: value for key, value in content.items() if isinstance(value, Tensor)}
+    except Exception as error:
+        cause = "it holds more than weights, and might run code" if "eights only" in str(error) else first_line(error)
+        raise Stop(f"{path} was not loaded ({cause}). Download it again, or use a release in safetensors.") from None
+
+
 def read_header(path: Path) -> dict[str, Stored]:
+    if path.suffix == ".bin":
+        return {key: Stored(path, key, value.dtype, tuple(value.shape)) for key, value in unpickled(path).items()}
     try:
         with safe_open(path, "pt") as file:
             parts = {key: file.get_slice(key) for key in file.offset_keys()}

@@ -9,9 +9,11 @@ import xxhash
 from torch import Tensor
 
 from common import distributed, memory
-from common.messages import Stop, require, say
+from common.messages import Stop, require, say, warn
 from common.model.keymap import KeyMap, Origin, module_tensors
+from common.model.lora import Rounding
 from common.model.model import Model
+from common.model.tensorfile import unpickled
 
 _CHUNK_ELEMENTS = 2**22
 
@@ -23,13 +25,15 @@ def load_weights(model: Model, seed: int = 0, cpu_offload: bool = False) -> None
     gc.collect()  # a sharded model that the script has just let go of is full of cycles
     keys = KeyMap(model)
     allocate(model, cpu_offload)
-    tensors, broken = module_tensors(model), []
+    tensors, broken, rounding = module_tensors(model), [], Rounding(model.dtype)
     for name, origin in keys.origins.items():
         tensor = tensors[name]
         shard, mine = torch.atleast_1d(distributed.local(tensor)), distributed.owned_rows(tensor)
         _check_shape(model, keys, name, origin, tensor)
         for rows in chunks(tensor, mine, one_row=origin.kind == "stacked"):
             values = _read(keys, name, origin, tensor, rows, seed)
+            if name in keys.deltas:
+                values = rounding.add(values, torch.stack([delta.read(rows) for delta in keys.deltas[name]]).sum(0))
             target = shard[rows.start - mine.start : rows.stop - mine.start].copy_(values)
             if target.is_floating_point() and not target.sum(dtype=torch.float32).isfinite():
                 broken.append(origin.keys[0])
@@ -47,6 +51,11 @@ def load_weights(model: Model, seed: int = 0, cpu_offload: bool = False) -> None
             "that had diverged, or the download is damaged. Fetch it again, or start from an earlier checkpoint."
         )
     model.stage = "loaded"
+    unpickled.cache_clear()
+    for path in model.source.adapter_files:
+        say(f"{model.source.name}: the adapter {path} is added to the weights")
+    if keys.deltas and (lost := max(distributed.gather(rounding.lost))) > Rounding.MATTERS:
+        warn(f"Rounding to bf16 loses {lost:.0%} of what that adapter adds. To keep it all, pass --precision fp32.")
     if keys.unused:
         say(
             f"{model.source.name}: {len(keys.unused)} stored tensor(s) are not used or exported, "

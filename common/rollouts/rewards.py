@@ -1,69 +1,90 @@
 """Scores completions with the sources that --reward names: `math`, Python functions, and reward models."""
 
-import asyncio
-import copy
-import importlib.util
-import inspect
+import dataclasses
 import math
-import numbers
+import statistics
 import sys
-import traceback
-from collections.abc import Callable
-from pathlib import Path
-from types import SimpleNamespace
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from common import distributed, memory
-from common.data import Group, Rows
-from common.data.chat import Chat
-from common.data.readers import column_key
-from common.data.shapes import Unusable
-from common.hub import ModelSource
-from common.messages import Stop, require, shorten, warn
-from common.model import Model, families
-from common.model.selfcheck import self_check
-from common.model.weights import load_weights
-from common.rollouts.math_reward import MathReward, gold_answer
+from common.data import Chat, Order, Rows
+from common.data.turns import as_messages
+from common.data.values import column_key
+from common.failure import job, stopping_together
+from common.messages import Stop, require, say, shorten, warn
+from common.rollouts import answers, usercode
+from common.rollouts.functions import INPUTS, Batch, Function, Scores, call_all
+from common.rollouts.math_reward import MathReward
+from common.rollouts.reward_model import RewardModel
 
-_ALWAYS = ("prompts", "completions", "completion_ids")
-_EVENT_LOOP = asyncio.Runner()  # one for the whole run, as async clients expect
-_TRAINER_HOOKS = ("trainer_state", "log_metric", "log_extra")  # TRL passes these too
+_KINDS = "math, FILE.py:FUNCTION, MODULE:FUNCTION or model:NAME_OR_DIR"
 
 
 class Rewards:
     """Making one checks every source against the data. Reward models get their weights in `load_models`.
 
-    Unless they are `needed` there may be none, and then no completion has a reward.
+    Unless they are `needed` there may be none, and then no completion has a reward. `timeout` is the seconds that the
+    functions have for one call of `score`. The first release's scripts pass the number of steps as `order`.
     """
 
     def __init__(
-        self, specs: list[str], weights: list[float], chat: Chat, data: list[Rows], steps: int = 0, needed: bool = True
+        self,
+        specs: list[str],
+        weights: list[float],
+        chat: Chat,
+        data: list[Rows],
+        order: Order | int = 0,
+        needed: bool = True,
+        timeout: float = 1800,
     ) -> None:
-        require(specs or not needed, "--reward needs a value: math, FILE.py:FUNCTION or model:NAME_OR_DIR.")
+        require(specs or not needed, f"--reward needs a value: {_KINDS}.")
         require(
             len(weights) in (0, len(specs)) and all(map(math.isfinite, weights)) and (any(weights) or not weights),
             f"--reward-weights needs one finite number for each of the {len(specs)} rewards, not all 0, "
             f"but got {weights}.",
         )
+        require(
+            distributed.world() == 1 or timeout < distributed.PATIENCE - 120,
+            f"--reward-timeout must stay two minutes under {distributed.PATIENCE} s, which is how long ranks wait.",
+        )
         self._chat, self._weights = chat, torch.tensor(weights or [1.0] * len(specs), dtype=torch.float64)
-        self._columns = _column_names(data, needs_gold=specs == ["math"])
-        self._sources = [
-            _Model(spec) if spec.startswith("model:") else _Function(spec, self._columns, steps) for spec in specs
-        ]
+        self._order, self._timeout = order if isinstance(order, Order) else Order(1, 1, 0, max_steps=order), timeout
+        self._columns = list(
+            dict.fromkeys(name for rows in data for row in range(len(rows)) for name in rows.columns(row))
+        )
+        for name in set(self._columns).intersection(INPUTS):
+            raise Stop(
+                f'The data has a column "{name}", but reward functions get their input under that name. Rename it.'
+            )
+        if "math" in specs:
+            _check_golds(data, alone=len(specs) == 1)
+        self._math = MathReward()
+        self._sources = [self._source(spec) for spec in specs]
+        self._functions = [source for source in self._sources if isinstance(source, Function)]
         names = [source.name for source in self._sources]
         self.names = [
             name if names.count(name) == 1 else f"{name}_{names[: i + 1].count(name)}" for i, name in enumerate(names)
         ]
-        self.files = [source.path for source in self._sources if isinstance(source, _Function) and source.path]
-        self.fingerprints = {s.spec: s.source.fingerprint for s in self._sources if isinstance(s, _Model)}
-        self._warned = not specs
+        self.files = list(dict.fromkeys(path for function in self._functions for path in function.files))
+        self.fingerprints = {s.spec: s.source.fingerprint for s in self._sources if isinstance(s, RewardModel)}
+        self.metrics: dict[str, float] = {}
+        """The means of what the functions gave `log_metric` in the last call of `score`, as reward/FUNCTION/NAME."""
+        self.extras: dict[int, list[dict[str, Any]]] = {}
+        """By row, for each completion: what they gave `log_extra` in this step."""
+        self._step, self._warned = 0, not specs
+        read = {name for function in self._functions for name in function.accepted}
+        if unread := [
+            name for name in dict.fromkeys(n for rows in data for n in rows.unused_columns) if name not in read
+        ]:
+            say(f"no reward reads these columns: {', '.join(unread)}")
 
     def load_models(self, dtype: torch.dtype, pack_tokens: int | None = None) -> None:
         for source in self._sources:
-            if isinstance(source, _Model):
+            if isinstance(source, RewardModel):
                 source.load(dtype, pack_tokens)
 
     @memory.phase("scoring")
@@ -72,23 +93,26 @@ class Rewards:
     ) -> tuple[Tensor, Tensor]:
         """The weighted total, (P, G), and each source's value, (P, G, sources). NaN stands for "does not apply".
 
-        All ranks pass the same arguments and get the same result. Each scores some of the groups.
+        All ranks pass the same arguments and get the same result, or the same `Stop`. Each scores some of the groups.
         """
-        mine = list(zip(rows, completions, strict=True))[distributed.rank() :: distributed.world()]
-        batch: dict[str, list[Any]] = {name: [] for name in (*self._columns, *_ALWAYS)}
-        for row, group in mine:
-            prompt, columns = data.prompt(row), data.columns(row)
-            for ids in group:
-                text = self._chat.decode(ids[:-1] if ids[-1] in self._chat.stop_ids else ids)
-                completion = text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
-                given = columns | {"prompts": prompt, "completions": completion, "completion_ids": ids}
-                for name, values in batch.items():
-                    values.append(given.get(name))
-        places = [data.where(row) for row, _ in mine]
-        size = len(completions[0])
+        rank, world, size = distributed.rank(), distributed.world(), len(completions[0])
+        batch = self._batch(data, rows[rank::world], completions[rank::world], size, step)
+        batches = {f: self._for_math(data, batch) if f.spec == "math" else batch for f in self._functions}
+        with stopping_together():
+            self._distrust_after_a_signal()
+            mine = call_all(batches, self._timeout) if batch.rows and batches else {}
+            self._distrust_after_a_signal()
+        scores = distributed.gather([mine.get(source, Scores()) for source in self._sources])  # type: ignore[arg-type]
+
         by_source = torch.zeros(len(rows), size, len(self._sources), dtype=torch.float64)
         for index, source in enumerate(self._sources):
-            by_source[..., index] = source.score(batch, places, size, step)
+            for owner, of_rank in enumerate(scores if isinstance(source, Function) else ()):
+                by_source[owner::world, :, index] = torch.tensor(of_rank[index].values, dtype=torch.float64).view(
+                    -1, size
+                )
+            if isinstance(source, RewardModel):
+                by_source[..., index] = source.score(batch)
+        self._keep_what_was_logged(scores, rows, size, step)
         total = (by_source * self._weights).nansum(-1).masked_fill(by_source.isnan().all(-1), torch.nan)
         if total.isnan().any() and not self._warned:
             self._warned = True
@@ -98,188 +122,85 @@ class Rewards:
             )
         return total, by_source
 
+    def _distrust_after_a_signal(self) -> None:
+        """It may have ended a function's helpers too, and a grader whose tests were killed scores 0."""
+        exposed = job.rescue and any(function.spec != "math" for function in self._functions)
+        require(job.signalled_at is None or not exposed, "Stopped by a signal. The rollouts in progress are given up.")
 
-def _column_names(splits: list[Rows], needs_gold: bool) -> list[str]:
-    names: dict[str, None] = {}
-    for split in splits:
-        for row in range(len(split)):
-            columns = split.columns(row)
-            names |= dict.fromkeys(columns)
-            if needs_gold and gold_answer(*(_by_key(columns).get(name) for name in ("answer", "solution"))) is None:
-                raise Stop(
-                    f'{split.where(row)}: --reward math needs a value in "answer" or "solution" (found: '
-                    f"{', '.join(columns) or 'only the prompt'}). Fill it in, or pass --columns answer=YOUR_COLUMN."
-                )
-    for name in set(names).intersection(_ALWAYS):
-        raise Stop(f'The data has a column "{name}", but reward functions get their input under that name. Rename it.')
-    return list(names)
-
-
-def _by_key(columns: dict[str, Any]) -> dict[str, Any]:
-    return {column_key(name): value for name, value in columns.items()}
-
-
-class _Function:
-    def __init__(self, spec: str, columns: list[str], max_steps: int) -> None:
-        self.spec, self._max_steps = spec, max_steps
-        self.path: Path | None = None
-        self._function: Callable[..., Any]
+    def _source(self, spec: str) -> Function | RewardModel:
         if spec == "math":
-            require(
-                {"answer", "solution"} & _by_key(dict.fromkeys(columns)).keys(),
-                f'--reward math needs a column "answer" or "solution" (found: {", ".join(columns)}). Use --columns.',
-            )
-            self.name, self._math, self._function = "math", MathReward(), self._check_maths
-            self._accepted: list[str] = [*columns, "completions"]
-            return
-        file, _, self.name = spec.rpartition(":")
-        require(file and self.name, f"--reward {spec} is none of: math, FILE.py:FUNCTION, model:NAME_OR_DIR.")
-        self.path = Path(file).expanduser()
-        self._function = _import(self.path, self.name)
-        parameters = inspect.signature(self._function).parameters.values()
-        named = [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        available = [*_ALWAYS, *columns, *(hook for hook in _TRAINER_HOOKS if hook.encode() in self.path.read_bytes())]
-        for parameter in parameters:
-            require(
-                parameter.name not in named or parameter.name in available or parameter.default is not parameter.empty,
-                f'--reward {spec} takes "{parameter.name}", which the data does not have (available: '
-                f"{', '.join(available)}). Rename the argument or the column.",
-            )
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-        self._accepted = [name for name in available if takes_all or name in named]
-        if {"log_metric", "log_extra"} & set(self._accepted):
-            warn(f"What {spec} passes to log_metric or log_extra is not stored. Add it as a --reward of weight 0.")
+            golds = [name for name in self._columns if column_key(name) in answers.GOLD_COLUMNS]
+            return Function(spec, self._check_maths, golds)
+        if spec.startswith("model:"):
+            return RewardModel(spec)
+        require(":" in spec.strip(":"), f"--reward {spec} is none of: {_KINDS}.")
+        function, files = usercode.find("--reward", spec)
+        return Function(spec, function, self._columns, files)
 
-    def score(self, batch: dict[str, list[Any]], places: list[str], size: int, step: int) -> Tensor:
-        values = self._checked(batch, places, size, step) if places else []
-        groups = distributed.interleave([values[start : start + size] for start in range(0, len(values), size)])
-        return torch.tensor(groups, dtype=torch.float64)
+    def _batch(self, data: Rows, rows: list[int], completions: list[list[list[int]]], size: int, step: int) -> Batch:
+        values: dict[str, list[Any]] = {name: [] for name in (*self._columns, *INPUTS)}
+        for row, group in zip(rows, completions, strict=True):
+            prompt, columns = data.prompt(row), data.columns(row)
+            for ids in group:
+                text = self._chat.decode(ids[:-1] if ids[-1] in self._chat.stop_ids else ids)
+                completion = text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+                given = columns | {"prompts": prompt, "completions": completion, "completion_ids": ids}
+                for name, column in values.items():
+                    column.append(given.get(name))
+        done, order = max(0, step - 1), self._order
+        state = {"global_step": done, "max_steps": order.steps, "epoch": done / order.steps_per_epoch}
+        state["num_train_epochs"] = math.ceil(order.steps / order.steps_per_epoch)
+        state |= dict.fromkeys(("is_world_process_zero", "is_local_process_zero"), distributed.rank() == 0)
+        return Batch(values, rows, [data.where(row) for row in rows], size, step, order.seed, state)
 
-    def _check_maths(self, **given: Any) -> list[float | None]:
+    def _for_math(self, data: Rows, batch: Batch) -> Batch:
+        """Each completion with the start of its turn, if the prompt has that: a prefill, or an open <think>."""
+        texts = []
+        for group, (prompt, _) in zip(batch.groups(), data.groups(batch.rows), strict=True):
+            last = as_messages(group.values["prompts"][0], "user")[-1]
+            start = last["content"] if last["role"] == "assistant" else ""
+            start = "<think>" if answers.opens_reasoning(self._chat.decode(prompt, special=True), start) else start
+            texts += [start + as_messages(text, "")[0]["content"] for text in group.values["completions"]]
+        return dataclasses.replace(batch, values=batch.values | {"completions": texts})
+
+    def _check_maths(self, completions: list[str], **given: Any) -> list[float | None]:
         before = self._math.timeouts
-        values = self._math(**_by_key(given))
+        values = self._math(completions, **{n: v for n, v in given.items() if column_key(n) in answers.GOLD_COLUMNS})
         if late := self._math.timeouts - before:
             print(f"warning: {late} answer(s) took too long to check, and count as wrong.", file=sys.stderr)
         return values
 
-    def _call(self, batch: dict[str, list[Any]], step: int) -> Any:
-        state = SimpleNamespace(global_step=max(0, step - 1), max_steps=self._max_steps)
-        hooks = {"trainer_state": state, "log_metric": lambda *_, **__: None, "log_extra": lambda *_, **__: None}
-        result = self._function(
-            **{name: copy.deepcopy(batch[name]) if name in batch else hooks[name] for name in self._accepted}
-        )
-        return _EVENT_LOOP.run(result) if inspect.iscoroutine(result) else result
+    def _keep_what_was_logged(self, scores: list[list[Scores]], rows: list[int], size: int, step: int) -> None:
+        logged: dict[str, list[float]] = defaultdict(list)
+        earlier = self.extras if step == self._step else {}
+        self._step, self.extras = step, earlier | {row: [{} for _ in range(size)] for row in rows}
+        for owner, of_rank in enumerate(scores):
+            for source, found in zip(self.names, of_rank, strict=True):
+                for name, value in found.metrics:
+                    logged[f"reward/{source}/{name}"] += [value] * math.isfinite(value)
+                for index, extras in enumerate(found.extras):
+                    self.extras[rows[owner :: len(scores)][index // size]][index % size] |= extras
+        self.metrics = {name: statistics.fmean(values) for name, values in logged.items() if values}
 
-    def _checked(self, batch: dict[str, list[Any]], places: list[str], size: int, step: int) -> list[float]:
-        who = f"{f'Step {step}' if step else 'Evaluation'}: the reward {self.spec}"
-        try:
-            result = self._call(batch, step)
-        except (Exception, SystemExit) as error:
-            frames = [
-                frame
-                for frame in traceback.extract_tb(error.__traceback__)
-                if self.path and Path(frame.filename).name == self.path.name
-            ]
-            line = f" at line {frames[-1].lineno}" if frames else ""
-            where = self._first_failing(batch, places, size, step)
-            raise Stop(
-                f"{who} raised {type(error).__name__}{line} for {where}: {error}\nCorrect the function or the row."
-            ) from None
-        values = result.tolist() if hasattr(result, "tolist") else result
-        count = len(batch["completions"])
-        if not isinstance(values, list | tuple) or len(values) != count:
-            got = f"{len(values)} values" if isinstance(values, list | tuple) else shorten(repr(result), 60)
-            raise Stop(
-                f"{who} returned {got} for {count} completions, starting at {places[0]}. Return a list with one each."
-            )
-        values = [value.item() if getattr(value, "ndim", None) == 0 else value for value in values]
-        for index, value in enumerate(values):
-            if value is not None and not (isinstance(value, numbers.Real) and math.isfinite(value)):
+
+def _check_golds(splits: list[Rows], alone: bool) -> None:
+    """With other rewards beside `math`, a row without a gold is simply theirs."""
+    unreadable, count = [], 0
+    for split in splits:
+        for row in range(len(split)):
+            cell = answers.gold_cell(columns := split.columns(row))
+            if cell is None and alone:
                 raise Stop(
-                    f"{who} returned {shorten(repr(value), 60)} for {places[index // size]}. Return a finite number, "
-                    f"or None where it does not apply. The completion was {shorten(repr(batch['completions'][index]))}"
+                    f'{split.where(row)}: --reward math needs a value in "answer" or "solution" (found: '
+                    f"{', '.join(columns) or 'only the prompt'}). Fill it in, or pass --columns answer=YOUR_COLUMN."
                 )
-        return [math.nan if value is None else float(value) for value in values]
-
-    def _first_failing(self, batch: dict[str, list[Any]], places: list[str], size: int, step: int) -> str:
-        for index, place in enumerate(places):
-            try:
-                self._call({name: values[index * size : (index + 1) * size] for name, values in batch.items()}, step)
-            except (Exception, SystemExit):
-                return place
-        return f"the batch that starts at {places[0]}"
-
-
-def _import(path: Path, name: str) -> Callable[..., Any]:
-    key = f"plaintune_reward_{abs(hash(path.resolve()))}"
-    spec = importlib.util.spec_from_file_location(key, path)
-    if not path.is_file() or not spec or not spec.loader:
-        raise Stop(f"--reward {path}:{name}: there is no Python file {path}. Check the path.")
-    if key not in sys.modules:
-        sys.path.append(str(path.resolve().parent))  # so that it can import its neighbours
-        sys.modules[key] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[key])
-        except Exception as error:
-            del sys.modules[key]
-            raise Stop(
-                f"--reward {path}:{name}: importing it raised {type(error).__name__}: {error}. Correct the file."
-            ) from None
-    module = sys.modules[key]
-    functions = [
-        found for found, value in vars(module).items() if inspect.isfunction(value) and value.__module__ == key
-    ]
-    require(
-        callable(getattr(module, name, None)),
-        f"--reward {path}:{name}: the file has no function {name} (found: {', '.join(functions) or 'none'}).",
-    )
-    return getattr(module, name)
-
-
-class _Model:
-    """A reward model, whole on every rank. It reads the completion as text, through its own tokenizer and template."""
-
-    def __init__(self, spec: str) -> None:
-        self.spec, self.name = spec, "model"
-        self.source = ModelSource(spec.removeprefix("model:"))
-        require(
-            families.is_classifier(self.source),
-            f"--reward {spec} is not a reward model. Pass the model/ that reward.py wrote.",
-        )
-        self._chat, self._context = Chat.as_trained(self.source), self.source.max_length(None, default=2**31)
-
-    def load(self, dtype: torch.dtype, pack_tokens: int | None) -> None:
-        self._model = Model(
-            self.source, dtype, max_length=self._context, head="score", pack_tokens=pack_tokens, trainable=False
-        )
-        load_weights(self._model)
-        self_check(self._model)
-
-    @torch.no_grad()
-    def score(self, batch: dict[str, list[Any]], places: list[str], size: int, step: int) -> Tensor:
-        require(hasattr(self, "_model"), "Call `load_models` on the rewards before `score`.")
-        mine = []
-        for index, place in enumerate(places):
-            try:
-                prompt, responses, _ = self._chat.encode(
-                    batch["prompts"][index * size], batch["completions"][index * size :][:size]
-                )
-            except Unusable as reason:
-                raise Stop(
-                    f"--reward {self.spec} cannot read {place}: {reason}. Use a reward model that can."
-                ) from None
-            require(
-                len(prompt) + max(map(len, responses)) <= self._context,
-                f"--reward {self.spec} reads {self._context} tokens, fewer than a rollout of {place}. "
-                "Lower --max-length.",
-            )
-            mine.append(Group(prompt, responses))
-        groups = distributed.interleave(mine)
-        scores = torch.zeros(len(groups) * size, device=distributed.device())
-        for pack in self._model.packs(groups, split=True):
-            scores[pack.responses] = self._model(pack)
-        scores = distributed.sum_over_ranks(scores)
-        require(
-            scores.isfinite().all(), f"Step {step}: --reward {self.spec} gave a non-finite score. Try --precision fp32."
-        )
-        return scores.double().view(-1, size)
+            count += cell is not None
+            if cell is not None and answers.read_gold(cell) is None:
+                unreadable.append(f"{split.where(row)}: {shorten(repr(cell), 80)}")
+    require(count, '--reward math needs a column "answer" or "solution". Pass --columns answer=YOUR_COLUMN.')
+    message = f"--reward math cannot read {len(unreadable):,} of {count:,} golds without a guess"
+    shown = "".join(f"\n  {line}" for line in unreadable[:3])
+    remedy = "\nWrite each as one value, or put it in \\boxed{}, or pass --columns answer=YOUR_COLUMN."
+    require(2 * len(unreadable) <= count, f"{message}:{shown}{remedy}")
+    if unreadable:
+        warn(f"{message}, and gives their rows no score:{shown}{remedy}")

@@ -58,7 +58,9 @@ def _tensors(model: Any, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
 
 
 @memory.phase("saving a checkpoint")
-def save(root: Path, step: int, model: nn.Module, optimizers: Sequence[Optimizer], keep: int) -> None:
+def save(
+    root: Path, step: int, model: nn.Module, optimizers: Sequence[Optimizer], keep: int, watches: Any = None
+) -> None:
     """Write root/step-N, then delete all but the newest `keep`. Every rank must call this."""
     partial, first = root / f".step-{step}.partial", distributed.rank() == 0
     try:
@@ -67,7 +69,7 @@ def save(root: Path, step: int, model: nn.Module, optimizers: Sequence[Optimizer
         files = distributed.gather(sorted(path.name for path in partial.iterdir()))[0]
         manifest = {"format": FORMAT, "step": step, "files": dict(zip(files, _digests(partial, files), strict=True))}
         if first:
-            write_json(partial / _MANIFEST, manifest)
+            write_json(partial / _MANIFEST, manifest | {"watches": watches})
             publish(partial, root / f"step-{step}")
     except (dcp.CheckpointException, OSError) as error:
         cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
@@ -99,6 +101,11 @@ def latest(root: Path) -> tuple[int, Path | None]:
             shutil.rmtree(aside, ignore_errors=True)
             folder.replace(aside)
     return 0, None
+
+
+def watches(folder: Path) -> dict[str, Any]:
+    """What `save` was told of them. The first release stored nothing."""
+    return read_json(folder / _MANIFEST).get("watches") or {}
 
 
 def damage(folder: Path) -> str:

@@ -1,19 +1,29 @@
 """The run directory: which one a command means, who may use it, and cutting its logs back to a checkpoint."""
 
 import importlib.metadata
-import json
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
+from safetensors import SafetensorError, safe_open
 
 from common import records
-from common.files import digest, file_digest, write_json, writing
-from common.messages import Stop, warn
+from common.data import Data
+from common.files import digest, file_digest, read_json, write_json, writing
+from common.hub import EXPORT_NOTE, weight_paths
+from common.messages import Stop, require, warn
 
 LOGS = ("metrics.jsonl", "rollouts.jsonl")
+TEMPLATE = "chat_template.jinja"
 _LIBRARIES = ("plaintune", "torch", "transformers", "tokenizers", "datasets", "peft", "triton", "flash-attn")
+
+
+class Checked(BaseException):
+    """While `instead` is set, `Run` raises this once all input has been read, and touches nothing. Sweeps ask so."""
+
+    instead = False
 
 
 def find(config: dict[str, Any]) -> Path:
@@ -32,7 +42,7 @@ def find(config: dict[str, Any]) -> Path:
     return named
 
 
-def claim(folder: Path, config: dict[str, Any], script: Path, report: dict[str, Any]) -> BaseFileLock | None:
+def claim(folder: Path, config: dict[str, Any], script: Path, data: Data) -> BaseFileLock | None:
     """Lock `folder`, which must hold this run or nothing, and record the run in it. None if the run is finished."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -45,40 +55,94 @@ def claim(folder: Path, config: dict[str, Any], script: Path, report: dict[str, 
     except OSError as error:
         raise Stop(f"Cannot write to {folder}: {error.strerror}. Choose another --run-dir.") from None
 
-    # A run that ended before its first step has nothing to lose, so corrected flags may take its place.
-    began = any(record["step"] for record in records.read_lines(folder / "metrics.jsonl"))
-    if began or (folder / "model").is_dir() or any(folder.glob("checkpoints/*step-*")):
-        before = records.read_config(folder)
-        if differences := _differences(before, config):
-            lock.release()
-            raise Stop(
-                f"{folder} holds a run that differs from this one:\n  " + "\n  ".join(differences) + "\n"
-                "Nothing was changed. Restore those to resume it, or choose another --run-dir."
-            )
-        if (folder / "model").is_dir():
-            lock.release()
-            return None
-        for name, fingerprint in config["code"].items():
-            if before["code"].get(name, fingerprint) != fingerprint:
-                warn(f"{name} has changed since this run last started. It resumes with the new code.")
-        config |= {name: before[name] for name in ("wandb_id", "kernels") if name in before}
+    try:
+        before, finished = compare(folder, config)
+    except Stop:
+        lock.release()
+        raise
+    if finished:
+        lock.release()
+        return None
+    if (folder / "model").is_dir():
+        aside = (folder / "model").rename(folder / f"damaged-model-{os.urandom(2).hex()}")
+        warn(f"{folder / 'model'} is not whole. It is now {aside.name}, and is made again from the last checkpoint.")
+    if before:
+        config |= {name: before[name] for name in ("wandb_id", "kernels", "earlier-code") if name in before}
+        for name in _changed_code(before, config):
+            warn(f"{name} has changed since this run last started. It resumes with the new code.")
+            config["earlier-code"] = [*config.get("earlier-code", []), before["code"][name]]
     write_json(folder / "config.json", config)
-    write_json(folder / "data_report.json", report)
+    write_json(folder / "data_report.json", data.report)
+    (folder / TEMPLATE).unlink(missing_ok=True)
+    if data.chat.template is not None:
+        with writing(folder / TEMPLATE) as partial:
+            partial.write_text(data.chat.template, encoding="utf-8")
     copy, fingerprint = folder / script.name, config["code"][script.name]
-    if began and copy.is_file() and file_digest(copy) != fingerprint:
+    if before and copy.is_file() and file_digest(copy) != fingerprint:
         copy = copy.with_stem(f"{copy.stem}.{fingerprint[:8]}")
     with writing(copy) as partial:
         partial.write_bytes(script.read_bytes())
     return lock
 
 
-def rewind(folder: Path, step: int) -> list[dict[str, Any]]:
-    """Cut the logs back to the checkpoint of `step`, and return the metrics that remain."""
-    for path in (folder / name for name in LOGS if (folder / name).is_file()):
-        kept = [record for record in records.read_lines(path) if step and record["step"] <= step]
-        with writing(path) as partial:
-            partial.write_text("".join(json.dumps(record) + "\n" for record in kept))
-    return records.read_lines(folder / "metrics.jsonl")
+def compare(folder: Path, config: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    """The config of the run that `folder` holds, which must be this run, and whether that is finished.
+
+    A run that ended before its first step has nothing to lose, so it counts as none: corrected flags take its place.
+    """
+    began = any(record["step"] for record, *_ in records.read_backwards(folder / "metrics.jsonl"))
+    if not (began or (folder / "model").is_dir() or any(folder.glob("checkpoints/*step-*"))):
+        return {}, False
+    before, finished = records.read_config(folder), is_whole(folder / "model")
+    differences, upgraded = _differences(before, config), before.get("common-code") != config["common-code"]
+    changed = _changed_code(before, config) if finished else []
+    differences += [f"{name}: its code differs" for name in changed if name != config["script"] or not upgraded]
+    require(
+        not differences,
+        f"{folder} holds a run that differs from this one:\n  " + "\n  ".join(differences) + "\n"
+        "Nothing was changed. Restore those to resume it, or choose another --run-dir.",
+    )
+    if finished and upgraded:
+        names = " and ".join(["common/", *changed])
+        warn(f"The code of {names} differs from this run's, as after an upgrade. To retrain, use another --run-dir.")
+    return before, finished
+
+
+def is_whole(model: Path) -> bool:
+    try:
+        listed = read_json(model / EXPORT_NOTE).get("files", []) if (model / EXPORT_NOTE).is_file() else []
+        for path in weight_paths(model):
+            with safe_open(path, "numpy"):  # it checks the length
+                pass
+    except (OSError, SafetensorError, Stop):
+        return False
+    return all((model / name).is_file() for name in ("config.json", "tokenizer_config.json", *listed))
+
+
+def rewind(folder: Path, step: int) -> tuple[dict[str, Any], int]:
+    """Cut the logs back to the checkpoint of `step`. Returns the last metrics that remain, and their line's offset."""
+    record: dict[str, Any] = {}
+    start = 0
+    for path in (folder / name for name in reversed(LOGS) if (folder / name).is_file()):
+        kept = (line for line in (records.read_backwards(path) if step else ()) if line[0]["step"] <= step)
+        record, start, end = next(kept, ({}, 0, 0))
+        os.truncate(path, end)
+        with path.open("r+b") as file:
+            file.seek(max(0, end - 1))
+            file.write(b"\n" * (file.read() not in (b"", b"\n")))
+    return (record, start) if (folder / LOGS[0]).is_file() else ({}, 0)
+
+
+def code_fingerprints(paths: list[Path]) -> dict[str, str]:
+    """By name, and with their folder where a name occurs again."""
+    found: dict[str, str] = {}
+    for path in paths:
+        found[f"{path.parent.name}/{path.name}" if path.name in found else path.name] = file_digest(path)
+    return found
+
+
+def _changed_code(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [name for name, fingerprint in now["code"].items() if before["code"].get(name, fingerprint) != fingerprint]
 
 
 def versions() -> dict[str, str]:

@@ -17,8 +17,8 @@ _STEPS_TO_MOVE = 10
 _SAMPLED = 2048
 _MOVED = 1e-15  # a weight that is exactly zero can take any step, however useless
 _FLAT = (
-    "every group has had equal rewards, so nothing is learnt. Likely causes: the task is too hard, or the reward never "
-    "fires. Read rollouts.jsonl, then try easier prompts, a larger --group-size or --refill-rounds"
+    "every group has had equal rewards, so nothing was learnt. Likely causes: the task is too hard, or the reward "
+    "never fires. Read rollouts.jsonl, then try easier prompts, a larger --group-size or --refill-rounds"
 )
 _CUT_OFF = (
     "every completion has been cut off. Likely causes: --max-new-tokens is too low, or the model never ends its turn. "
@@ -67,31 +67,40 @@ def check_reference(step: int, log_ratios: Tensor) -> None:
     require(
         step > 1 or largest <= 1e-2,
         f"Step 1: the policy's log-probs differ from the reference's by up to {largest:.3g}, though they are the same "
-        "model (a sigmoid loss must start at ln 2). Likely causes: a change to the script made the forward pass random "
-        "or different between the two, or the reference cache is damaged. Undo that change, or delete the `reference` "
-        "folder under PLAINTUNE_CACHE.",
+        "model (a sigmoid loss must start at ln 2). The likely cause: a change to the script made the forward pass "
+        "random or different between the two. Undo that change.",
     )
 
 
 class WeightWatch:
-    """Stops a run whose weights do not move. `grad_norm` and `lr` name the metrics that it reads."""
+    """Stops a run whose weights do not move. `grad_norm` and `lr` name the metrics that it reads.
+
+    Like every watch, it `see`s each step's metrics once, and keeps all that it needs of them in `state`.
+    """
 
     def __init__(self, model: Any, peak_lr: float, grad_norm: str = "train/grad_norm", lr: str = "train/lr") -> None:
         self._model, self._peak_lr, self.metrics = model, peak_lr, (grad_norm, lr)
-        self._start, self._moved = self._sample(), False
-        self._seen, self._pushed, self._due, self._top_lr = 0, 0, 0, 0.0
+        self._start, self._moved, self._seen = self._sample(), False, 0
+        self.state: dict[str, Any] = {"pushed": 0, "due": 0, "top_lr": 0.0}
+
+    def see(self, record: dict[str, Any]) -> None:
+        if record.get(self.metrics[0], 0) > 0:
+            state, lr = self.state, record.get(self.metrics[1], self._peak_lr)
+            state |= {"pushed": state["pushed"] + 1, "top_lr": max(state["top_lr"], lr)}
+            state["due"] += lr >= min(self._peak_lr / 2, 1e-8)  # early in a warm-up, steps may be too small for fp32
 
     def check(self, history: History, finished: bool = False) -> None:
+        """`see` and `judge`, as the first release's scripts call them."""
+        for record in history[self._seen :]:
+            self.see(record)
+        self._seen = len(history)
+        self.judge(history[-1]["step"], finished)
+
+    def judge(self, step: int, finished: bool = False) -> None:
         if self._moved and not finished:
             return
-        for record in history[self._seen :]:
-            if record.get(self.metrics[0], 0) > 0:
-                lr = record.get(self.metrics[1], self._peak_lr)
-                self._pushed, self._top_lr = self._pushed + 1, max(self._top_lr, lr)
-                self._due += lr >= min(self._peak_lr / 2, 1e-8)  # early in a warm-up, steps may be too small for fp32
-        self._seen, pushed = len(history), self._pushed
+        pushed = self.state["pushed"]
         self._moved = bool(pushed) and distributed.any_rank(bool(((self._sample() - self._start).abs() > _MOVED).any()))
-        step = history[-1]["step"]
         require(
             pushed or not finished,
             f"Step {step}: the gradient was zero in every step, so no token was trained and no model was written. "
@@ -100,9 +109,9 @@ class WeightWatch:
             "a larger --group-size or --max-new-tokens, or a reward with partial credit.",
         )
         require(
-            self._moved or (self._due < _STEPS_TO_MOVE and not finished),
+            self._moved or (self.state["due"] < _STEPS_TO_MOVE and not finished),
             f"Step {step}: the weights have not changed in {pushed} steps with a gradient. Likely causes: the "
-            f"learning rate (at most {self._top_lr:.3g}) or "
+            f"learning rate (at most {self.state['top_lr']:.3g}) or "
             "--max-grad-norm is too small for fp32, or a fork does not step the optimizer. Raise --lr.",
         )
         if finished:
@@ -136,19 +145,28 @@ class StallWatch:
     def __init__(self, limit: int, *, flat: str | None, truncated: str, reward: str) -> None:
         self._limit, self._flat, self._reward = limit, flat, reward
         self.metrics = [flat, truncated] if flat else [truncated]
-        self._seen, self._streaks = 0, dict.fromkeys(self.metrics, 0)
-        self._rewards: list[float] = []  # the lowest, the highest and the last
+        # "rewards" has the lowest, the highest and the last.
+        self.state: dict[str, Any] = {"streaks": dict.fromkeys(self.metrics, 0), "rewards": [], "varied": not flat}
 
-    def check(self, history: History, finished: bool = False) -> None:
-        for record in history[self._seen :]:
-            self._streaks = {name: (count + 1) * (record.get(name) == 1) for name, count in self._streaks.items()}
-            if (last := record.get(self._reward)) is not None:
-                self._rewards = [min([last, *self._rewards]), max([last, *self._rewards]), last]
-        self._seen, solved = len(history), self._rewards and self._rewards[0] < self._rewards[1] == self._rewards[2]
-        for name, streak in self._streaks.items():
+    def see(self, record: dict[str, Any]) -> None:
+        state = self.state
+        state["streaks"] = {name: (count + 1) * (record.get(name) == 1) for name, count in state["streaks"].items()}
+        state["varied"] = state["varied"] or record.get(self._flat or "", 1) < 1
+        if (last := record.get(self._reward)) is not None:
+            state["rewards"] = [min([last, *state["rewards"]]), max([last, *state["rewards"]]), last]
+
+    def judge(self, step: int, finished: bool = False) -> None:
+        require(
+            self.state["varied"] or not finished,
+            f"Step {step}: in the whole run, {_FLAT}. A KL term or weight decay may have moved the weights, but no "
+            "token was trained by a reward, so no model was written.",
+        )
+        rewards = self.state["rewards"]
+        solved = rewards and rewards[0] < rewards[1] == rewards[2]
+        for name, streak in self.state["streaks"].items():
             if finished or not self._limit or (name == self._flat and solved):
                 continue
-            message = f"Step {history[-1]['step']}: for {streak} steps, {_FLAT if name == self._flat else _CUT_OFF}"
+            message = f"Step {step}: for {streak} steps, {_FLAT if name == self._flat else _CUT_OFF}"
             require(
                 streak < self._limit,
                 f"{message}. With a larger --max-stalled-steps, it resumes from its last checkpoint.",
@@ -167,11 +185,18 @@ def check_sampler_gap(step: int, gap: float, limit: float) -> None:
     )
 
 
+_followed: dict[int, tuple[History, StallWatch, int]] = {}  # by history: its watch, and the records seen
+
+
 def check_rollouts(history: History, max_stalled: int, max_gap: float) -> None:
     """The last two guards as the first release's grpo.py calls them, with its names for the metrics."""
-    watch = StallWatch(max_stalled, flat="train/flat_groups", truncated="train/truncated", reward="train/reward")
+    names = {"flat": "train/flat_groups", "truncated": "train/truncated", "reward": "train/reward"}
+    _, watch, seen = _followed.get(id(history)) or (history, StallWatch(max_stalled, **names), 0)
+    _followed[id(history)] = history, watch, len(history)
+    for record in history[seen:]:
+        watch.see(record)
     for name in watch.metrics if history[-1]["step"] == 1 else ():
         if name not in history[-1]:
             warn(f"{name} is not logged, so its guard is off. See guards.StallWatch.")
     check_sampler_gap(history[-1]["step"], history[-1].get("train/sampler_gap", 0), max_gap)
-    watch.check(history)
+    watch.judge(history[-1]["step"])

@@ -3,9 +3,9 @@
 import json
 import math
 import os
-import signal
 import time
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +16,22 @@ from tqdm import tqdm
 
 from common import distributed, memory, records
 from common.data import Chat, Data, Group
-from common.files import file_digest, sync, write_json
+from common.failure import StopTogether, job
+from common.files import code_digest, sync, write_json
 from common.flags import as_config
 from common.messages import Stop, require, say, warn
 from common.model import Model, Pack, export_model
-from common.run import checkpoint, directory
+from common.run import checkpoint, directory, signals
 from common.run.guards import StallWatch, WeightWatch
-
-_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+from common.run.tracker import Wandb
 
 
 class Run:
     """Claims a run directory for a new run, or for the same run again. Every rank makes one; rank 0 writes.
 
-    `args` must have run_dir, wandb_project and keep_checkpoints. `inputs` are fingerprints of whatever else fixes the
-    result; a flag that has one under its name is compared by it. `code` are files, besides the script, whose change
-    earns a warning. The first release's scripts pass `args` as a dict, and never call `begin`.
+    `args` must have run_dir, wandb_project, save_every and keep_checkpoints. `inputs` are fingerprints of whatever else
+    fixes the result; a flag that has one under its name is compared by it. `code` are the user's files besides the
+    script. The first release's scripts pass `args` as a dict, and never call `begin`.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class Run:
         work: records.Workload | None = None,
     ) -> None:
         self._steps, self._writes, self._must_begin = steps, distributed.rank() == 0, not isinstance(args, dict)
-        for name in ("run_dir", "wandb_project", "keep_checkpoints") if self._must_begin else ():
+        for name in ("run_dir", "wandb_project", "save_every", "keep_checkpoints") if self._must_begin else ():
             require(hasattr(args, name), f"Run reads the flag {name}, which this script lacks. Put it back in Args.")
         content = {"data": data.train.fingerprint, "eval_data": data.eval.fingerprint}
         content["other columns"] = data.train.columns_fingerprint + data.eval.columns_fingerprint
@@ -57,19 +57,26 @@ class Run:
             "world_size": distributed.world(),
             "versions": directory.versions(),
             "inputs": inputs | content,
-            "code": {path.name: file_digest(path) for path in (Path(script), *code)},
+            "code": directory.code_fingerprints([Path(script), *code]),
+            "common-code": code_digest(),
+            "chat-scoring": data.chat.scoring,
             "wandb_id": os.environ.get("WANDB_RUN_ID") or os.urandom(6).hex(),
         }
-        self._wandb: Any = None
-        self._signal: int | None = None
-        self._stopping, self._saved = False, 0
+        self._wandb: Wandb | None = None
+        self._stopping = self._unsent = self._updated_since_log = False
+        self._evaluates = len(data.eval) > 0
         self._bar: Any = None
         self._state: tuple[Any, ...] = ()  # what a checkpoint holds: the model, then the optimizers
         self._stepped: set[Optimizer] = set()
         self._watches: Sequence[WeightWatch | StallWatch] = ()
 
         self.dir: Path = distributed.gather(directory.find(self._config) if self._writes else Path())[0]
-        self._lock = directory.claim(self.dir, self._config, Path(script), data.report) if self._writes else None
+        if directory.Checked.instead:
+            if self._config.get("precision") == "auto":  # the machine that asks may not be the one that trains
+                self._config["inputs"].pop("precision", None)
+            directory.compare(self.dir, self._config)
+            raise directory.Checked
+        self._lock = directory.claim(self.dir, self._config, Path(script), data) if self._writes else None
         self.finished: bool = distributed.gather(self._lock is None)[0]
         """Whether this run had already ended. The script then has nothing to do."""
         if self.finished:
@@ -80,11 +87,18 @@ class Run:
             f"Rank {distributed.rank()} cannot see {self.dir}. Put --run-dir on a file system that all nodes share.",
         )
         self.start_step, self.checkpoint = checkpoint.latest(self.dir / "checkpoints")
-        kept = directory.rewind(self.dir, self.start_step) if self._writes else []
-        self.history: list[dict[str, Any]] = distributed.gather(kept)[0]
-        """All that was logged so far, one record a step, on every rank."""
+        kept = directory.rewind(self.dir, self.start_step) if self._writes else ({}, 0)
+        self._last, self._last_offset = distributed.gather(kept)[0]
+        self._saved = self.start_step
         if self._writes and self._config.get("wandb_project"):
-            self._start_wandb()
+            self._wandb = Wandb(self._config, self.dir)
+        job.last_words = lambda: self._end_tracking(failed=True)
+
+    @cached_property
+    def history(self) -> list[dict[str, Any]]:
+        """All that was logged so far, one record a step, on every rank. It is read when first asked for."""
+        logged = records.read_lines(self.dir / "metrics.jsonl")
+        return [record for record in logged if record["step"] < self._last["step"]] + [self._last] if self._last else []
 
     def begin(
         self,
@@ -109,6 +123,12 @@ class Run:
         model.zero_grad(set_to_none=False)
         model.stage, self._state, self._watches = "training", (model, *optimizers), watches
         checkpoint.restore(self.checkpoint, *self._state)
+        job.rescue = self._rescue
+        stored = checkpoint.watches(self.checkpoint) if self.checkpoint else {}
+        for watch in watches:
+            watch.state = stored.get(_name(watch), watch.state)
+            for record in self.history if self.checkpoint and _name(watch) not in stored else ():
+                watch.see(record)
 
     def describe(self, kernels: dict[str, Any]) -> None:
         """Record and show how the run will compute."""
@@ -123,12 +143,12 @@ class Run:
     def steps(self) -> Iterator[int]:
         """The steps still to do, counted from 1, under a progress bar. A signal saves and ends them after a step."""
         require(self._state or not self._must_begin, "Call `run.begin` before `run.steps`, or nothing is resumed.")
-        handlers = {number: signal.signal(number, self._note_signal) for number in _SIGNALS}
-        hook = register_optimizer_step_pre_hook(lambda optimizer, *_: self._stepped.add(optimizer))
+        hook = register_optimizer_step_pre_hook(self._note_update)
         self._bar = tqdm(
             initial=self.start_step, total=self._steps, unit="step", dynamic_ncols=True, disable=not self._writes
         )
-        try:
+        with signals.deferred(), hook, self._bar:
+            self._track()
             for step in range(self.start_step + 1, self._steps + 1):
                 self._step_began = time.perf_counter()
                 memory.now.phase = f"step {step}"
@@ -138,14 +158,10 @@ class Run:
                     require(not (problem := self._left_out(self._state)), problem)
                     if self.stop_requested() and self._saved != step:
                         self.save(step)
+                self._track()
                 if self._stopping:
                     saved = ", which is saved" * (self._saved == step)
-                    raise Stop(f"Stopped by a signal after step {step}{saved}. Run the same command to resume.")
-        finally:
-            self._bar.close()
-            hook.remove()
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+                    raise StopTogether(f"Stopped by a signal after step {step}{saved}. Run the same command to resume.")
 
     def perf(self, groups: Sequence[Group]) -> dict[str, float]:
         """Speed since this step began, and the highest memory peak of any rank. A prompt's tokens count once."""
@@ -161,39 +177,62 @@ class Run:
     def is_due(self, step: int, every: int) -> bool:
         return every > 0 and step % every == 0
 
+    def evaluation_is_due(self, step: int, every: int) -> bool:
+        """Before the first step, after the last and at `every`, if there are rows and the step has none logged yet."""
+        done = self._last.get("step") == step and "eval/count" in self._last
+        return self._evaluates and not done and (step in (0, self._steps) or self.is_due(step, every))
+
     def stop_requested(self) -> bool:
         """Whether any rank got a signal, after which `steps` ends. Every rank must ask."""
-        self._stopping = distributed.any_rank(self._signal is not None)
+        self._stopping = distributed.any_rank(job.signalled_at is not None)
         return self._stopping
 
     def log(self, step: int, metrics: dict[str, Any]) -> None:
-        """Write a step's one line of metrics.jsonl. Values may be one-element tensors."""
+        """Write a step's one line of metrics.jsonl, or add to it. The watches see the first call."""
         record = {"step": step} | {k: v.item() if isinstance(v, torch.Tensor) else v for k, v in metrics.items()}
         for name, value in record.items():
             require(
                 not name.startswith("eval/") or not isinstance(value, float) or math.isfinite(value),
                 f"Step {step}: {name} is non-finite ({value}). The likely cause is that training diverged. Lower --lr.",
             )
-        self.history.append(record)
+        if again := self._last.get("step") == step:
+            self._last |= record
+        else:
+            self._track()
+            self._last = record
+            vars(self).get("history", []).append(record)
+        self._unsent, self._updated_since_log = True, False
         if self._writes:
+            self._write_metrics(again)
             self._show(record)
-        for watch in self._watches if step else ():
+        for watch in self._watches if step and not again else ():
             for name in watch.metrics:
                 require(name in record, f"Step {step} logs no {name}. Tell {type(watch).__name__} its new name.")
-            watch.check(self.history)
+            watch.see(record)
+            watch.judge(step)
 
-    def log_rollouts(self, step: int, prompt: Any, completions: list[str], rewards: list[float]) -> None:
+    def log_rollouts(
+        self,
+        step: int,
+        prompt: Any,
+        completions: list[str],
+        rewards: list[float],
+        extras: Sequence[dict[str, Any]] = (),
+    ) -> None:
         """Add one group to rollouts.jsonl. A NaN reward, which means that none applied, becomes null."""
         lines = [
             {"step": step, "prompt": prompt, "completion": text, "reward": None if math.isnan(reward) else reward}
             for text, reward in zip(completions, rewards, strict=True)
         ]
+        for line, more in zip(lines, extras, strict=False):
+            line |= {f"extra/{name}" if name in line else name: value for name, value in more.items()}
         if self._writes:
-            self._append("rollouts.jsonl", lines)
+            with (self.dir / "rollouts.jsonl").open("ab") as file:
+                file.write(b"".join(map(_as_line, lines)))
 
     def save(self, step: int, *state: Any) -> None:
         """Checkpoint `step` once it is logged. Every rank must call this. `state` stands in for `begin`'s."""
-        logged = self.history[-1:] and self.history[-1]["step"] == step
+        logged = self._last.get("step") == step
         require(state or logged, f"Step {step} is saved before it is logged. Call `run.log` first.")
         model, *optimizers = state or self._state
         if problem := self._left_out(optimizers):
@@ -201,18 +240,22 @@ class Run:
         for name in directory.LOGS if self._writes else ():
             if (self.dir / name).is_file():
                 sync(self.dir / name)
-        checkpoint.save(self.dir / "checkpoints", step, model, optimizers, self._config.get("keep_checkpoints", 2))
+        keep, watches = self._config.get("keep_checkpoints", 2), {_name(watch): watch.state for watch in self._watches}
+        checkpoint.save(self.dir / "checkpoints", step, model, optimizers, keep, watches)
         self._saved = step
 
     def finish(self, chat: Chat | None = None) -> None:
-        """After `begin`: the watches' last check, then the export, with `chat`'s template."""
+        """After `begin`: the watches' last check, a last checkpoint, then the export, with `chat`'s template."""
         if self._state:
             assert chat, "run.finish needs the script's Chat, for the export"
-            for watch in self._watches:
-                watch.check(self.history, finished=True)
+            step = self._last.get("step", self.start_step)
+            with signals.deferred():
+                for watch in self._watches:
+                    watch.judge(step, finished=True)
+                if self._config["save_every"] and self._saved != step:
+                    self.save(step)
             export_model(self._state[0], chat, self.dir / "model")
-        if self._wandb:
-            self._wandb.finish()
+        self._end_tracking()
         if self._lock:
             self._lock.release()
         say(f"Done. The model is {self.dir / 'model'}")
@@ -222,40 +265,50 @@ class Run:
         return names and f"{names} takes steps, but is left out of checkpoints. Pass every optimizer to `run.begin`."
 
     def _show(self, record: dict[str, Any]) -> None:
-        self._append("metrics.jsonl", [record])
-        if self._wandb:
-            self._wandb.log({k: value for k, value in record.items() if k != "step"}, step=record["step"], commit=True)
         if self._bar is not None:
-            shown = [f"{k} {record[f'train/{k}']:.4f}" for k in ("loss", "reward") if f"train/{k}" in record]
-            speed = f"{record.get('perf/tokens_per_second', 0):,.0f} tokens/s"
+            last = self._last
+            shown = [f"{k} {last[f'train/{k}']:.4f}" for k in ("loss", "reward") if f"train/{k}" in last]
+            speed = f"{last.get('perf/tokens_per_second', 0):,.0f} tokens/s"
             self._bar.set_postfix_str(", ".join([*shown, speed]), False)
         if "eval/count" in record:
             say(f"step {record['step']}: {_describe_evaluation(record)}")
 
-    def _note_signal(self, number: int, frame: object) -> None:
-        if number == signal.SIGINT and self._signal == number:
-            raise KeyboardInterrupt  # a second Ctrl-C does not wait
-        self._signal = number
+    def _write_metrics(self, again: bool) -> None:
+        (self.dir / "metrics.jsonl").touch()
+        with (self.dir / "metrics.jsonl").open("r+b") as file:
+            self._last_offset = file.seek(self._last_offset) if again else file.seek(0, os.SEEK_END)
+            file.write(_as_line(self._last))
+            file.truncate()
 
-    def _append(self, name: str, lines: list[dict[str, Any]]) -> None:
-        with (self.dir / name).open("a") as file:
-            file.write("".join(json.dumps(line, default=str) + "\n" for line in lines))
+    def _track(self) -> None:
+        if self._wandb and self._unsent:
+            self._wandb.log(self._last)
+        self._unsent = False
 
-    def _start_wandb(self) -> None:
-        try:
-            import wandb
+    def _end_tracking(self, failed: bool = False) -> None:
+        self._track()
+        if self._wandb:
+            self._wandb.finish(failed)
 
-            self._wandb = wandb.init(
-                project=self._config["wandb_project"],
-                id=self._config["wandb_id"],
-                name=self.dir.name,
-                resume="allow",
-                config=records.flags_of(self._config),
-                allow_val_change=True,
-                dir=os.environ.get("WANDB_DIR") or self.dir,
-            )
-        except Exception as error:
-            raise Stop(f"wandb did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline.") from None
+    def _note_update(self, optimizer: Optimizer, *_: Any) -> None:
+        self._stepped.add(optimizer)
+        self._updated_since_log = True
+
+    def _rescue(self) -> str:
+        """Save the last step that was logged, if the weights are still that step's."""
+        step = self._last.get("step", 0)
+        if step > self._saved and not self._updated_since_log:
+            with signals.deferred():
+                self.save(step)
+        return f"\nThe same command resumes after step {self._saved}, which is saved." if self._saved else ""
+
+
+def _name(watch: WeightWatch | StallWatch) -> str:
+    return " ".join([type(watch).__name__, *watch.metrics])
+
+
+def _as_line(record: dict[str, Any]) -> bytes:
+    return json.dumps(record, default=str).encode() + b"\n"
 
 
 def _describe_evaluation(record: dict[str, Any]) -> str:

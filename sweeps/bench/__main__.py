@@ -27,9 +27,11 @@ import torch
 
 from common import distributed, records
 from common.data.chat import Chat
+from common.data.columns import KNOWN_COLUMNS
 from common.data.readers import read_rows
-from common.data.shapes import KNOWN_COLUMNS, Malformed, Unusable, as_messages, to_example
+from common.data.shapes import to_example
 from common.data.sources import data_files
+from common.data.turns import Malformed, Unusable, as_messages
 from common.files import read_json, write_json
 from common.flags import check_ranges, parse
 from common.hub import ModelSource
@@ -108,7 +110,7 @@ def timed(command: list[str], folder: Path, limit: float | None, **environment: 
 
 def run_ours(job: dict[str, Any], folder: Path, disable: str = "") -> tuple[Timing, list[dict[str, Any]]]:
     flags = {name: job[name] for name in ("model", "data", "batch_size", "lr", "precision", "max_length")}
-    flags |= {"max_steps": job["steps"], "eval_size": 0, "run_dir": folder / "run"}
+    flags |= {"max_steps": job["steps"], "eval_size": 0, "run_dir": folder / "run", "save_every": 0}  # as the peer
     if job["script"] == "grpo":
         flags |= {
             "reward": f"{BASELINE}:varied",

@@ -51,13 +51,21 @@ class Setting:
 def rank(results: list[Result], metric: str, falls: bool) -> list[Setting]:
     names = [name for name in dict.fromkeys(name for result in results for name in result.flags) if name != "seed"]
     differing = [name for name in names if len({digest(result.flags.get(name)) for result in results}) > 1]
-    groups: dict[str, list[Result]] = {}
-    for result in results:
-        groups.setdefault(digest([result.flags.get(name) for name in differing]), []).append(result)
+
+    def grouped() -> list[list[Result]]:
+        groups: dict[str, list[Result]] = {}
+        for result in results:
+            groups.setdefault(digest([(result.flags | result.versions).get(name) for name in differing]), []).append(
+                result
+            )
+        return list(groups.values())
+
+    for name in results[0].versions:  # it gets a column only if it parts runs that the flags would average
+        differing += [name] * any(len({result.versions[name] for result in group}) > 1 for group in grouped())
     settings = []
-    for group in groups.values():
+    for group in grouped():
         finals = [record for result in group if result.finished for record in result.having(metric)[-1:]]
-        flags = {name: group[0].flags.get(name) for name in differing}
+        flags = {name: (group[0].flags | group[0].versions).get(name) for name in differing}
         settings.append(Setting(flags, group, finals, [record[metric] for record in finals]))
     return sorted(settings, key=lambda s: (not s.values, (s.mean if falls else -s.mean) if s.values else 0))
 
@@ -142,6 +150,10 @@ def main(args: Args) -> None:
     rows, notes = table(settings, metric), [verdict(settings, metric)]
     if metric.startswith("eval/") and len({result.config["inputs"].get("eval_data") for result in results}) > 1:
         notes.append("The runs were evaluated on different rows or token ids, so their figures may not compare.")
+    if len({result.versions["code version"] for result in results}) > 1:
+        notes.append("The runs' code differs: a script, a reward or common/. Such runs are never averaged.")
+    if "input version" in settings[0].flags:
+        notes.append("Runs with the same flags had another model, precision or data. Such runs are never averaged.")
 
     shown = [[as_text(value) for value in row[:-1]] for row in rows]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]

@@ -3,6 +3,7 @@
 import base64
 import io
 from collections import defaultdict
+from itertools import islice
 from typing import Any
 
 import jinja2
@@ -97,7 +98,7 @@ def _chart(settings: list[list[Result]], colours: list[str], metric: str) -> str
 
 
 def _last_rollouts(result: Result) -> list[dict[str, Any]]:
-    samples = records.read_lines(result.path / "rollouts.jsonl")[-_ROLLOUTS:]
+    samples = [line[0] for line in islice(records.read_backwards(result.path / "rollouts.jsonl"), _ROLLOUTS)][::-1]
     for sample in samples:
         if isinstance(sample.get("prompt"), list):
             sample["prompt"] = "\n".join(f"{turn['role']}: {turn['content']}" for turn in sample["prompt"])

@@ -17,12 +17,13 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from tyro.conf import Positional
 
-from common import records
 from common.files import read_json, write_json
-from common.flags import as_config, parse
+from common.flags import parse
 from common.messages import Stop, require, say
-from sweeps.command import ROOT, errors_exit_with_2, import_script
+from common.run.directory import is_whole
+from sweeps.command import ROOT, errors_exit_with_2
 from sweeps.run import slurm
+from sweeps.run.check import open_inputs, validate
 from sweeps.run.spec import Sweep, Trial, read_sweep
 
 FORMAT = 1
@@ -43,21 +44,11 @@ class Args:
     slurm: bool = False
     """Write OUT/sweep.sbatch instead of running."""
     dry_run: bool = False
-    """Check and list the trials, and run none."""
+    """Check the trials' flags and list them, and run none."""
+    check: bool = True
+    """Before any trial starts, read every trial's model, data and rewards, and compare them with finished runs."""
     trial: int | None = None
     """For the Slurm script: run this trial of OUT/trials.json on this node."""
-
-
-def validate(sweep: Sweep, path: Path, out: Path) -> None:
-    """Parse every trial's flags as its script will, and compare them with any run already in its place."""
-    for trial in sweep.trials:
-        now = as_config(trial.parse(import_script(sweep.script), path))
-        if (out / trial.name / "model").is_dir():
-            for name, then in records.changed_flags(records.read_config(out / trial.name), now).items():
-                raise Stop(
-                    f"{out / trial.name} finished with {name} {then}, but the sweep now says {now[name]}. "
-                    "Choose another --out."
-                )
 
 
 def device_groups(ranks: int, parallel: int | None) -> list[dict[str, str]]:
@@ -100,7 +91,7 @@ def cause_of_failure(log: Path, start: int, code: int) -> str:
 
 def run_here(sweep: Sweep, out: Path, parallel: int | None) -> int:
     """Returns the number of trials that failed."""
-    waiting = deque(trial for trial in sweep.trials if not (out / trial.name / "model").is_dir())
+    waiting = deque(trial for trial in sweep.trials if not is_whole(out / trial.name / "model"))
     say(f"{len(sweep.trials)} trials in {out}, {len(sweep.trials) - len(waiting)} already finished")
     free, failed = device_groups(sweep.ranks, parallel), 0
     running: dict[subprocess.Popen[bytes], tuple[Trial, dict[str, str], int]] = {}
@@ -127,7 +118,7 @@ def run_here(sweep: Sweep, out: Path, parallel: int | None) -> int:
             for process in [process for process in running if process.poll() is not None]:
                 trial, devices, start = running.pop(process)
                 free.append(devices)
-                if process.returncode or not (out / trial.name / "model").is_dir():
+                if process.returncode or not is_whole(out / trial.name / "model"):
                     failed += 1
                     log_path = out / f"{trial.name}.log"
                     say(
@@ -171,6 +162,8 @@ def main(args: Args) -> None:
     commands = [trial.arguments(out / trial.name) for trial in sweep.trials]
     if args.dry_run:
         return say("\n".join(" ".join([sweep.script.name, *words]) for words in commands))
+    if args.check:
+        open_inputs(sweep, out)
     out.mkdir(parents=True, exist_ok=True)
     if args.slurm:
         write_json(

@@ -5,16 +5,19 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from typing import Any
 
 from common.messages import require
 from sweeps.command import ROOT
 from sweeps.run.spec import Sweep
 
 GRACE_SECONDS = 300
+_CPUS_PER_RANK = 4
 
 _BODY = """
 cd {folder} || exit 1
 export PYTHONPATH={root}${{PYTHONPATH:+:$PYTHONPATH}}
+[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK  # srun does not inherit it
 export MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
 
@@ -33,12 +36,13 @@ exit "$status"
 
 
 def script(sweep: Sweep, path: Path, out: Path) -> str:
-    options = {
+    options: dict[str, Any] = {
         "job-name": re.sub(r"[^\w.-]", "_", path.stem),
         "array": f"0-{len(sweep.trials) - 1}",
         "nodes": "1",
         "ntasks-per-node": "1",
         "gpus-per-node": str(sweep.ranks),
+        "cpus-per-task": "none" if "cpus-per-gpu" in sweep.slurm else str(_CPUS_PER_RANK * sweep.ranks),
         "signal": f"B:USR1@{GRACE_SECONDS}",
         "open-mode": "append",
         "output": f"{str(out).replace('%', '%%')}/slurm-%a.log",
@@ -46,11 +50,16 @@ def script(sweep: Sweep, path: Path, out: Path) -> str:
     } | sweep.slurm
     lines = ["#!/bin/bash"]
     for name, value in options.items():
+        value = ",".join(map(str, value)) if isinstance(value, list) else value or "none"
+        if value.lower() in ("true", "false") or name in ("requeue", "exclusive"):  # others take a literal yes or no
+            value = {"yes": "true", "on": "true", "no": "false", "off": "false"}.get(value.lower(), value.lower())
+        if (name, value) == ("requeue", "false"):  # most clusters do by default
+            name, value = "no-requeue", "true"
         require(
             re.fullmatch(r"[a-z-]+", name) and value.isprintable() and not set(value) & set('"\\'),
             f"{path}: the Slurm option {name!r} or its value holds a character that sbatch cannot read. Remove it.",
         )
-        if value not in ("false", "none"):
+        if value not in ("false", "none", "None", ""):
             lines.append(f"#SBATCH --{name}" + ("" if value == "true" else f'="{value}"'))
     paths = {"folder": Path.cwd(), "root": ROOT, "python": sys.executable, "sweep": path, "out": out}
     return "\n".join(lines) + "\n" + _BODY.format(**{name: shlex.quote(str(value)) for name, value in paths.items()})

@@ -6,6 +6,7 @@ import itertools
 import math
 import random
 import re
+import typing
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from types import ModuleType
@@ -15,10 +16,11 @@ import yaml
 
 from common.files import digest, open_text
 from common.flags import parse
-from common.messages import Stop, require
+from common.messages import Stop, require, warn
 from sweeps.command import ROOT, import_script, workload
 
 _KEYS = ("script", "flags", "grid", "random", "trials", "search_seed", "seeds", "scale", "ranks", "slurm")
+_NULL = ("null", "Null", "NULL", "~", "")
 
 
 @dataclass
@@ -30,8 +32,8 @@ class Trial:
         """Words for the script. They are passed as they are, never through a shell."""
         words = []
         for name, value in {**self.flags, "run_dir": run_dir}.items():
-            values = value if isinstance(value, list) else [value]
-            words += [f"--{name.replace('_', '-')}={item}" for item in values]
+            flag, values = f"--{name.replace('_', '-')}", value if isinstance(value, list) else [value]
+            words += [f"{flag}={item}" for item in values if item is not None] if values else [flag]
         return words
 
     def parse(self, script: ModuleType, path: Path) -> Any:
@@ -39,6 +41,12 @@ class Trial:
         file = Path(str(script.__file__)).name
         for name in self.flags.keys() - {item.name for item in fields(script.Args)}:
             raise Stop(f"{path}: {file} has no flag {name}. See `python {file} --help`.")
+        for name, value in self.flags.items():
+            many = typing.get_origin(typing.get_type_hints(script.Args)[name]) in (list, tuple)
+            require(
+                many or not isinstance(value, list) or len(value) == 1,
+                f"{path}: {name} takes one value, but has a list. To try each, put that list under `grid`.",
+            )
         try:
             with contextlib.redirect_stderr(io.StringIO()) as complaint:
                 return parse(script.Args, self.arguments(Path()))
@@ -53,10 +61,10 @@ class Sweep:
     script: Path
     trials: list[Trial]
     ranks: int = 1  # on each node
-    slurm: dict[str, str] = field(default_factory=dict)
+    slurm: dict[str, Any] = field(default_factory=dict)
 
 
-def read_sweep(path: Path, overrides: dict[str, str]) -> Sweep:
+def read_sweep(path: Path, overrides: dict[str, Any]) -> Sweep:
     """`overrides` replace flags in every trial, and end any search over them."""
     if not path.exists() and path.parts[:2] == ("sweeps", "recipes") and (ROOT / path).is_file():
         path = ROOT / path  # one of ours, from outside a clone
@@ -65,6 +73,7 @@ def read_sweep(path: Path, overrides: dict[str, str]) -> Sweep:
         raise Stop(f'{path}: "{key}" is not a key of a sweep file. Use: {", ".join(_KEYS)}.')
     require(isinstance(spec.get("script"), str), f"{path}: say which script to run, as in `script: dpo.py`.")
     script = import_script(spec["script"], path.parent)
+    overrides = {name: None if value in _NULL[:-1] else value for name, value in overrides.items()}
     fixed, grid, drawn = (_flag_table(path, spec, key) for key in ("flags", "grid", "random"))
     if "seeds" in spec:
         require("seed" not in grid, f"{path}: seeds are given twice. Keep `seeds`.")
@@ -79,7 +88,14 @@ def read_sweep(path: Path, overrides: dict[str, str]) -> Sweep:
 
     generator = random.Random(_number(path, "search_seed", spec.get("search_seed", 0), int, least=0))
     count = _number(path, "trials", spec["trials"], int) if drawn else 1
-    draws = [{name: _draw(path, name, rule, generator) for name, rule in drawn.items()} for _ in range(int(count))]
+    draws: list[dict[str, Any]] = []
+    for _ in range(100 * int(count)):  # one that is there already is drawn again
+        draw = {name: _draw(path, name, rule, generator, _is_whole(script, name)) for name, rule in drawn.items()}
+        draws += [draw] * (draw not in draws)
+        if len(draws) == count:
+            break
+    else:
+        warn(f"{path}: `random` has too few different settings, so it gives {len(draws)} trials, not {count}.")
     trials = {}
     for draw, values in itertools.product(draws, itertools.product(*grid.values())):
         varied = draw | dict(zip(grid, values, strict=True))
@@ -90,8 +106,10 @@ def read_sweep(path: Path, overrides: dict[str, str]) -> Sweep:
         )
         # Named by its own values, so that adding to the grid leaves finished trials where they are.
         name = f"{label[:120] or 'trial'}_{digest(varied)[:6]}"
+        if name in trials:
+            warn(f"{path}: the trial {name} is in the grid more than once. It runs once.")
         trials[name] = Trial(name, flags)
-    slurm = {name.replace("_", "-"): str(value) for name, value in _flag_table(path, spec, "slurm").items()}
+    slurm = {name.replace("_", "-"): value for name, value in _flag_table(path, spec, "slurm").items()}
     ranks = int(_number(path, "ranks", spec.get("ranks", 1), int))
     return Sweep(Path(str(script.__file__)), list(trials.values()), ranks, slurm)
 
@@ -99,6 +117,9 @@ def read_sweep(path: Path, overrides: dict[str, str]) -> Sweep:
 def _read_yaml(path: Path) -> dict[str, Any]:
     class Literal(yaml.BaseLoader):
         """Keeps every value as it was typed, for the script to parse: 1e-6, 007, no and 4:00:00 all stay."""
+
+        def construct_scalar(self, node: Any) -> Any:
+            return None if node.style is None and node.value in _NULL else node.value
 
         def construct_mapping(self, node: Any, deep: bool = False) -> Any:
             seen = set()
@@ -123,8 +144,11 @@ def _read_yaml(path: Path) -> dict[str, Any]:
 def _flag_table(path: Path, spec: dict[str, Any], key: str) -> dict[str, Any]:
     table = spec.get(key) or {}
     require(isinstance(table, dict), f"{path}: `{key}` must map names to values, as in `{key}: {{lr: ...}}`.")
-    for name, value in table.items() if key == "flags" else ():
-        require(not isinstance(value, dict), f"{path}: the value of {name} is a mapping. Put JSON in single quotes.")
+    for name, value in table.items():
+        values = value if key in ("grid", "random") and isinstance(value, list) else [value] * (key != "random")
+        items = [item for value in values for item in (value if isinstance(value, list) else [value])]
+        nested = any(isinstance(item, dict | list) for item in items)
+        require(name and not nested, f"{path}: a value of {name} is a mapping or nested. Put JSON in single quotes.")
     return {name.lstrip("-").replace("-", "_"): value for name, value in table.items()}
 
 
@@ -137,15 +161,22 @@ def _number(path: Path, name: str, text: Any, kind: type = float, least: float =
     raise Stop(f"{path}: {name} is {text!r}, which is not a {'whole ' * (kind is int)}number in range. Correct it.")
 
 
-def _draw(path: Path, name: str, rule: Any, generator: random.Random) -> Any:
+def _draw(path: Path, name: str, rule: Any, generator: random.Random, whole: bool) -> Any:
     if isinstance(rule, list) and rule:
         return generator.choice(rule)
     kind, bounds = next(iter(rule.items())) if isinstance(rule, dict) and len(rule) == 1 else ("", None)
     if kind not in ("uniform", "log_uniform") or not isinstance(bounds, list) or len(bounds) != 2:
         raise Stop(f"{path}: {name} must be a list, {{uniform: [LOW, HIGH]}} or {{log_uniform: [LOW, HIGH]}}.")
     if kind == "uniform":
-        return f"{generator.uniform(*(_number(path, name, bound, least=-1e300) for bound in bounds)):.4g}"
-    return f"{math.exp(generator.uniform(*(math.log(_number(path, name, bound)) for bound in bounds))):.4g}"
+        value = generator.uniform(*(_number(path, name, bound, least=-1e300) for bound in bounds))
+    else:
+        value = math.exp(generator.uniform(*(math.log(_number(path, name, bound)) for bound in bounds)))
+    return str(round(value)) if whole else f"{value:.4g}"
+
+
+def _is_whole(script: ModuleType, name: str) -> bool:
+    kind = typing.get_type_hints(script.Args).get(name)
+    return int in (kinds := typing.get_args(kind) or (kind,)) and float not in kinds
 
 
 def _scaled(path: Path, rule: dict[str, Any], flags: dict[str, Any], script: ModuleType) -> dict[str, float]:
@@ -155,4 +186,5 @@ def _scaled(path: Path, rule: dict[str, Any], flags: dict[str, Any], script: Mod
     args = Trial("to be scaled", flags).parse(script, path)
     ratio = workload(script, args).step_samples / _number(path, "scale: samples", rule.get("samples"))
     powers = {name: _number(path, name, power, least=-1e3) for name, power in rule.items() if name != "samples"}
-    return {name: _number(path, name, getattr(args, name, None)) * ratio**power for name, power in powers.items()}
+    values = {name: _number(path, name, getattr(args, name, None)) * ratio**power for name, power in powers.items()}
+    return {name: max(1, round(value)) if _is_whole(script, name) else value for name, value in values.items()}

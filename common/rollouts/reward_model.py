@@ -1,0 +1,97 @@
+"""`--reward model:NAME`: the score that plain transformers gives the finished conversation."""
+
+from os.path import commonprefix
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common import distributed
+from common.data import Chat, Group
+from common.data.turns import Malformed, Text, Unusable, as_messages
+from common.failure import stopping_together
+from common.hub import EXPORT_NOTE, ModelSource
+from common.messages import Stop, require
+from common.model import Model, families, load_weights, self_check
+from common.rollouts.functions import Batch
+
+
+class RewardModel:
+    """Whole on every rank. It reads a completion as text, through its own tokenizer and template."""
+
+    def __init__(self, spec: str) -> None:
+        self.spec, self.name = spec, "model"
+        self.source = source = ModelSource(spec.removeprefix("model:"))
+        require(
+            families.is_classifier(source) and source.config.num_labels == 1,
+            f"--reward {spec} is not a reward model, which is a sequence classifier with one label. Pass one, such as "
+            "the model/ that reward.py wrote.",
+        )
+        has_format = source.file(EXPORT_NOTE).is_file() or source.tokenizer.chat_template
+        self._chat = Chat.as_trained(source) if has_format else None
+        self._context = source.max_length(None, default=2**31)
+        self._model: Any = None
+
+    def load(self, dtype: torch.dtype, pack_tokens: int | None) -> None:
+        options: dict[str, Any] = {"max_length": self._context, "pack_tokens": pack_tokens, "trainable": False}
+        try:
+            self._model = Model(self.source, dtype, head="score", **options)
+        except Stop:  # an encoder, or a head of several layers
+            from transformers import AutoModelForSequenceClassification as Classifier
+
+            self._model = Classifier.from_pretrained(self.source.folder, dtype=dtype, trust_remote_code=False)
+            self._model.to(distributed.device()).eval()
+            self._context = min(self._context, self.source.tokenizer.model_max_length)
+        else:
+            load_weights(self._model)
+            self_check(self._model)
+
+    @torch.no_grad()
+    def score(self, batch: Batch) -> Tensor:
+        """(groups of all ranks, completions), given this rank's."""
+        require(self._model, "Call `load_models` on the rewards before `score`.")
+        with stopping_together():
+            mine = [self._sequences(group) for group in batch.groups()]
+        if isinstance(self._model, Model):
+            groups = distributed.interleave([self._as_group(sequences) for sequences in mine])
+            scores = torch.zeros(len(groups) * batch.size, device=distributed.device())
+            for pack in self._model.packs(groups, split=True):
+                scores[pack.responses] = self._model(pack)
+            scores = distributed.sum_over_ranks(scores)
+        else:
+            inputs = ([torch.tensor([ids], device=distributed.device()) for ids in sequences] for sequences in mine)
+            scores = torch.tensor(distributed.interleave([[self._model(i).logits.item() for i in g] for g in inputs]))
+        with stopping_together():
+            problem = f"Step {batch.step}: --reward {self.spec} gave a non-finite score. Try --precision fp32."
+            require(scores.isfinite().all(), problem)
+        return scores.double().view(-1, batch.size)
+
+    def _sequences(self, group: Batch) -> list[list[int]]:
+        try:
+            sequences = list(map(self._ids, group.values["prompts"], group.values["completions"]))
+        except (Unusable, Malformed) as reason:
+            raise Stop(f"--reward {self.spec} cannot read {group.places[0]}: {reason}. Use one that can.") from None
+        require(
+            max(map(len, sequences)) <= self._context,
+            f"--reward {self.spec} reads {self._context} tokens, fewer than a rollout of {group.places[0]}. "
+            "Lower --max-length.",
+        )
+        return sequences
+
+    def _ids(self, prompt: Text, completion: Text) -> list[int]:
+        turns, said = as_messages(prompt, "user"), as_messages(completion, "assistant")[0]["content"]
+        if not self._chat:
+            return self.source.tokenizer("\n\n".join(turn["content"] for turn in turns) + said)["input_ids"]
+        if turns[-1]["role"] == "assistant":  # a prefill
+            return self._chat.whole(turns[:-1], turns[-1]["content"] + said)
+        return self._chat.whole(prompt, completion)
+
+    def _as_group(self, sequences: list[list[int]]) -> Group:
+        """transformers reads the last token that is not padding, also where the pad token is EOS."""
+        for ids in sequences:
+            while len(ids) > 2 and ids[-1] == self.source.text_config.pad_token_id:
+                ids.pop()
+        shared = min(len(commonprefix(sequences)), min(map(len, sequences)) - 1)
+        with_a_prompt = f"--reward {self.spec} needs a prompt of two tokens or more. Remove shorter ones."
+        require(shared, with_a_prompt)
+        return Group(sequences[0][:shared], [ids[shared:] for ids in sequences])

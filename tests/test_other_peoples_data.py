@@ -26,6 +26,7 @@ FILES = {
     "zstd": pyzstd.compress(JSONL[:70].encode()) + pyzstd.compress(JSONL[70:].encode()),
     **{orient: FRAME.to_json(orient=orient) for orient in ("columns", "index", "split", "table")},
     "indented": FRAME.to_json(indent=2),
+    "old line endings": FRAME.to_json(indent=2).replace("\n", "\r"),
     "named rows": FRAME.set_axis(["c", "a", "b"]).to_json(),
     "lists": json.dumps(FRAME.to_dict("list")),
     "wrapped": json.dumps({"version": 2, "data": ROWS}),

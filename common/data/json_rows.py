@@ -31,7 +31,7 @@ def json_rows(
     path: Path, text: IO[str], head: str, known: Collection[str], notes: Counter[str]
 ) -> Iterator[tuple[str, int, dict[str, Any]]]:
     """Each row with its unit and number. `head` is the start of `text`."""
-    goes_on = "\n" in head and head.partition("\n")[0].rstrip().endswith(("{", "[", ",", ":"))
+    goes_on = re.match(r"[^\r\n]*[{\[,:][ \t]*[\r\n]", head)  # the first object, past the first line
     values = _json_stream(path, text) if head[0] == "[" or goes_on else _json_lines(path, text)
     first, table = [], None
     try:

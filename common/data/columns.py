@@ -111,7 +111,7 @@ class Columns:
         for name, value in self.values.items():
             item = value[0] if isinstance(value, list) and value else value
             by_value = isinstance(item, dict) and item.keys() == {"bytes", "path"}
-            by_name = isinstance(item, str | bytes | dict | list) and _MEDIA_NAME.search(name.lower())
+            by_name: Any = isinstance(item, str | bytes | dict | list) and _MEDIA_NAME.search(name.lower())
             if isinstance(item, str):  # a video's address is usually just the source of a transcript
                 is_file = _MEDIA_TEXT.search(item[:300])
                 is_link = item.startswith("http") and "video" not in name.lower()

@@ -35,6 +35,7 @@ class Workload(NamedTuple):
     cache_tokens: int | None = None  # in the sampler's cache
     frozen: Sequence[str] = ()  # models beside the policy, which the script builds with trainable=False and shards
     rewards: Sequence[str] = ()
+    every_turn: bool = False  # as in `load_data`. The script then lets a group split
 
     @property
     def step_samples(self) -> int:

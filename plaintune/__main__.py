@@ -1,6 +1,7 @@
 """Usage: python -m plaintune COMMAND [flags]
 
-dpo, reward, grpo     train; also under torchrun -m plaintune
+sft, reward, dpo, grpo
+                      train; also under torchrun -m plaintune
 copy DIR              write the whole source to DIR, to read and fork
 run, report, converge, fit, export, bench, bench_kernels, power
                       the tools of sweeps/
@@ -13,7 +14,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE if (HERE / "common").is_dir() else HERE.parent  # installed, or in a checkout
-SCRIPTS = ("dpo", "reward", "grpo")
+SCRIPTS = ("sft", "reward", "dpo", "grpo")
 TOOLS = ("run", "report", "converge", "fit", "export", "bench", "bench_kernels", "power")
 
 

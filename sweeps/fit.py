@@ -45,7 +45,7 @@ _STATE = ("weights", "gradients", "optimizer")
 @dataclass
 class Args:
     script: Positional[str]
-    """dpo.py, reward.py, grpo.py or a fork that keeps their `workload`, `build`, `shard` and `build_optimizers`."""
+    """One of the scripts, or a fork that keeps its `workload`, `build`, `shard` and `build_optimizers`."""
     devices: int = 8
     """Ranks over all nodes."""
     device_gib: float = 80.0
@@ -107,7 +107,7 @@ class Tracer:
     def _trace(self, flags: Any) -> Estimate:
         script, work = self._script, workload(self._script, flags)
         policy = script.shard(self._as_on_the_device(script.build(self._source, flags)), flags)
-        pack = policy.costliest_pack(self._lengths, work.rows, split=bool(work.samples))
+        pack = policy.costliest_pack(self._lengths, work.rows, bool(work.samples) or work.every_turn, work.every_turn)
         others = {"reference": 0, "sampler": 0}
         with FakeTensorMode(allow_non_fake_inputs=True):
             allocate(policy)
@@ -185,7 +185,10 @@ def row_lengths(args: Args, flags: Any, work: Workload, source: ModelSource, rea
             "responses": work.responses,
             "reserve": new,
         }
-        lengths = load_data(chat, flags.data, flags.eval_data, max_length=limit, **options).train.lengths
+        rows = load_data(
+            chat, flags.data, flags.eval_data, max_length=limit, every_turn=work.every_turn, **options
+        ).train
+        lengths = rows.bounds(work.rows) if work.every_turn else rows.lengths
         if not new:
             return lengths
     prompt = int(lengths.max()) if read_data else args.prompt_tokens or (limit - new if new else 1)

@@ -68,6 +68,8 @@ def flags(llama, tmp_path):
     def make(script, **changes):
         shared = dict(model=llama, data=data, run_dir=tmp_path / "run", batch_size=4, max_steps=3, eval_size=0)
         shared |= dict(lr=1e-3, lr_schedule="constant", precision="fp32", save_every=0)
+        if script == "sft.py":
+            shared |= dict(columns=["response=chosen"] * ("data" not in changes))
         if script == "grpo.py":
             shared |= dict(reward=["tests/reward_functions.py:by_tokens"], group_size=4, max_new_tokens=12)
         return {name: value for name, value in (shared | changes).items() if value is not None}

@@ -44,7 +44,9 @@ def one_sequence_at_a_time(q, k, v, sinks, options):
 def test_values_and_gradients(name, device, window, softcap, with_sinks):
     if (name, device) == ("flash-attn", "cuda"):
         pytest.importorskip("flash_attn")
-    pieces = [Piece(Group([0] * prompt, [[0] * n for n in responses]), 0, 0) for prompt, responses in LENGTHS]
+    pieces = [
+        Piece(Group([0] * prompt, [[i] * n for i, n in enumerate(responses)]), 0, 0) for prompt, responses in LENGTHS
+    ]
     pack, options = Pack(pieces, "shared", torch.device(device)), flash.Options(0.3, window, softcap)
     dtype, tolerance = (torch.float16, 3e-3) if name in ("flash-attn", "torch flash") else (torch.float32, 1e-5)
     torch.manual_seed(0)

@@ -37,7 +37,9 @@ def each_build(request, monkeypatch):
 def attention(kernel, dtype, heads, width, window):
     """The output and the three gradients."""
     lengths = [(70, [1, 131, 64]), (1, [1]), (21, [43])]
-    pieces = [Piece(Group([0] * prompt, [[0] * n for n in responses]), 0, 0) for prompt, responses in lengths]
+    pieces = [
+        Piece(Group([0] * prompt, [[i] * n for i, n in enumerate(responses)]), 0, 0) for prompt, responses in lengths
+    ]
     pack = Pack(pieces, "shared", torch.device("cpu"))
     torch.manual_seed(0)
     q, dout, k, v = (torch.randn(pack.tokens, count, width).to(dtype) for count in (heads[0], *heads, heads[1]))

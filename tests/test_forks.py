@@ -7,7 +7,6 @@ import subprocess
 
 import oracle
 import pytest
-import tiny
 import torch
 import torch.nn.functional as F
 from launching import ROOT, launch
@@ -79,26 +78,6 @@ def test_rloo(flags, fork, llama):
         result.gradients, oracle.train(model, flags.rows, reinforce, **options)[1], strict=True
     ):
         oracle.assert_same_gradients(actual, expected)
-
-
-def test_sft(flags, fork, llama, tmp_path):
-    rows = [
-        {"instruction": row["prompt"], "context": row["rejected"] * row["flat"], "response": row["chosen"]}
-        for row in flags.rows
-    ]
-    options = flags("reward.py", data=tiny.write_rows(tmp_path / "dolly.jsonl", rows))
-    result = launch(fork("reward.py", "sft.py"), ranks=3, hooks=[GRADIENTS], **options).succeeded()
-    model, tokenizer = oracle.load(llama), AutoTokenizer.from_pretrained(llama)
-
-    def token_mean(batch, *_):
-        prompts = ["\n\n".join(filter(None, (rows[i]["instruction"], rows[i]["context"]))) for i in batch]
-        logps = [
-            oracle.token_logps(model, *oracle.encode(tokenizer, prompt, rows[i]["response"]))
-            for prompt, i in zip(prompts, batch, strict=True)
-        ]
-        return -sum(logp.sum() for logp in logps) / sum(map(len, logps))
-
-    oracle.assert_matches(result, oracle.train(model, rows, token_mean, **options))
 
 
 def labelled(rows, path):

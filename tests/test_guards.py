@@ -30,7 +30,7 @@ def test_a_nan_weight(flags, llama, tmp_path, script):
     launch(script, ranks=2, **flags(script, model=model)).failed_with("non-finite weights", "layers.1.mlp.up_proj")
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize("script", [*SCRIPTS, "sft.py"])
 def test_a_diverging_run_stops_before_the_update_and_keeps_its_checkpoint(flags, script):
     options = flags(script, lr=1e30, save_every=1, **(dict(max_sampler_gap=0) if script == "grpo.py" else {}))
     result = launch(script, ranks=2, **options).failed_with(
@@ -57,6 +57,7 @@ def test_identical_pairs(flags, tmp_path, script):
     [
         *((script, dict(max_length=8), "Raise --max-length") for script in SCRIPTS),
         *((script, dict(lr=0), "learning rate would be 0") for script in SCRIPTS),
+        ("sft.py", dict(max_length=8), "Raise --max-length"),
         ("dpo.py", dict(max_steps=0), "zero steps"),
         ("dpo.py", dict(batch_size=0), "--batch-size is 0"),
         ("dpo.py", dict(beta="nan"), "--beta is nan"),

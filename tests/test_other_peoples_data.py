@@ -145,11 +145,6 @@ def test_the_report_names_every_unused_column(load, capsys):
     assert "margin" not in load(rows, uses=["margin"]).report["train"]["unused_columns"]
 
 
-def test_a_tools_output_in_a_response_is_noted(load):
-    chosen = [assistant("looking"), {"role": "tool", "content": "SNOW"}, assistant("snow")]
-    assert "tool's output inside a response" in str(load([SINGLE | {"chosen": chosen}]).report["train"]["notes"])
-
-
 @pytest.mark.parametrize(
     "more",
     [

@@ -1,8 +1,11 @@
+from itertools import pairwise
+
 import numpy as np
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from common.data import Response
 from common.data.order import Order
 from common.model import packing
 from common.model.packing import Group, Pack
@@ -46,3 +49,29 @@ def test_each_epoch_visits_each_row_once(rows, batch_size, seed):
     assert sorted(visited[:rows]) == sorted(visited[rows:]) == list(range(rows))
     assert order.rows_seen(order.steps) == 2 * rows
     assert not set(order.spare_rows(1, 5)) & set(order.rows(1))
+
+
+SEQUENCES = st.lists(
+    st.lists(st.tuples(st.integers(1, 2), st.booleans()), min_size=1, max_size=6), min_size=1, max_size=5
+)
+
+
+@given(SEQUENCES, st.sampled_from(["shared", "packed"]))
+def test_each_trained_token_is_predicted_from_exactly_its_own_past(sequences, layout):
+    responses = [Response(*zip(*sequence, strict=True)) for sequence in sequences]
+    pack = Pack([packing.Piece(group := Group([7, 8], responses), 0, 0)], layout, CPU)
+    ids, pasts = pack.input_ids[0].tolist(), []
+    keys = ids if pack.key_index is None else [ids[at] for at in pack.key_index]
+    for queries, (start, end) in zip(pack.spans.cu_queries.diff(), pairwise(pack.spans.cu_keys), strict=True):
+        pasts += [keys[start : end - back] for back in reversed(range(queries))]
+    expected = [[7, 8, *ids[: at + 1]] for ids in responses for at in range(len(ids)) if ids.trained[at]]
+    assert [[*pasts[at], token] for at, token in zip(pack.predictors, pack.targets.tolist(), strict=True)] == expected
+    assert [len(past) - 1 for past in pasts] == pack.position_ids[0].tolist()
+    assert [pasts[at] for at in pack.last] == [[7, 8, *ids] for ids in responses]
+    assert pack.lengths.tolist() == [sum(ids.trained) for ids in responses]
+    assert pack.tokens == packing._tokens(group, layout)
+
+
+def test_a_shared_history_is_laid_out_once():
+    pack = Pack([packing.Piece(Group([7], [[1, 2, 3], [1, 2, 4, 5], [1, 2, 4, 5], [1, 6]]), 0, 0)], "shared", CPU)
+    assert pack.input_ids.tolist() == [[7, 1, 2, 3, 4, 5, 6]]

@@ -56,6 +56,7 @@ def unbroken(flags, tmp_path):
     [
         ("dpo.py", dict(precision="bf16")),
         ("reward.py", dict(cpu_offload=True, activation_checkpointing=True)),
+        ("sft.py", {}),
         ("grpo.py", {}),
         ("grpo.py", dict(lora_rank=2)),
     ],

@@ -7,6 +7,7 @@ import tiny
 import torch
 import transformers
 from launching import launch
+from test_sft import chats
 
 trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")
@@ -29,8 +30,8 @@ def train(trainer, config, options, rows, tmp_path, settings, **given):
         save_strategy="no",
         logging_steps=1,
         max_grad_norm=0,
-        disable_dropout=True,
     )
+    shared |= dict(disable_dropout=True) if hasattr(config, "disable_dropout") else {}
     shared |= dict(max_steps=2, per_device_train_batch_size=11, learning_rate=1e-3, lr_scheduler_type="constant")
     arguments = config(tmp_path / "trl", **shared | settings)
     trainer = trainer(
@@ -119,3 +120,18 @@ def test_grpo(flags, family, tmp_path, ours, theirs):
     torch.testing.assert_close(result.series("train/loss")[0], losses[0], rtol=1e-4, atol=1e-4)
     for actual, expected in zip(result.gradients, gradients, strict=True):
         oracle.assert_same_gradients(actual, expected, 1e-3)  # TRL's flat groups keep rounding noise as advantages
+
+
+@pytest.mark.parametrize("shape", ["messages", "text"])
+def test_sft(flags, family, tmp_path, shape):
+    marked = "{% generation %}{{ m.content }}{{ eos_token }}{% endgeneration %}"
+    either = f"{{% if m.role == 'assistant' %}}{marked}{{% else %}}{{{{ m.content }}}}{{{{ eos_token }}}}{{% endif %}}"
+    (path := tmp_path / "marked.jinja").write_text(tiny.TEMPLATE.replace("{{ m.content }}{{ eos_token }}", either))
+    rows = [{shape: turns if shape == "messages" else turns[-1]["content"]} for turns in chats(11)]
+    options = flags(
+        "sft.py", model=family("Qwen3"), data=tiny.write_rows(tmp_path / "sft", rows), max_grad_norm=0, **RUN
+    )
+    result = launch("sft.py", hooks=[GRADIENTS], **options).succeeded()
+    theirs = dict(assistant_only_loss=shape == "messages")  # which needs a template with marks
+    given = dict(processing_class=tiny.tokenizer(path.read_text()))
+    oracle.assert_matches(result, train(trl.SFTTrainer, trl.SFTConfig, options, rows, tmp_path, theirs, **given))

@@ -1,5 +1,6 @@
 """From files to token ids: sources, readers, shapes, chat templates, the token cache and the order of rows."""
 
 from common.data.chat import Chat
+from common.data.groups import Group, Response
 from common.data.order import Order, in_batches
-from common.data.rows import Data, Group, Rows, load_data, show_examples
+from common.data.rows import Data, Rows, load_data, show_examples

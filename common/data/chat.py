@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from common.data.groups import Response, from_calls, shared_length
 from common.data.pieces import REASONING_FIELDS, split_reasoning
+from common.data.shapes import is_empty
 from common.data.template import Template
 from common.data.turns import Malformed, Message, Text, Unusable, as_messages
 from common.files import digest, read_json
@@ -48,8 +50,6 @@ class Chat:
         if self.template is None:
             require(not self.arguments, "--template-args is set, but no chat template is in use. Leave it out.")
             require(self.tokenizer.eos_token, f"{source.name} has no EOS token to end raw text. Pass --chat-template.")
-            marked, bare = self.tokenizer("a")["input_ids"], self._ids(["a"])[0]
-            self._leading = marked[: marked.index(bare[0])]  # BOS, if this tokenizer adds one
             self._closing = ""
             return
         try:
@@ -97,7 +97,7 @@ class Chat:
         """Tokens that a finished conversation can end with."""
         return self.stop_ids | frozenset(self._ids([self._closing])[0])
 
-    def encode(self, prompt: Text, responses: list[Text], tools: list[Any] | None = None) -> Encoded:
+    def encode(self, prompt: Text, responses: list[Text], tools: list[Any] | None = None, shown: int = 0) -> Encoded:
         """Ids for the prompt and for each response, such that prompt + response is the tokenised conversation.
 
         Whole conversations are tokenised and then cut where they stop agreeing with the prompt. So when tokens merge
@@ -114,7 +114,7 @@ class Chat:
             opening, texts = _raw_texts(prompt, responses, tools)
         else:
             answers = [as_messages(response, "assistant") for response in responses]
-            opening, texts = self._jinja.texts(as_messages(prompt, "user"), answers, tools, notes)
+            opening, texts = self._jinja.texts(as_messages(prompt, "user"), answers, tools, notes, shown)
             if self.added_end:
                 ends = [self._after_a_call if "tool_calls" in turns[-1] else self.added_end for turns in answers]
                 texts = [text.removesuffix(end) + end for text, end in zip(texts, ends, strict=True)]
@@ -128,7 +128,61 @@ class Chat:
             return Encoded(prompt_ids, [self._with_eos(ids) for ids in apart], notes)
         if not shared or any(len(ids) == shared for ids in whole):
             raise Unusable("empty")
+        for index, response in enumerate(responses):
+            if any(turn["role"] != "assistant" for turn in as_messages(response, "assistant")) and self.template:
+                turns = as_messages(prompt, "user"), as_messages(response, "assistant")
+                whole[index] = self._masked(
+                    whole[index], texts[index], self._jinja.only_seen(*turns, tools, texts[index])
+                )
+                notes.append("a tool's output inside a response, which is seen and not trained")
         return Encoded(prompt_ids[:shared], [ids[shared:] for ids in whole], list(dict.fromkeys(notes)))
+
+    def encode_turns(self, prompt: Text, response: Text, tools: list[Any] | None, only_response: bool) -> Encoded:
+        """Trains each assistant turn after the turns before it, as they are rendered when it is the last."""
+        earlier, later = _with_parallel_calls(as_messages(prompt, "user")), as_messages(response, "assistant")
+        prefill: list[int] = []
+        if only_response and earlier[-1]["role"] == later[0]["role"] == "assistant":
+            prefill = self.encode(earlier, [], tools).prompt
+            later = [later[0] | {"content": earlier.pop()["content"] + later[0]["content"]}, *later[1:]]
+        turns, shown = _with_parallel_calls(earlier + later), 0
+        calls: list[tuple[list[int], list[int]]] = []
+        notes: list[str] = []
+        for index in range(len(earlier) * only_response, len(turns)):
+            if (turn := turns[index])["role"] != "assistant":
+                continue
+            if why := _why_untrained(turn, turns[:index]):
+                notes.append(f"an assistant turn {why}, which is not trained")
+                continue
+            notes += ["an assistant turn whose weight counts as 1"] * (turn.get("weight", 1) != 1)
+            as_given = len(turns) == 2 and not prefill  # raw text joins strings, and writes messages as a transcript
+            given: tuple[Text, list[Text]] = (prompt, [response]) if as_given else (turns[:index], [[turn]])
+            context, (written,), more = self.encode(*given, tools, shown)
+            start = min(len(written) - 1, max(0, shared_length(prefill, context + written) - len(context)))
+            calls.append((context + written[:start], written[start:]))
+            notes, shown = notes + more, index + 1
+        if not calls:
+            raise Unusable("no assistant turn")
+        notes += ["turns after the last trained one, left out"] * (shown < len(turns))
+        return Encoded(*from_calls(calls), list(dict.fromkeys(notes)))
+
+    def encode_text(self, text: str) -> Encoded:
+        """Plain text between BOS and EOS, with no template. All but the first token is trained."""
+        ids = self._with_bos(self._ids([text])[0])
+        ended = self._closing.strip() and text.rstrip().endswith(self._closing.strip())
+        ids = ids if ended or not self.tokenizer.eos_token else self._with_eos(ids)
+        if len(ids) < 2:
+            raise Unusable("empty")
+        return Encoded(ids[:1], [ids[1:]], [])
+
+    def _masked(self, ids: list[int], text: str, spans: list[range]) -> Response:
+        trained = [True] * len(ids)
+        for span in spans:
+            own = len(self._after_a_call) if self.added_end and text.startswith(self._after_a_call, span.start) else 0
+            start, stop = (
+                shared_length(part, ids) for part in self._ids([text[: span.start + own], text[: span.stop]])
+            )
+            trained[start:stop] = [False] * (stop - start)
+        return Response(ids, trained)
 
     def whole(self, prompt: Text, response: Text) -> list[int]:
         """The ids of a finished conversation, whatever the template leaves out of it."""
@@ -166,11 +220,35 @@ class Chat:
         # Templates print their own BOS.
         return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
 
+    @cached_property
+    def _leading(self) -> list[int]:
+        """BOS, if this tokenizer adds one."""
+        marked, bare = self.tokenizer("a")["input_ids"], self._ids(["a"])[0]
+        return marked[: marked.index(bare[0])]
+
     def _with_bos(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._leading)] == self._leading else self._leading + ids
 
     def _with_eos(self, ids: list[int]) -> list[int]:
         return ids if ids[-1:] == [self.tokenizer.eos_token_id] else [*ids, self.tokenizer.eos_token_id]
+
+
+def _with_parallel_calls(turns: list[Message]) -> list[Message]:
+    """ShareGPT writes each call of one turn as a turn of its own."""
+    joined: list[Message] = []
+    for turn in turns:
+        if joined and joined[-1]["role"] == "assistant" and "tool_calls" in turn and not turn["content"]:
+            turn = (before := joined.pop()) | {"tool_calls": [*before.get("tool_calls", ()), *turn["tool_calls"]]}
+        joined.append(turn)
+    return joined
+
+
+def _why_untrained(turn: Message, before: list[Message]) -> str:
+    if any(turn.get(name) == 0 for name in ("weight", "loss", "train", "training")):
+        return "that is marked so"
+    if all(other["role"] == "system" for other in before):
+        return "that opens the chat"
+    return "that is blank" * is_empty([turn])
 
 
 def _raw_texts(prompt: Text, responses: list[Text], tools: list[Any] | None) -> tuple[str, list[str]]:

@@ -28,7 +28,7 @@ KNOWN_COLUMNS = frozenset(
         "solution",
     )
 )
-_RENAMABLE = KNOWN_COLUMNS | {"label"}
+_RENAMABLE = KNOWN_COLUMNS | {"label", "text"}
 _MEDIA_NAME = re.compile(r"(?<![a-z])(image|img|picture|photo|video|audio|pixel_value)s?(?![a-z])")
 _MEDIA_TEXT = re.compile(r"\.(jpe?g|png|gif|webp|bmp|tiff?|mp[34]|wav|flac|avi|mov)$|^data:|^[\w+/]{200}", re.I)
 _PLACEHOLDER = re.compile(r"<\|?(image|video|audio)\w*\|?>")

@@ -1,15 +1,17 @@
 """The rows that a run trains and evaluates on, and the account of every row that it does not."""
 
+import itertools
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from common import distributed
 from common.data.chat import Chat
 from common.data.columns import parse_columns
+from common.data.groups import Group, trained_flags
 from common.data.sources import data_files
 from common.data.tokenised import Tokenised
 from common.data.turns import Malformed, as_number
@@ -26,13 +28,6 @@ _REMEDIES = {
 }
 
 
-class Group(NamedTuple):
-    """One prompt and its responses, as token ids."""
-
-    prompt: list[int]
-    responses: list[list[int]]
-
-
 class Rows:
     """Usable rows, numbered from 0."""
 
@@ -45,14 +40,17 @@ class Rows:
 
     def groups(self, rows: Iterable[int]) -> list[Group]:
         """Each row's prompt and responses. For a pair: chosen, then rejected."""
-        return [
-            Group(prompt, responses) for prompt, *responses in (self._table.ids(self._indices[row]) for row in rows)
-        ]
+        return [self._table.group(self._indices[row]) for row in rows]
 
     @property
     def lengths(self) -> np.ndarray:
-        """(rows, 1 + responses): tokens in the prompt and in each response."""
+        """(rows, 1 + responses): the tokens that are only seen, as the prompt's are, then each response's trained."""
         return self._table.lengths[self._indices]
+
+    def bounds(self, count: int) -> np.ndarray:
+        """For `costliest_pack` with `split`: the lengths of `count` made-up rows that no real ones exceed."""
+        records = self._table.records[self._indices]
+        return np.array([[1] + [records["longest"].max() - 1] * records["sequences"].max()] * count)
 
     def prompt(self, row: int) -> Any:
         """The prompt as a string or as messages."""
@@ -107,17 +105,19 @@ def load_data(
     responses: int,
     reserve: int = 0,
     uses: Collection[str] = ("margin",),
+    every_turn: bool = False,
 ) -> Data:
     """Read, tokenise, filter and split the data, and print the report.
 
     `responses` is 2 for pairs, 1 for demonstrations and 0 for prompts alone. A row is dropped, never cut, when its
     prompt, its longest response and `reserve` come to more than `max_length`. `uses` names the columns that the script
-    reads beside the text; the report lists all others.
+    reads beside the text; the report lists all others. With `every_turn`, a demonstration trains all its assistant
+    turns and not just the last, which under some templates takes several responses.
     """
     require(not (eval_data and eval_size), "--eval-size holds rows out of --data, so it cannot go with --eval-data.")
 
     def read(spec: str, role: str) -> tuple[Tokenised, np.ndarray, dict[str, Any]]:
-        table = Tokenised(data_files(spec, role, responses), chat, responses, parse_columns(columns))
+        table = Tokenised(data_files(spec, role, responses), chat, responses, parse_columns(columns), every_turn)
         kept, report = _filter(table, spec, max_length - reserve)
         _check_vocabulary(table, kept, chat)
         report["unused_columns"] = {name: n for name, n in table.unused.items() if column_key(name) not in uses}
@@ -150,11 +150,15 @@ def load_data(
 def show_examples(chat: Chat, rows: Rows, count: int, limit: int = 4000) -> None:
     """Print rows as the model sees them, with the trained part marked."""
     for row, group in enumerate(rows.groups(range(min(count, len(rows))))):
-        names = {2: ("chosen", "rejected"), 1: ("response",), 0: ()}[len(group.responses)]
+        names = ["chosen", "rejected"] if rows.lengths.shape[1] == 3 else ["response"] * len(group.responses)
         lines = [f"example ({rows.where(row)}){'; the trained part is between >>> and <<<' if names else ''}"]
         lines.append(f"  {'prompt':8} {shorten(chat.decode(group.prompt, special=True), limit)!r}")
         for name, ids in zip(names, group.responses, strict=True):
-            lines.append(f"  {name:8} >>>{shorten(chat.decode(ids, special=True), limit)!r}<<<")
+            parts = []
+            for trained, run in itertools.groupby(zip(ids, trained_flags(ids), strict=True), lambda pair: pair[1]):
+                text = repr(shorten(chat.decode([token for token, _ in run], special=True), limit))
+                parts.append(f">>>{text}<<<" if trained else text)
+            lines.append(f"  {name:8} {' '.join(parts)}")
         say("\n".join(lines))
 
 
@@ -169,9 +173,9 @@ def _count(report: dict[str, Any], kind: str, label: str, table: Tokenised, rows
 
 
 def _filter(table: Tokenised, spec: str, limit: int) -> tuple[np.ndarray, dict[str, Any]]:
-    records, lengths = table.records, table.lengths
+    records = table.records
     require(len(records), f"{spec} holds no rows. Check the file.")
-    longest = lengths[:, 0] + lengths[:, 1:].max(1, initial=0)
+    longest = records["longest"]
     too_long = (records["dropped"] == 0) & (longest > limit)
     usable = (records["dropped"] == 0) & ~too_long
     report = _blank_report(spec, len(records))

@@ -31,23 +31,45 @@ class Example:
     columns: dict[str, Any] = field(default_factory=dict)  # all but the prompt, as written
     notes: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)  # the columns that are not in the text
+    prompt_is_context: bool = False  # whether its assistant turns are never trained
 
 
-def to_example(values: dict[str, Any], responses: int, columns: dict[str, str]) -> Example:
-    """Read one row. `responses` is what the script needs of it: 2 (a pair), 1 (a demonstration) or 0 (a prompt)."""
+def to_example(values: dict[str, Any], responses: int, columns: dict[str, str], every_turn: bool = False) -> Example:
+    """Read one row. `responses` is what the script needs of it: 2 (a pair), 1 (a demonstration) or 0 (a prompt).
+
+    With `every_turn`, a demonstration may also be plain text, which is then a response to an empty prompt.
+    """
     row = Columns(values, columns)
+    if every_turn and row.get("text") is not None and ("text" in columns or not row.first((*PROMPTS, *RESPONSE))):
+        if isinstance(text := unpacked(row.take("text")), list | dict):
+            return to_example(values, responses, {"messages": columns.get("text", "text")}, every_turn)
+        row.refuse_media(text := as_string(text, "text"))
+        if not text.strip():
+            raise Unusable("empty")
+        return Example("", [text], columns=row.others(None), unused=row.unused())
     notes: list[str] = []
-    prompt_name, prompt, tools = _prompt(row, notes)
+    chat = _whole_chat(row) if every_turn and not columns.keys() & {*PROMPTS, *RESPONSE, "chosen"} else None
+    prompt_name, prompt, tools = _prompt(row, notes, chat)
     example = Example(prompt or "", [], as_tools(row.take("tools") or tools), notes=notes)
     answered = isinstance(prompt, list) and bool(prompt) and prompt[-1]["role"] == "assistant"
-    if responses == 2:
+    name = row.first((*RESPONSE, "chosen"))
+    continued = name and (name in columns or prompt_name == "prompt" or not answered)
+    if every_turn and isinstance(prompt, list) and not continued:
+        ends = [index for index, turn in enumerate(prompt) if turn["role"] == "assistant" and not is_empty([turn])]
+        if not ends:
+            raise Unusable("no assistant turn")
+        example.prompt, example.responses = prompt[: ends[-1]], [prompt[ends[-1] :]]
+    elif responses == 2:
         example.responses = _pair(row, example, answered)
         example.margin = as_number(row.get("margin"), "margin") if row.get("margin") not in (None, "") else 0.0
         if prompt is None and any(isinstance(response, str) for response in example.responses):
             raise row.missing("prompt")
         _separate_prompt(example)
-    elif responses == 1 and (name := row.first((*RESPONSE, "chosen"))):
-        example.responses = [as_text(row.take(name), name)]
+    elif responses == 1 and name:
+        example.prompt_is_context = prompt_name == "prompt" and isinstance(prompt, list)
+        text = as_text(row.take(name), name)
+        is_transcript = prompt is None and isinstance(text, str) and re.match(r"\n?\n?Human:", text)
+        example.responses = [from_transcript(str(text)) if is_transcript else text]
         if prompt is None and isinstance(example.responses[0], str):
             raise row.missing("prompt")
         _separate_prompt(example)
@@ -64,20 +86,25 @@ def to_example(values: dict[str, Any], responses: int, columns: dict[str, str]) 
     example.prompt, example.columns = plain(example.prompt), row.others(prompt_name)
     turns = [turn for text in (example.prompt, *example.responses) for turn in as_messages(text, "user")]
     row.refuse_media("".join(turn["content"] for turn in turns))
-    if _is_empty(example.prompt) or any(_is_empty(response) for response in example.responses):
+    if is_empty(example.prompt) or any(is_empty(response) for response in example.responses):
         raise Unusable("empty")
     if any(MESSAGE_LIST.match(turn["content"]) for turn in turns):
         notes.append("text that starts like a list of messages, used as text")
-    if any(turn["role"] in ("tool", "ipython") for text in example.responses for turn in as_messages(text, "")):
-        notes.append("a tool's output inside a response, which is trained with it")
     _add_earlier_turns(row, example)
     example.unused = row.unused()
     return example
 
 
-def _prompt(row: Columns, notes: list[str]) -> tuple[str | None, Text | None, Any]:
+def _whole_chat(row: Columns) -> str | None:
+    """The column of a finished conversation. Data sets often repeat its question or its answer beside it."""
+    name = row.first(("messages", "conversations"))
+    turns = as_text(row.get(name), name) if name and isinstance(unpacked(row.get(name)), list) else []
+    return name if as_messages(turns, "")[-1:] and as_messages(turns, "")[-1]["role"] == "assistant" else None
+
+
+def _prompt(row: Columns, notes: list[str], name: str | None) -> tuple[str | None, Text | None, Any]:
     """The prompt's column, the prompt, and any tools that came inside it."""
-    name = row.first((REQUEST, *PROMPTS)) or (row.first(("query",)) if row.first(REJECTED[2:]) else None)
+    name = name or row.first((REQUEST, *PROMPTS)) or (row.first(("query",)) if row.first(REJECTED[2:]) else None)
     if name is None:
         return None, None, None
     value = unpacked(row.take(name))
@@ -201,6 +228,6 @@ def _separate_prompt(example: Example) -> None:
     example.prompt, example.responses = opening, list(tails)
 
 
-def _is_empty(text: Text) -> bool:
+def is_empty(text: Text) -> bool:
     turns = as_messages(text, "user")
     return not any(turn["content"].strip() or any(map(turn.get, ("tool_calls", *REASONING_FIELDS))) for turn in turns)

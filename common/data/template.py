@@ -1,5 +1,6 @@
 """A chat template as text in and text out: what it renders, how it ends a turn, and how to keep what it would lose."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from datetime import datetime
@@ -21,6 +22,7 @@ _PINNED_CLOCK = (  # a macro that hides the function of the same name
     + " }}{% endmacro %}"
 )
 _HERE = "\ue000here\ue000"
+_MARK = "qxmarkzj"
 _ASKED, _ANSWERED = {"role": "user", "content": _HERE}, {"role": "assistant", "content": _HERE}
 _EARLIER_REASONING = "reasoning in earlier turns, which the chat template leaves out"
 
@@ -32,6 +34,7 @@ class Template:
 
     def __init__(self, tokenizer: Any, text: str, arguments: dict[str, Any], as_is: bool) -> None:
         self._tokenizer, self._text, self._arguments, self._as_is = tokenizer, text, arguments, as_is
+        self._proven: set[tuple[object, ...]] = set()
         self._before, self._generation_prompt = self._around([_ASKED], 2, opening=True)
         self.around_an_exchange = self._around([_ASKED, _ANSWERED], 3)
         _, self._seam, self.closing = self.around_an_exchange
@@ -52,9 +55,12 @@ class Template:
             raise Unusable(f"refused by the chat template ({shorten(str(error), 120)})") from None
 
     def texts(
-        self, prompt: list[Message], responses: list[list[Message]], tools: Tools, notes: list[str]
+        self, prompt: list[Message], responses: list[list[Message]], tools: Tools, notes: list[str], shown: int = 0
     ) -> tuple[str, list[str]]:
-        """The prompt's text, and the whole conversation's with each response. All of the row's text is in them."""
+        """The prompt's text, and the whole conversation's with each response. All of the row's text is in them.
+
+        The template may rewrite the first `shown` turns, which an earlier rendering has had whole.
+        """
         if templated := self._already_templated(prompt, responses):
             notes.append(
                 "text that is templated already, used as it is" + ", without the tools beside it" * bool(tools)
@@ -65,7 +71,7 @@ class Template:
         if not responses:
             notes += self._judge(left_out(prompt, self._text, partial(self._opening, tools=tools)), len(prompt))
         opening = self.render(prompt, tools, opening=True) if responses else self._opening(prompt, tools)
-        texts = [self._conversation(prompt, response, tools, notes) for response in responses]
+        texts = [self._conversation(prompt, response, tools, notes, shown) for response in responses]
         if tools and self.render(prompt, tools, opening=True) == self.render(prompt, opening=True):
             notes.append("tool definitions that the template ignores")
         if not all(text.startswith(opening) for text in texts):
@@ -74,6 +80,34 @@ class Template:
             opening = max((commonprefix([candidate, *texts]) for candidate in candidates), key=len)
             notes.append("the finished chat does not start with the generation prompt")
         return opening, texts
+
+    def only_seen(self, prompt: list[Message], response: list[Message], tools: Tools, text: str) -> list[range]:
+        """Where `text`, the whole conversation, has what the model would not write itself: each run of other turns.
+
+        That is what a rendering gains with those turns and the next generation prompt. It is measured from a mark in
+        the assistant's turn before, because templates rewrite what is earlier than that.
+        """
+        turns, spans = prompt + response, []
+        others = itertools.groupby(range(len(prompt), len(turns)), lambda index: turns[index]["role"] != "assistant")
+        position = len(commonprefix([self.render(prompt, tools), text]))
+        for run in (list(run) for is_other, run in others if is_other):
+            *earlier, last = turns[: run[0]]
+            if calls := last.get("tool_calls"):
+                function = calls[-1]["function"] | {"name": calls[-1]["function"]["name"] + _MARK}
+                last = last | {"tool_calls": [*calls[:-1], calls[-1] | {"function": function}]}
+            else:
+                last = last | {"content": last["content"] + _MARK}
+            with_others = [*earlier, last, *turns[run[0] : run[-1] + 1]]
+            before, after, opened = (
+                self.render(some, tools, opening).partition(_MARK)[2].replace(_MARK, "")
+                for some, opening in (([*earlier, last], False), (with_others, False), (with_others, True))
+            )
+            own, surely = len(commonprefix([before, opened])), len(commonprefix([after, opened]))
+            if surely <= own or (start := text.find(opened[own:surely], position)) < 0:
+                raise Unusable("a tool's output that cannot be told from the response around it")
+            position = start + len(commonprefix([opened[own:], text[start:]]))
+            spans.append(range(start, position))
+        return spans
 
     def before_next(self, role: str) -> str:
         """What stands between an assistant's text and that of a following turn."""
@@ -95,7 +129,9 @@ class Template:
             return self._continued(earlier, last["content"], tools)
         return self.render([*earlier, last | {"content": last["content"] + _HERE}], tools).partition(_HERE)[0]
 
-    def _conversation(self, prompt: list[Message], response: list[Message], tools: Tools, notes: list[str]) -> str:
+    def _conversation(
+        self, prompt: list[Message], response: list[Message], tools: Tools, notes: list[str], shown: int
+    ) -> str:
         end = self.closing.strip()
         if end and (said := response[-1]["content"].rstrip()).endswith(end) and said != end and TAG.match(end):
             response = [*response[:-1], response[-1] | {"content": said.removesuffix(end)}]
@@ -104,14 +140,24 @@ class Template:
             response = [response[0] | {"content": bare}, *response[1:]]
             notes.append("a response that has its header already, used once")
         turns, first_problem = prompt + response, None
+        # Once plain turns of these roles have come through, a search for their text is proof enough, and much quicker.
+        is_plain = all(len(turn) == 2 and turn["content"].strip() and not TAG.search(turn["content"]) for turn in turns)
+        shape = bool(tools), shown, len(prompt), *(turn["role"] for turn in turns)
+        if is_plain and shape in self._proven:
+            text = self.render(turns, tools)
+            if all(turn["content"].strip() in text for turn in turns[shown:]):
+                return text
         for way, note in self._ways(len(prompt), response, tools):
             try:
-                found = self._judge(left_out(turns, self._text, way), len(prompt))
+                found = self._judge(
+                    [lost for lost in left_out(turns, self._text, way) if lost[0] >= shown], len(prompt)
+                )
                 text = way(turns)
             except Unusable as problem:
                 first_problem = first_problem or problem
             else:
                 notes += [*found, note] if note else found
+                self._proven |= {shape} if is_plain and not note else set()
                 return text
         assert first_problem
         raise first_problem

@@ -17,10 +17,11 @@ from filelock import FileLock
 from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
-from common.data.chat import Chat
+from common.data.chat import Chat, Encoded
 from common.data.columns import known_names
+from common.data.groups import Group, Response, trained_flags
 from common.data.readers import Row, read_rows
-from common.data.shapes import to_example
+from common.data.shapes import Example, to_example
 from common.data.turns import Malformed, Unusable
 from common.files import cache_dir, code_digest, digest, file_digest, publish, read_json, unpickle, write_json
 from common.messages import Stop, require, warn
@@ -29,11 +30,15 @@ _CHUNK_ROWS = 512
 _MAX_WORKERS = 16
 _COLUMN_TYPES = [f"datetime.{name}" for name in ("date", "time", "datetime", "timedelta", "timezone")]
 _COLUMN_TYPES += ["decimal.Decimal", "uuid.UUID"]
+_NEXT = -(2**31)  # in tokens.bin, it stands before each response. A token that is not trained is stored as ~id
 _RECORD = np.dtype(
     [
         ("file", "i4"),
         ("number", "i8"),  # line or row in that file
-        ("lengths", "i4", 3),  # tokens in the prompt and in up to two responses
+        ("lengths", "i4", 3),  # as in `Rows.lengths`
+        ("stored", "i4"),  # its entries in tokens.bin
+        ("longest", "i4"),  # tokens in the prompt and its longest response
+        ("sequences", "i4"),
         ("top_id", "i4"),
         ("prompt_hash", "u8"),
         ("margin", "f4"),
@@ -47,16 +52,20 @@ _RECORD = np.dtype(
 class Tokenised:
     """Every row of some files, the unusable ones too. `responses` is the number that each row must have."""
 
-    def __init__(self, files: list[Path], chat: Chat, responses: int, columns: dict[str, str]) -> None:
+    def __init__(
+        self, files: list[Path], chat: Chat, responses: int, columns: dict[str, str], every_turn: bool
+    ) -> None:
         import transformers
 
         self.files, self.responses = files, responses
         code = code_digest(), transformers.__version__
         versions = [_version(path) for path in files]
-        key = digest([content for content, *_ in versions], chat.fingerprint, responses, columns, code)
+        key = digest([content for content, *_ in versions], chat.fingerprint, responses, columns, every_turn, code)
         folder = cache_dir("data") / key
         if not (summary := _summary(folder)):
-            encoder = _Encoder(chat, responses, columns, {str(path): index for index, path in enumerate(files)})
+            encoder = _Encoder(
+                chat, responses, columns, every_turn, {str(path): index for index, path in enumerate(files)}
+            )
             try:
                 with FileLock(folder.with_suffix(".lock")):  # one process builds; the others wait here, then read
                     if not _summary(folder):
@@ -75,13 +84,15 @@ class Tokenised:
         self.unused: dict[str, int] = dict(summary["unused"])
         self._units: list[str] = summary["units"]
         self.lengths = self.records["lengths"][:, : 1 + responses]
-        self._token_ends = self.lengths.sum(1, dtype=np.int64).cumsum()
+        self._token_ends = self.records["stored"].cumsum(dtype=np.int64)
         self._extra_ends = self.records["extra_bytes"].cumsum()
 
-    def ids(self, row: int) -> list[list[int]]:
-        """The prompt's ids, then each response's."""
-        lengths, end = self.lengths[row], self._token_ends[row]
-        return [part.tolist() for part in np.split(self._tokens[end - lengths.sum() : end], lengths.cumsum()[:-1])]
+    def group(self, row: int) -> Group:
+        end = self._token_ends[row]
+        stored = self._tokens[end - self.records["stored"][row] : end]
+        prompt, *parts = np.split(stored, np.flatnonzero(stored == _NEXT))
+        masked = (Response(np.maximum(part[1:], ~part[1:]).tolist(), (part[1:] >= 0).tolist()) for part in parts)
+        return Group(prompt.tolist(), [ids if not all(ids.trained) else list(ids) for ids in masked])
 
     def extra(self, row: int) -> dict[str, Any]:
         """The prompt as text or messages, and the other columns as written."""
@@ -119,8 +130,8 @@ class _Chunk:
     labels: list[tuple[str, str]]  # for each row: why it was dropped, and its notes
     tokens: bytes
     extras: bytes
-    others: bytes  # for rows with responses: the columns that are not text to train on
-    unused: Counter[str]  # the rows in which each of those has a value
+    hashed: tuple[bytes, ...]  # the last has the masks, and the columns that are not text to train on
+    unused: Counter[str]  # the rows in which each such column has a value
 
 
 @dataclass
@@ -128,18 +139,21 @@ class _Encoder(Dataset):
     chat: Chat
     responses: int
     columns: dict[str, str]
+    every_turn: bool
     file_numbers: dict[str, int]
 
     def __getitem__(self, rows: list[Row]) -> _Chunk | Stop:
         records, labels = np.zeros(len(rows), _RECORD), []
         tokens: list[int] = []
+        stored: list[int] = []
+        sizes = np.zeros((len(rows), 3), np.int32)
         extras, others = bytearray(), bytearray()
         unused: Counter[str] = Counter()
-        for record, row in zip(records, rows, strict=True):
+        for index, (record, row) in enumerate(zip(records, rows, strict=True)):
             record["file"], record["number"] = self.file_numbers[row.file], row.number
             try:
-                example = to_example(row.values, self.responses, self.columns)
-                prompt, responses, notes = self.chat.encode(example.prompt, example.responses, example.tools)
+                example = to_example(row.values, self.responses, self.columns, self.every_turn)
+                prompt, responses, notes = self._encode(example)
                 if self.responses == 2 and responses[0] == responses[1]:  # by ids, because some templates trim
                     raise Unusable("identical")
             except Malformed as error:
@@ -149,10 +163,22 @@ class _Encoder(Dataset):
                 continue
             labels.append(("", "\n".join(example.notes + notes)))
             ids = list(itertools.chain(prompt, *responses))
+            flags, start = list(map(trained_flags, responses)), len(stored)
+            stored += prompt
+            for response, trained in zip(responses, flags, strict=True):
+                signed = (t if on else ~t for t, on in zip(response, trained, strict=True))
+                stored += [_NEXT, *(response if all(trained) else signed)]
+            counts = [sum(map(sum, flags))] if self.every_turn else list(map(sum, flags))
+            record["lengths"][: 1 + self.responses] = [len(ids) - sum(counts), *counts]
+            record["longest"] = len(prompt) + max(map(len, responses), default=0)
+            record["stored"], record["sequences"] = len(stored) - start, len(responses)
             tokens += ids
-            record["lengths"][: 1 + self.responses] = [len(prompt), *map(len, responses)]
+            sizes[index] = [len(prompt), *map(len, responses), 0, 0][:3]
+            others += b"" if all(map(all, flags)) or self.chat.scoring else bytes(itertools.chain(*flags))
             record["top_id"], record["margin"] = max(ids), example.margin
-            turns = example.prompt  # hashed as text, so that every model holds out the same rows
+            turns = (
+                example.prompt or example.responses[0]
+            )  # hashed as text, so that every model holds out the same rows
             spoken = [turns] if isinstance(turns, str) else [turn["content"] for turn in turns]
             record["prompt_hash"] = xxhash.xxh3_64_intdigest("\0".join(spoken).encode(errors="replace"))
             extra = pickle.dumps({"prompt": example.prompt, "columns": example.columns}, protocol=4)
@@ -166,7 +192,17 @@ class _Encoder(Dataset):
                 }
             ):
                 others += json.dumps(beside, sort_keys=True, default=str).encode()
-        return _Chunk(records, labels, np.array(tokens, np.int32).tobytes(), bytes(extras), bytes(others), unused)
+        # Stored runs hold the fingerprint of the first four, so what goes into those must never change.
+        ids_bytes, margins = np.array(tokens, np.int32).tobytes(), records["margin"].tobytes()
+        hashed = ids_bytes, b"" if self.responses else bytes(extras), sizes.tobytes(), margins, bytes(others)
+        return _Chunk(records, labels, np.array(stored, np.int32).tobytes(), bytes(extras), hashed, unused)
+
+    def _encode(self, example: Example) -> Encoded:
+        if not self.every_turn:
+            return self.chat.encode(example.prompt, example.responses, example.tools)
+        if not example.prompt:
+            return self.chat.encode_text(str(example.responses[0]))
+        return self.chat.encode_turns(example.prompt, example.responses[0], example.tools, example.prompt_is_context)
 
 
 def _build(folder: Path, files: list[Path], versions: list[Any], encoder: _Encoder) -> None:
@@ -182,7 +218,9 @@ def _build(folder: Path, files: list[Path], versions: list[Any], encoder: _Encod
 
     def rows() -> Iterator[Row]:
         for index, path in enumerate(files):
-            for row in read_rows(path, known_names(encoder.columns), file_notes):
+            for row in read_rows(
+                path, known_names(encoder.columns) | ({"text"} if encoder.every_turn else set()), file_notes
+            ):
                 units[index] = row.unit
                 yield row
 
@@ -203,10 +241,7 @@ def _build(folder: Path, files: list[Path], versions: list[Any], encoder: _Encod
                 records.write(chunk.records.tobytes())
                 tokens.write(chunk.tokens)
                 extras.write(chunk.extras)
-                # Stored runs hold the fingerprint of the first four, so what goes into those must never change.
-                numeric = (chunk.records[name].tobytes() for name in ("lengths", "margin"))
-                content = chunk.tokens, b"" if encoder.responses else chunk.extras, *numeric, chunk.others
-                for state, data in zip(hashes, content, strict=True):
+                for state, data in zip(hashes, chunk.hashed, strict=True):
                     state.update(data)
                 unused += chunk.unused
                 progress.update(len(chunk.records))

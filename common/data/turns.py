@@ -93,7 +93,9 @@ def _message(turn: Any, name: str) -> Message:
             f"{shorten(repr(turn), 100)}. Correct the row."
         )
     if role == "function_call":  # ShareGPT's spelling of a tool call
-        role, content, given = "assistant", "", {"tool_calls": [{"function": _json(content, "function_call")}]}
+        functions = _json(content, "function_call")
+        calls = [{"function": function} for function in (functions if isinstance(functions, list) else [functions])]
+        role, content, given = "assistant", "", {"tool_calls": calls}
     role = _ROLES.get(role, role)
     if role not in _KNOWN_ROLES:
         raise Malformed(f'a message in "{name}" has the role {role!r}. Use one of: {", ".join(_KNOWN_ROLES)}.')

@@ -161,9 +161,14 @@ class Model(nn.Module):
         """
         return packing.my_packs(self.plan(groups, split), self.route.layout)
 
-    def costliest_pack(self, lengths: np.ndarray, batch_size: int, split: bool = False) -> Pack:
-        """A made-up pack that needs as much memory as any from rows of these `lengths`, (rows, 1 + responses)."""
+    def costliest_pack(self, lengths: np.ndarray, batch_size: int, split: bool = False, trees: bool = False) -> Pack:
+        """A made-up pack that needs as much memory as any from rows of these `lengths`, (rows, 1 + responses).
+
+        With `trees`, a row's responses may share long histories.
+        """
         pieces = packing.costliest(lengths, batch_size, self.pack_tokens, self.route.layout, split)
+        if trees and self.route.layout == "shared":
+            pieces = packing.with_branches(pieces, lengths.shape[1] - 1, self.pack_tokens)
         return Pack(pieces, self.route.layout, distributed.device())
 
     def attention_for(self, pack: Pack) -> attention.PackAttention:
@@ -176,7 +181,7 @@ class Model(nn.Module):
     @overload
     def forward(self, pack: Pack, temperature: float = 1.0, *, entropy: Literal[True]) -> tuple[Tensor, Tensor]: ...
     def forward(self, pack: Pack, temperature: float = 1.0, entropy: bool = False) -> Tensor | tuple[Tensor, Tensor]:
-        """fp32 log-probs of the response tokens, (R, L) with zeros past each end; with `entropy`, a pair of such.
+        """fp32 log-probs of the trained tokens, (R, L) with zeros past each end; with `entropy`, a pair of such.
 
         With a score head: one score for each response, (R,), read at its last token.
         """

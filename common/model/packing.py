@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import compress, pairwise
 from typing import Literal
 
 import numpy as np
@@ -11,11 +12,11 @@ import torch
 from torch import Tensor
 
 from common import distributed
-from common.data import Group
+from common.data.groups import Group, Response, shared_length, trained_flags
 from common.kernels.flash import Spans
 
 Layout = Literal["shared", "packed", "padded"]
-"""shared: one row, each prompt once. packed: one row, the prompt before each response. padded: one sequence a row."""
+"""shared: one row, a tree of prefixes. packed: one row, the prompt before each response. padded: one sequence a row."""
 
 _KEYS_PER_TOKEN = 8  # a gathered key and value cost at most this fraction of a token's activations
 _QUADRATIC_AT = 16_384  # about the sequence length at which attention costs as much as the rest of a layer
@@ -34,7 +35,8 @@ class Pack:
     """The input of one forward pass.
 
     Scripts read `groups` and `responses` (indices into the batch's groups, and into all its responses in order),
-    `lengths` (R,) and `mask` (R, L). A filler pack has R = 0: it keeps a rank in step, and adds nothing to any sum.
+    `lengths` (R,) and `mask` (R, L), which are of trained tokens only. A filler pack has R = 0: it keeps a rank in
+    step, and adds nothing to any sum.
     """
 
     def __init__(self, pieces: list[Piece], layout: Layout, device: torch.device) -> None:
@@ -49,24 +51,24 @@ class Pack:
 
         ids: list[int] = []
         positions: list[int] = []
-        keys: list[int] = []  # for each span of queries: the prompt's tokens, then the span's own
-        predictors: list[int] = []  # for each response token, the token before it
+        keys: list[int] = []  # for each span of queries: its whole path, which ends with the span
+        predictors: list[int] = []  # for each trained token, the token before it
         last: list[int] = []
         query_ends, key_ends = [0], [0]
         for prompt, own_responses in groups:
-            for number, response in enumerate(own_responses):
-                if number == 0 or layout != "shared":
-                    prompt_at = range(len(ids), len(ids) + len(prompt))
-                    ids += prompt
-                    positions += range(len(prompt))
-                response_at = range(len(ids), len(ids) + len(response))
-                ids += response
-                positions += range(len(prompt), len(prompt) + len(response))
-                keys += [*prompt_at, *response_at]
-                predictors += [prompt_at[-1], *response_at[:-1]]
-                last.append(response_at[-1])
-                query_ends.append(len(ids))
-                key_ends.append(len(keys))
+            path: list[int] = []  # where the tokens of the sequence before are
+            for before, response in pairwise([[], *own_responses]):
+                reused = len(prompt) + shared_length(before, response) if path and layout == "shared" else 0
+                new = (prompt + response)[reused:]
+                path = [*path[:reused], *range(len(ids), len(ids) + len(new))]
+                ids += new
+                positions += range(reused, len(path))
+                predictors += compress(path[len(prompt) - 1 :], trained_flags(response))
+                last.append(path[-1])
+                if new:
+                    keys += path
+                    query_ends.append(len(ids))
+                    key_ends.append(len(keys))
                 if layout == "padded":
                     padding = [0] * (self.longest - len(prompt) - len(response))
                     ids += padding
@@ -78,9 +80,9 @@ class Pack:
         self.key_index = put(keys) if layout == "shared" and len(keys) > len(ids) else None
         self.spans = Spans(query_ends, key_ends, put(query_ends, np.int32), put(key_ends, np.int32))
         self.predictors, self.last = put(predictors), put(last)
-        self.targets = put([token for response in responses for token in response])
+        self.targets = put([token for response in responses for token in compress(response, trained_flags(response))])
 
-        lengths = np.array([len(response) for response in responses])
+        lengths = np.array([sum(trained_flags(response)) for response in responses])
         mask = np.arange(lengths.max()) < lengths[:, None]
         self._shape, self._slots = mask.shape, put(np.flatnonzero(mask))
         self.count = 0 if self.is_filler else len(responses)
@@ -89,7 +91,7 @@ class Pack:
         self.responses = put([p.first_response + i for p in pieces for i in range(len(p.group.responses))])
 
     def by_response(self, values: Tensor) -> Tensor:
-        """One value for each response token, as (R, L) with zeros past each response's end."""
+        """One value for each trained token, as (R, L) with zeros past each response's end."""
         table = values.new_zeros(self._shape[0] * self._shape[1]).index_copy(0, self._slots, values)
         return table.view(self._shape)[: self.count]
 
@@ -136,7 +138,7 @@ def costliest(lengths: np.ndarray, batch_size: int, budget: int, layout: Layout,
         else lengths[:, 1:].sum(1) + lengths[:, 0] * (1 if layout == "shared" else count)
     )
     prompt, *responses = lengths[sizes.argmax()].tolist()
-    largest = Group([0] * prompt, [[0] * length for length in responses])
+    largest = Group([0] * prompt, [[i] * length for i, length in enumerate(responses)])  # they share nothing
     pieces = [next(_pieces([largest], budget if split else None, layout))]
     in_batch = (
         int(sizes.max()) * min(batch_size, len(sizes))
@@ -146,7 +148,9 @@ def costliest(lengths: np.ndarray, batch_size: int, budget: int, layout: Layout,
     room = min(budget, in_batch // distributed.world() + int(sizes.max()), in_batch) - _tokens(pieces[0].group, layout)
     while room > 0:  # fill up with shrunken copies
         scale = min(1.0, room / _tokens(largest, layout))
-        copy = Group([0] * max(1, round(prompt * scale)), [[0] * max(1, round(length * scale)) for length in responses])
+        copy = Group(
+            [0] * max(1, round(prompt * scale)), [[i] * max(1, round(n * scale)) for i, n in enumerate(responses)]
+        )
         if layout == "padded" and split:  # rows are padded to the longest, so add single full ones
             copy = Group(largest.prompt, [max(largest.responses, key=len)])
         pieces.append(Piece(copy, 0, 0))
@@ -154,10 +158,26 @@ def costliest(lengths: np.ndarray, batch_size: int, budget: int, layout: Layout,
     return pieces
 
 
+def with_branches(pieces: list[Piece], count: int, budget: int) -> list[Piece]:
+    """A made-up pack whose attention also gathers as many keys as it can for trees of `count` sequences."""
+    tokens = sum(_tokens(piece.group, "shared") for piece in pieces)
+    count = min(count, -(-_KEYS_PER_TOKEN * budget // tokens))
+
+    def forks(ids: list[int]) -> list[list[int]]:
+        return [ids, *(Response([*ids[:-1], ids[-1] + n], [False] * (len(ids) - 1) + [True]) for n in range(1, count))]
+
+    groups = (Group(p.group.prompt, [fork for ids in p.group.responses for fork in forks(ids)]) for p in pieces)
+    return [Piece(group, 0, 0) for group in groups]
+
+
 def _tokens(group: Group, layout: Layout) -> int:
     if layout == "padded":
         return len(group.responses) * _longest(group)
-    return len(group.prompt) * (1 if layout == "shared" else len(group.responses)) + sum(map(len, group.responses))
+    if layout == "packed":
+        return len(group.prompt) * len(group.responses) + sum(map(len, group.responses))
+    return len(group.prompt) + sum(
+        len(ids) - shared_length(before, ids) for before, ids in pairwise([[], *group.responses])
+    )
 
 
 def _longest(group: Group) -> int:

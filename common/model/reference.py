@@ -45,7 +45,7 @@ def reference_logps(model: Model, rows: Rows, batches: list[list[int]]) -> Tenso
     for batch in tqdm(batches, "reference", unit=" batches", delay=2, leave=False, disable=distributed.rank() > 0):
         groups = rows.groups(batch)
         layout = [[piece.index for piece in pack] for pack in model.plan(groups)]
-        name = digest(groups, layout)
+        name = digest(groups, layout, [getattr(ids, "trained", None) for group in groups for ids in group.responses])
         cached = distributed.gather(_read(folder / name) if folder and distributed.rank() == 0 else None)[0]
         if cached is None:
             seq_logp = torch.zeros(len(batch), width, device=device)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from common import distributed, memory
-from common.data import Group
+from common.data.groups import Group, shared_length
 from common.messages import first_line, require, warn
 from common.model import families
 from common.model.model import Model, Route
@@ -122,11 +122,11 @@ def _routes(fastest: Route) -> Iterator[Route]:
 
 
 def _probe(model: Model, route: Route, jitter: int = 0) -> _Result:
-    """Two groups. The loss leaves out the first group, and the second group's first response."""
+    """Two groups. The loss leaves out the first group, and the branch of the second group's first response."""
     model.use(route)
     model.zero_grad()  # a probe that raised may have left some
     ids = probe_ids(model, 40)
-    decoy, group = Group(ids[30:34], [ids[34:38]]), Group(ids[:11], [ids[25:30], ids[11:30]])
+    decoy, group = Group(ids[30:34], [ids[34:38]]), Group(ids[:11], [ids[11:13] + ids[25:28], ids[11:30]])
     pack = Pack([Piece(decoy, 0, 0), Piece(group, 1, 1)], route.layout, distributed.device())
     embedded: list[Tensor] = []
 
@@ -158,7 +158,7 @@ def _probe(model: Model, route: Route, jitter: int = 0) -> _Result:
             )
             parameter.grad = None
     # In exact arithmetic and in floating point alike, tokens that the loss cannot see get a gradient of exactly zero.
-    unseen = [*range(8), *range(19, 24)]
+    unseen = [*range(8), *range(19 + shared_length(*group.responses), 24)]
     leaks = route.layout == "shared" and any(bool(grad[0, unseen].any()) for grad in embedded)
     values = values.detach()[pack.mask] if values.dim() == 2 else values.detach()
     return _Result(values.cpu(), {kind: torch.cat(parts) for kind, parts in samples.items()}, leaks)

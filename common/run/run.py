@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from common import distributed, memory, records
 from common.data import Chat, Data, Group
+from common.data.groups import count_tokens
 from common.failure import StopTogether, job
 from common.files import code_digest, sync, write_json
 from common.flags import as_config
@@ -171,7 +172,7 @@ class Run:
         peaks[distributed.rank()] = memory.peak_gib()
         peak = distributed.sum_over_ranks(peaks).max().item()
         seconds = time.perf_counter() - self._step_began
-        tokens = sum(len(group.prompt) + sum(map(len, group.responses)) for group in groups)
+        tokens = sum(map(count_tokens, groups))
         return {"perf/step_seconds": seconds, "perf/tokens_per_second": tokens / seconds, "perf/peak_memory_gib": peak}
 
     def is_due(self, step: int, every: int) -> bool:

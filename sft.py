@@ -1,0 +1,249 @@
+"""Supervised fine-tuning.
+
+    loss = -mean over the step's trained tokens of log pi(token | all before it)
+
+    torchrun --nproc_per_node 8 sft.py --model Qwen/Qwen2.5-0.5B-Instruct --data databricks/databricks-dolly-15k
+
+Every assistant turn is trained with its end token, after the earlier turns as the model would see them then. Where a
+template rewrites earlier turns, a chat is thus several sequences, and what they share is computed once.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+from torch.optim import Optimizer
+
+from common import distributed, memory
+from common.data import Chat, Order, Rows, in_batches, load_data, show_examples
+from common.failure import first_error_ends_the_job
+from common.flags import Free, check_ranges, parse
+from common.hub import ModelSource
+from common.messages import require
+from common.model import Model, compute_dtype, load_weights, self_check
+from common.run import Run, Workload, guards
+
+
+@dataclass
+class Args:
+    model: str
+    """A Hugging Face model: its name on the Hub, or a folder."""
+    data: str = "databricks/databricks-dolly-15k"
+    """Chats or texts: a file, a folder, a pattern, a Hub data set (NAME[:CONFIG][@SPLIT]), or `demo`."""
+    run_dir: Free[str | None] = None
+    """Where logs, checkpoints and the model go. The same command resumes there. Default: runs/, named by the flags."""
+
+    # Optimisation
+    batch_size: int = 64
+    """Rows in one optimizer step, over all ranks."""
+    epochs: float = 1.0
+    """Passes over the data."""
+    max_steps: int | None = None
+    """Steps in the run. Wins over --epochs."""
+    lr: float = 2e-5
+    """Peak learning rate of AdamW."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "linear"
+    """How the rate falls after the warm-up."""
+    warmup_steps: int = 0
+    """Steps over which the rate rises to its peak."""
+    weight_decay: float = 0.0
+    """AdamW's decay, on every trained parameter."""
+    max_grad_norm: float = 1.0
+    """The gradient is clipped to this norm. 0 turns clipping off."""
+    seed: int = 0
+    """Decides everything random but the held-out rows, which stay the same across seeds."""
+    lora_rank: int = 0
+    """Train LoRA adapters of this rank. 0 trains all weights."""
+    lora_alpha: float | None = None
+    """Adapters are scaled by alpha / rank. Default: twice the rank."""
+
+    # Data
+    eval_data: str | None = None
+    """Rows to evaluate on, in any form that --data takes."""
+    eval_size: int | None = None
+    """Without --eval-data: rows to hold out, by prompt. 0 is none. Default: 5%, at most 512."""
+    max_length: int | None = None
+    """Longest conversation, in tokens. Longer rows are dropped and counted, never cut.
+    Default: 4096, or the model's context if that is shorter."""
+    columns: list[str] = field(default_factory=list)
+    """Your names for our columns, as in `--columns prompt=query`."""
+    chat_template: str = "auto"
+    """`auto` for the tokenizer's, `none` for raw text plus EOS, or a Jinja file."""
+    template_args: str = "{}"
+    """JSON for the chat template, as in '{"enable_thinking": false}'."""
+    dry_run: Free[bool] = False
+    """Print the data report and rendered examples, then exit without loading weights."""
+
+    # Speed and memory
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """For compute and the export. Trained weights and the optimizer are always fp32."""
+    pack_tokens: Free[int | None] = None
+    """Tokens in one forward pass on one rank. Trades memory for speed. Default: 8192 on a GPU, 1280 on CPU."""
+    activation_checkpointing: Free[bool] = False
+    """Recompute each layer in the backward pass: far less memory for about a third more time."""
+    cpu_offload: Free[bool] = False
+    """Keep weights, gradients and the optimizer in host memory."""
+    shard_size: Free[int | None] = None
+    """Shard over this many ranks (one node's, say) and replicate across them. Default: shard over all."""
+
+    # Logging and saving
+    eval_every: Free[int] = 100
+    """Steps between evaluations. Any evaluation rows are also scored before the first step and after the last."""
+    save_every: Free[int] = 200
+    """Steps between checkpoints. The last step gets one too. With 0, only a run that is stopped saves one."""
+    keep_checkpoints: Free[int] = 2
+    """How many of the newest checkpoints stay on disk."""
+    wandb_project: Free[str | None] = None
+    """Also log to this Weights & Biases project."""
+
+    def __post_init__(self) -> None:
+        check_ranges(
+            vars(self),
+            positive="batch_size max_length pack_tokens lora_alpha shard_size keep_checkpoints",
+            non_negative="epochs max_steps lr warmup_steps weight_decay max_grad_norm seed lora_rank eval_size "
+            "eval_every save_every",
+        )
+        require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set both.")
+
+
+def summarise(results: Tensor, prefix: str) -> dict[str, float]:
+    """Metrics from one row per chat: its negative log-likelihood, and its trained tokens."""
+    loss, tokens = results.double().sum(0).tolist()
+    return {f"{prefix}/loss": loss / tokens, f"{prefix}/length": tokens / len(results)}
+
+
+def learning_rate(step: int, steps: int, args: Args) -> float:
+    """The rate of `step`, counted from 1. Neither the first step nor the last is wasted on a rate of 0."""
+    if step <= args.warmup_steps:
+        return args.lr * step / args.warmup_steps
+    done = (step - 1 - args.warmup_steps) / (steps - args.warmup_steps)
+    return args.lr * {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[args.lr_schedule]
+
+
+def workload(args: Args) -> Workload:
+    """What a step holds, for `main` and for tools such as sweeps.fit."""
+    return Workload(args.batch_size, responses=1, every_turn=True)
+
+
+def build_optimizers(policy: Model, args: Args) -> list[Optimizer]:
+    parameters = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+    return [torch.optim.AdamW(parameters, args.lr, (0.9, 0.999), 1e-8, args.weight_decay, fused=True)]
+
+
+def update(optimizers: list[Optimizer], rate: float, args: Args) -> None:
+    """Every parameter group follows the schedule, keeping the ratio to --lr that it was made with."""
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = rate * (group.setdefault("peak_lr", group["lr"]) / args.lr)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+
+
+def build(source: ModelSource, args: Args, trainable: bool = True) -> Model:
+    """A model without weights yet."""
+    return Model(
+        source,
+        compute_dtype(args.precision),
+        max_length=source.max_length(args.max_length),
+        pack_tokens=args.pack_tokens,
+        activation_checkpointing=args.activation_checkpointing,
+        lora_rank=args.lora_rank,
+        lora_alpha=args.lora_alpha,
+        trainable=trainable,
+    )
+
+
+def shard(model: Model, args: Args) -> Model:
+    """FSDP2: each block is gathered in the compute precision just while it runs. Gradients are summed in fp32."""
+    mesh = distributed.device_mesh(args.shard_size)
+    precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if args.cpu_offload else OffloadPolicy()
+    for module in [*model.blocks, model]:
+        fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload, reshard_after_forward=True)
+    return model
+
+
+def load(source: ModelSource, args: Args, trainable: bool = True) -> Model:
+    model = shard(build(source, args, trainable), args)
+    load_weights(model, args.seed, args.cpu_offload)
+    self_check(model)
+    return model
+
+
+def main(args: Args) -> None:
+    # Data, and every check that needs no weights.
+    _, world, device = distributed.start()
+    source, work = ModelSource(args.model), workload(args)
+    chat = Chat(source, args.chat_template, args.template_args)
+    limit = source.max_length(args.max_length)
+    data = load_data(
+        chat, args.data, args.eval_data, args.eval_size, limit, args.columns, responses=1, uses=[], every_turn=True
+    )
+    if args.dry_run:
+        return show_examples(chat, data.train, 3)
+    order = Order(len(data.train), args.batch_size, args.seed, args.epochs, args.max_steps)
+    rates = [learning_rate(step, order.steps, args) for step in range(1, order.steps + 1)]
+    guards.check_schedule(rates, args.warmup_steps)
+    fingerprints = {"model": source.fingerprint, "precision": str(compute_dtype(args.precision))}
+    run = Run(__file__, args, data, order.steps, fingerprints, work=work)
+    if run.finished:
+        return
+
+    # Model
+    policy = load(source, args)
+    eval_batches = in_batches(len(data.eval), args.batch_size)
+
+    # Optimizer. Its state and the costliest pack meet now, so a run that survives this has the memory to finish.
+    optimizers = build_optimizers(policy, args)
+    costliest = policy.costliest_pack(data.train.bounds(args.batch_size), args.batch_size, split=True, trees=True)
+    watches = [guards.WeightWatch(policy, max(rates), grad_norm="train/grad_norm", lr="train/lr")]
+    run.begin(policy, optimizers, costliest, watches)
+
+    def run_batch(split: Rows, rows: list[int]) -> Tensor:
+        """Forward, and backward unless gradients are off. Every rank gets the results of all rows."""
+        groups, tokens = split.groups(rows), int(split.lengths[rows, 1].sum())  # trained tokens, over all ranks
+        row_of = torch.tensor([row for row, group in enumerate(groups) for _ in group.responses], device=device)
+        results = torch.zeros(len(rows), 2, device=device)
+        for pack in policy.packs(groups, split=True):
+            loss = -policy(pack).sum(-1)  # one for each sequence
+            if torch.is_grad_enabled():
+                (loss.sum() * world / tokens).backward()  # times world, because FSDP averages over ranks
+            results.index_add_(0, row_of[pack.responses], torch.column_stack([loss.detach(), pack.lengths]))
+        return distributed.sum_over_ranks(results)
+
+    @torch.no_grad()
+    @memory.phase("evaluation")
+    def evaluate() -> dict[str, float]:
+        results = torch.cat([run_batch(data.eval, rows) for rows in eval_batches])
+        return summarise(results, "eval") | {"eval/count": len(results)}
+
+    # Training
+    if run.evaluation_is_due(run.start_step, args.eval_every):
+        run.log(run.start_step, evaluate())
+    for step in run.steps():
+        rows = order.rows(step)
+        results = run_batch(data.train, rows)
+        grad_norm = get_total_norm([p.grad for p in policy.parameters() if p.grad is not None])
+        guards.check_finite(step, policy, grad_norm.item(), results[:, 0], data.train, rows)
+        if args.max_grad_norm:
+            clip_grads_with_norm_(policy.parameters(), args.max_grad_norm, grad_norm)
+        update(optimizers, rates[step - 1], args)
+
+        metrics = summarise(results, "train") | run.perf(data.train.groups(rows))
+        metrics |= {"train/grad_norm": grad_norm.item(), "train/lr": rates[step - 1]}
+        metrics["train/samples"] = order.rows_seen(step)
+        run.log(step, metrics)
+        if run.evaluation_is_due(step, args.eval_every):
+            run.log(step, evaluate())
+        if run.is_due(step, args.save_every):
+            run.save(step)
+    run.finish(chat)
+
+
+if __name__ == "__main__":
+    with first_error_ends_the_job():
+        main(parse(Args, description=__doc__))

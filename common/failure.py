@@ -2,7 +2,6 @@
 
 import errno
 import functools
-import gc
 import os
 import sys
 import threading
@@ -80,7 +79,6 @@ def first_error_ends_the_job() -> Iterator[None]:
         watcher.join()  # a thread that is inside torch when the interpreter ends aborts the process
     if dist.is_initialized():
         dist.destroy_process_group()
-    gc.freeze()  # spares the exit a walk over every object
 
 
 def _outlive_readers() -> None:

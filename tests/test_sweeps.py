@@ -134,6 +134,7 @@ def test_wandb_sweep_files_run_under_torchrun(flags, script):
     assert given.training_script_args == arguments
     if script == "dpo":
         result = finish(torchrun("--standalone", "--nproc_per_node=1", spec["program"], *arguments)).succeeded()
+        assert "leaked" not in result.output  # as Triton reports at exit, if its objects were frozen
     else:
         result = launch(spec["program"], *arguments).succeeded()
     result.dir = values["run_dir"]

@@ -26,7 +26,7 @@ RUNS = {
     "simpo": dict(beta=2),
     "rloo": SAMPLED,
     "sft": dict(columns=["response=chosen"]),
-    "dpo-named": dict(loss="ipo", lora_rank=2, warmup_steps=1, weight_decay=0.1),
+    "dpo-named": dict(loss="ipo", beta=2, lora_rank=2, warmup_steps=1, weight_decay=0.1),
     "reward-named": dict(center_weight=0.1, lr_schedule="cosine"),
     "grpo-named": SAMPLED | dict(loss="gspo", updates_per_step=2, lora_rank=2),
 }

@@ -5,32 +5,34 @@
 
     torchrun --nproc_per_node 8 grpo.py --model Qwen/Qwen2.5-0.5B-Instruct --data openai/gsm8k --reward math
 
+An episode is one completion, or many turns with --tools, --environment or --agent. One advantage serves all of it, and
+only the tokens that were sampled are trained.
 The defaults depart from the paper as DAPO does: a mean over the step's tokens, a wider upper clip, and no KL term.
 On policy the loss stays near 0 while the model learns. Watch train/reward and train/flat_groups instead.
 """
 
 import math
 import time
-from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+from torch.nn.utils.rnn import pad_sequence
 from torch.optim import Optimizer
 
 from common import distributed, memory, stats
-from common.data import Chat, Group, Order, Rows, load_data, show_examples
+from common.data import Chat, Group, Order, load_data, show_examples
 from common.failure import first_error_ends_the_job
 from common.flags import Free, check_ranges, parse
 from common.hub import ModelSource
 from common.messages import require
 from common.model import Model, Pack, compute_dtype, load_weights, lora, self_check
-from common.rollouts import Rewards, Sample, Sampler, Seed
+from common.rollouts import Collector, Player, Rewards, Rollout, Sampler, Ticket
 from common.run import Run, Workload, guards
 
 # Each loss's own clip range, (low, high), from its paper. CISPO's has no lower end.
@@ -39,6 +41,7 @@ CLIPS = {"dapo": (0.2, 0.28), "grpo": (0.2, 0.2), "dr_grpo": (0.2, 0.2), "gspo":
 # Set it to False if you add a term that learns without one, such as an entropy bonus or distillation.
 ONLY_ADVANTAGES_TEACH = True
 TOKEN_METRICS = ("entropy", "kl", "clip_share", "sampler_gap", "ratio_masked")  # means over the trained tokens
+EPISODE_METRICS = ("length", "truncated", "turns", "out_of_turns", "tool_calls", "tool_errors")
 
 
 @dataclass
@@ -51,16 +54,17 @@ class Args:
     """Where logs, checkpoints and the model go. The same command resumes there. Default: runs/, named by the flags."""
 
     # Rollouts
-    reward: list[str] = field(default_factory=lambda: ["math"])
-    """One or more of `math`, FILE.py:FUNCTION or MODULE:FUNCTION (as written for TRL), and model:NAME_OR_DIR."""
+    reward: list[str] = field(default_factory=list)
+    """One or more of `math`, FILE.py:FUNCTION or MODULE:FUNCTION (as written for TRL), and model:NAME_OR_DIR.
+    Default: math. An --environment or --agent may bring its own, and has no default."""
     reward_weights: list[float] = field(default_factory=list)
     """One weight for each --reward. Default: 1 each."""
     reward_timeout: Free[float] = 1800.0
     """Seconds that the reward functions have for one batch, before the run saves and stops. 0 is no limit."""
     group_size: int = 8
-    """Completions sampled for each prompt."""
+    """Episodes for each prompt."""
     max_new_tokens: int = 512
-    """Tokens after which a completion is cut off."""
+    """Tokens after which an episode is cut off. The results of --tools and --environment count too."""
     temperature: float = 1.0
     """For sampling and for the log-probs alike."""
     refill_rounds: int = 0
@@ -69,6 +73,20 @@ class Args:
     """Completions for each evaluation prompt: the largest k in pass@k."""
     pass_reward: float = 1.0
     """The reward at which a completion counts as a pass."""
+
+    # Several turns (docs/episodes.md)
+    tools: list[str] = field(default_factory=list)
+    """FILE.py:FUNCTION for each tool that the model may call, as written for TRL. They run with your rights."""
+    environment: str | None = None
+    """FILE.py:CLASS, as TRL's environment_factory: made and reset for each episode, with its methods as tools."""
+    agent: str | None = None
+    """FILE.py:FUNCTION, called with an OpenAI-style base_url, the prompt and the columns. It may return the reward."""
+    max_turns: int | None = None
+    """Calls of the model in one episode. Default: as many as its tokens allow."""
+    tool_timeout: Free[float] = 300.0
+    """Seconds for one tool call, or between two calls of an agent. 0 is no limit."""
+    response_template: str | None = None
+    """A JSON file that says how to read the model's tool calls, if no known pattern does."""
 
     # GRPO
     loss: Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo"] = "dapo"
@@ -139,7 +157,7 @@ class Args:
     pack_tokens: Free[int | None] = None
     """Tokens in one forward pass on one rank. Trades memory for speed. Default: 8192 on a GPU, 1280 on CPU."""
     sampler_tokens: Free[int | None] = None
-    """Tokens in one rank's key-value cache. Default: the rank's rollouts, up to 15% of the device's memory."""
+    """Tokens in one rank's key-value cache. Default: what a step can need, within the memory that is free."""
     activation_checkpointing: Free[bool] = False
     """Recompute each layer in the backward pass: far less memory for about a third more time."""
     cpu_offload: Free[bool] = False
@@ -157,20 +175,21 @@ class Args:
     wandb_project: Free[str | None] = None
     """Also log to this Weights & Biases project."""
     logged_groups: Free[int] = 1
-    """Groups from each step that go into rollouts.jsonl."""
+    """Groups from each step and each evaluation that go into rollouts.jsonl."""
     max_stalled_steps: Free[int] = 50
     """Stop after this many steps in a row with only flat groups, or only cut-off completions. 0 never stops."""
     max_sampler_gap: Free[float] = 0.5
     """Stop if sampler and trainer log-probs differ by more than this, in nats a token. 0 never stops."""
 
     def __post_init__(self) -> None:
+        self.reward = self.reward or ([] if self.environment or self.agent else ["math"])
         check_ranges(
             vars(self),
             positive="batch_size max_length pack_tokens lora_alpha shard_size keep_checkpoints max_new_tokens "
-            "temperature eval_samples updates_per_step importance_cap mask_ratio_above sampler_tokens",
+            "temperature eval_samples updates_per_step importance_cap mask_ratio_above sampler_tokens max_turns",
             non_negative="epochs max_steps lr warmup_steps weight_decay max_grad_norm seed lora_rank eval_size "
             "eval_every save_every refill_rounds clip_low clip_high kl_coef mask_ratio_below logged_groups "
-            "max_stalled_steps max_sampler_gap reward_timeout",
+            "max_stalled_steps max_sampler_gap reward_timeout tool_timeout",
         )
         require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set both.")
         require(self.group_size > 1, "--group-size must be 2 or more: advantages compare a prompt's completions.")
@@ -180,28 +199,21 @@ class Args:
         )
 
 
-# Shapes: P prompts, G completions of each, R completions in a pack, and L tokens in the longest of those.
-
-
-class Rollout(NamedTuple):
-    """One prompt with its completions."""
-
-    row: int
-    prompt: list[int]
-    samples: list[Sample]
-    rewards: Tensor  # (G,), NaN where no source applied
-    by_source: Tensor  # (G, sources), unweighted
+# Shapes: P prompts, G episodes of each, R responses in a pack, and L sampled tokens in the longest of those.
+# An episode is one response, unless its agent or template rewrote the history. Each rewrite then starts another.
 
 
 class Batch(NamedTuple):
-    """The completions of a step that need a forward pass. Each tensor has one row for each of them."""
+    """The responses of a step that need a forward pass. Each tensor has one row for each of them."""
 
     groups: list[Group]
     rows: list[int]
-    lengths: Tensor
+    skipped: float  # the share of episodes that need none
     advantage: Tensor
     divisor: Tensor
-    sampler_logp: Tensor  # padded to --max-new-tokens
+    sampler_logp: Tensor  # with zeros past each end
+    old_logps: dict[int, Tensor]  # by pack. They are the first update's own, and so cost no forward
+    ref_logps: dict[int, Tensor]
 
 
 def is_flat(rewards: Tensor) -> Tensor:
@@ -250,7 +262,7 @@ def sampler_correction(old_logp: Tensor, sampler_logp: Tensor, lengths: Tensor, 
 
 
 def denominators(lengths: Tensor, counted: Tensor, args: Args) -> Tensor:
-    """What divides each completion's summed loss, (P, G). Completions that `make_batch` leaves out still count."""
+    """What divides each episode's summed loss, (P, G). Episodes that `make_batch` leaves out still count."""
     if args.loss in ("grpo", "gspo"):
         return lengths * lengths.numel()
     if args.loss == "dr_grpo":  # arXiv:2503.20783
@@ -258,21 +270,67 @@ def denominators(lengths: Tensor, counted: Tensor, args: Args) -> Tensor:
     return (lengths * counted).sum().expand_as(lengths)
 
 
-def make_batch(rollouts: list[Rollout], rewards: Tensor, device: torch.device, args: Args) -> Batch:
-    """Leaves out the completions that would add exactly nothing to the loss. `rewards` is (P, G)."""
-    lengths = torch.tensor([[len(sample.tokens) for sample in rollout.samples] for rollout in rollouts])
-    truncated = torch.tensor([[sample.stop == "length" for sample in rollout.samples] for rollout in rollouts])
-    counted = ~(truncated & args.mask_truncated)  # in the mean over tokens
+def make_batch(rollouts: list[Rollout], rewards: Tensor, args: Args) -> Batch:
+    """Leaves out the episodes that would add exactly nothing to the loss. `rewards` is (P, G)."""
+    facts = [[(e.length, e.truncated, len(e.responses)) for e in rollout.episodes] for rollout in rollouts]
+    lengths, truncated, responses = torch.tensor(facts).unbind(-1)
+    counted = ~(truncated.bool() & args.mask_truncated)  # in the mean over tokens
     advantages = group_advantages(rewards, args)
     trained = counted & (advantages != 0) if ONLY_ADVANTAGES_TEACH and not args.kl_coef else counted
-    groups, rows, logps = [], [], []
-    for rollout, is_trained in zip(rollouts, trained.tolist(), strict=True):
-        samples = list(compress(rollout.samples, is_trained))
-        groups.append(Group(rollout.prompt, [sample.tokens for sample in samples]))
-        rows += [rollout.row] * len(samples)
-        logps += [sample.logps + [0.0] * (args.max_new_tokens - len(sample.logps)) for sample in samples]
-    tensors = lengths[trained], advantages[trained], denominators(lengths, counted, args)[trained], torch.tensor(logps)
-    return Batch(groups, rows, *(tensor.to(device) for tensor in tensors))
+    groups = [r.group(list(compress(r.episodes, mask))) for r, mask in zip(rollouts, trained.tolist(), strict=True)]
+    rows = [rollout.row for rollout, group in zip(rollouts, groups, strict=True) for _ in group.responses]
+    logps = [torch.tensor(np.asarray(ids.logps)) for group in groups for ids in group.responses]  # type: ignore[attr-defined]
+    by_episode = advantages, denominators(lengths, counted, args)
+    tensors = [values[trained].repeat_interleave(responses[trained]) for values in by_episode]
+    tensors.append(pad_sequence(logps or [torch.zeros(0)], batch_first=True))
+    advantage, divisor, sampler_logp = (tensor.to(distributed.device()) for tensor in tensors)
+    skipped = 1 - trained.double().mean().item()
+    return Batch(groups, rows, skipped, advantage, divisor, sampler_logp, {}, {})
+
+
+def run_batch(policy: Model, ref: Model, batch: Batch, args: Args) -> Tensor:
+    """Forward and backward. All ranks get each response's loss, length and sum of each of TOKEN_METRICS."""
+    results = torch.zeros(len(batch.rows), 2 + len(TOKEN_METRICS), device=distributed.device())
+    for index, pack in enumerate(policy.packs(batch.groups, split=True)):
+        in_batch, lengths = pack.responses, pack.lengths[:, None]
+        if args.kl_coef and index not in batch.ref_logps:
+            batch.ref_logps[index] = reference(ref, pack, args)
+        token_logp, entropy = policy(pack, args.temperature, entropy=True)  # (R, L)
+        old_logp = batch.old_logps.setdefault(index, token_logp.detach())
+        sampler_logp = batch.sampler_logp[in_batch, : old_logp.shape[1]]
+
+        token_loss, clipped = policy_loss(token_logp, old_logp, batch.advantage[in_batch, None], lengths, args)
+        weight, keep = sampler_correction(old_logp, sampler_logp, lengths, args)
+        kl = token_kl(token_logp, batch.ref_logps[index]) if args.kl_coef else torch.zeros_like(token_logp)
+        token_loss = token_loss * weight * keep + args.kl_coef * kl
+        loss = (token_loss * pack.mask).sum(-1) / batch.divisor[in_batch]  # (R,)
+        (loss.sum() * distributed.world()).backward()  # times the ranks, because FSDP averages over them
+
+        per_token = 1, entropy, kl, clipped, (old_logp - sampler_logp).abs(), ~keep
+        results[in_batch] = torch.column_stack([loss, *((value * pack.mask).sum(-1) for value in per_token)]).detach()
+    return distributed.sum_over_ranks(results)
+
+
+@torch.no_grad()
+def reference(ref: Model, pack: Pack, args: Args) -> Tensor:
+    with lora.adapters_off(ref):
+        return ref(pack, args.temperature)
+
+
+def summarise(rollouts: list[Rollout], scorer: Rewards, prefix: str) -> dict[str, float]:
+    """Means over the episodes."""
+    episodes = [episode for rollout in rollouts for episode in rollout.episodes]
+    rewards = torch.stack([rollout.rewards for rollout in rollouts])
+    by_source = torch.cat([rollout.by_source for rollout in rollouts]).nanmean(0).tolist()
+    metrics = {
+        "reward": rewards.nanmean().item(),
+        **{f"reward/{name}": mean for name, mean in zip(scorer.names, by_source, strict=True)},
+        **scorer.metrics,
+        "unscored": rewards.isnan().double().mean().item(),
+        "flat_groups": is_flat(rewards).double().mean().item(),
+        **{name: sum(getattr(episode, name) for episode in episodes) / len(episodes) for name in EPISODE_METRICS},
+    }
+    return {f"{prefix}/{name}": value for name, value in metrics.items() if not math.isnan(value)}
 
 
 def learning_rate(step: int, steps: int, args: Args) -> float:
@@ -286,7 +344,10 @@ def learning_rate(step: int, steps: int, args: Args) -> float:
 def workload(args: Args) -> Workload:
     """What a step holds, for `main` and for tools such as sweeps.fit."""
     frozen = [args.model] if args.kl_coef and not args.lora_rank else []  # with LoRA, the base is the reference
-    return Workload(args.batch_size, 0, args.group_size, args.max_new_tokens, args.sampler_tokens, frozen, args.reward)
+    sampling = args.group_size, args.max_new_tokens, args.sampler_tokens
+    return Workload(
+        args.batch_size, 0, *sampling, frozen, args.reward, any_context=bool(args.environment or args.agent)
+    )
 
 
 def build_optimizers(policy: Model, args: Args) -> list[Optimizer]:
@@ -336,37 +397,40 @@ def load(source: ModelSource, args: Args, trainable: bool = True) -> Model:
 
 def main(args: Args) -> None:
     # Data, and every check that needs no weights.
-    rank, world, device = distributed.start()
+    _, world, _ = distributed.start()
     source, work = ModelSource(args.model), workload(args)
     chat = Chat(source, args.chat_template, args.template_args)
     limit = source.max_length(args.max_length)
-    data = load_data(
-        chat, args.data, args.eval_data, args.eval_size, limit, args.columns, responses=0, reserve=work.new_tokens
-    )
+    turns = args.tools, args.environment, args.agent, args.response_template, args.max_turns, args.tool_timeout
+    player = Player(chat, args.max_new_tokens, limit, *turns)
+    prompts: dict[str, Any] = {"reserve": work.new_tokens, "tools": player.schemas, "may_be_blank": work.any_context}
+    data = load_data(chat, args.data, args.eval_data, args.eval_size, limit, args.columns, responses=0, **prompts)
     if args.dry_run:
         return show_examples(chat, data.train, 3)
     order = Order(len(data.train), args.batch_size, args.seed, args.epochs, args.max_steps)
     rates = [learning_rate(step, order.steps, args) for step in range(1, order.steps + 1)]
     guards.check_schedule(rates, args.warmup_steps)
     fingerprints = {"model": source.fingerprint, "precision": str(compute_dtype(args.precision))}
-    splits = [data.train, data.eval]
-    scorer = Rewards(args.reward, args.reward_weights, chat, splits, order, ONLY_ADVANTAGES_TEACH, args.reward_timeout)
+    splits, needed = [data.train, data.eval], ONLY_ADVANTAGES_TEACH
+    scorer = Rewards(args.reward, args.reward_weights, chat, splits, order, needed, args.reward_timeout, player)
     run = Run(__file__, args, data, order.steps, fingerprints | scorer.fingerprints, scorer.files, work)
     if run.finished:
         return
 
     # Models. The sampler has its own whole copy.
-    longest_prompt = int(max(split.lengths.max(initial=0) for split in splits))
+    longest = limit - work.new_tokens if work.any_context else int(max(s.lengths.max(initial=0) for s in splits))
+    share = math.ceil(args.batch_size / world)
     sampler = Sampler(
         build(source, args, trainable=False),
-        chat.stop_ids,
+        player.stop_ids,
         temperature=args.temperature,
         max_new_tokens=args.max_new_tokens,
-        max_prompt_tokens=longest_prompt,
-        prompts=math.ceil(args.batch_size / world),
+        max_prompt_tokens=longest,
+        prompts=share,
         samples=args.group_size,
         cache_tokens=args.sampler_tokens,
     )
+    collector = Collector(sampler, player, scorer, args.seed, at_once=share * args.group_size)
     policy = load(source, args)
     ref = load(source, args, trainable=False) if work.frozen else policy
     ref.use(policy.route)  # one numerical path, so that the KL starts at exactly 0
@@ -375,133 +439,79 @@ def main(args: Args) -> None:
 
     # Optimizer. Its state and the costliest pack meet now, so a run that survives this has the memory to finish.
     optimizers = build_optimizers(policy, args)
-    longest = np.array([[longest_prompt] + [args.max_new_tokens] * args.group_size] * args.batch_size)
-    costliest = policy.costliest_pack(longest, args.batch_size, split=True)
+    costliest = policy.costliest_pack(np.array(work.sampled_lengths(longest)), work.rows, True, work.any_context)
     flat = "train/flat_groups" if ONLY_ADVANTAGES_TEACH else None
     stalls = guards.StallWatch(args.max_stalled_steps, flat=flat, truncated="train/truncated", reward="train/reward")
     watch = guards.WeightWatch(policy, max(rates), grad_norm="train/grad_norm", lr="train/lr")
-    with sampler.paused(policy):
-        run.begin(policy, optimizers, costliest, [watch, stalls], sampler.describe())
-    seconds: dict[str, float] = defaultdict(float)
+    sampler.release()
+    run.begin(policy, optimizers, costliest, [watch, stalls], sampler.describe())
+    sampler.refresh(policy, run.start_step)
 
-    def roll_out(split: Rows, rows: list[int], count: int, step: int) -> list[Rollout]:
-        """Sample and score `count` completions of each row. The ranks share the work, and all get the result."""
-        began = time.perf_counter()
-        prompts = [group.prompt for group in split.groups(rows)]
-        seeds: list[list[Seed]] = [[(args.seed, step, row, sample) for sample in range(count)] for row in rows]
-        samples = distributed.interleave(sampler.generate(prompts[rank::world], seeds[rank::world]))
-        sampled = time.perf_counter()
-        rewards, by_source = scorer.score(split, rows, [[sample.tokens for sample in group] for group in samples], step)
-        seconds["generate"] += sampled - began
-        seconds["score"] += time.perf_counter() - sampled
-        return [Rollout(*fields) for fields in zip(rows, prompts, samples, rewards, by_source, strict=True)]
+    def collect(ticket: Ticket) -> tuple[list[Rollout], list[Rollout], dict[str, float]]:
+        """The groups to train on, all that were drawn, and their metrics. Refills take the place of flat groups."""
+        drawn = collector.collect(ticket)
+        wanted, metrics = len(drawn), summarise(drawn, scorer, "train")  # before a refill can flatter the reward
+        spare = order.spare_rows(ticket.step, args.refill_rounds * wanted)
+        while spare and sum(not is_flat(rollout.rewards) for rollout in drawn) < wanted:
+            drawn += collector.collect(collector.submit(data.train, spare[:wanted], args.group_size, ticket.step))
+            spare = spare[wanted:]
+        rollouts = sorted(drawn, key=lambda rollout: bool(is_flat(rollout.rewards)))[:wanted]
+        flat_groups = (
+            sum(bool(is_flat(rollout.rewards)) for rollout in rollouts) / wanted
+        )  # after them, as they aim at it
+        return rollouts, drawn, metrics | {"train/flat_groups": flat_groups, "train/prompts_drawn": len(drawn)}
 
-    def summarise(rollouts: list[Rollout], prefix: str) -> dict[str, float]:
-        samples = [sample for rollout in rollouts for sample in rollout.samples]
-        rewards = torch.stack([rollout.rewards for rollout in rollouts])
-        by_source = torch.cat([rollout.by_source for rollout in rollouts]).nanmean(0).tolist()
-        metrics = {
-            "reward": rewards.nanmean().item(),
-            **{f"reward/{name}": mean for name, mean in zip(scorer.names, by_source, strict=True)},
-            **scorer.metrics,
-            "unscored": rewards.isnan().double().mean().item(),
-            "flat_groups": is_flat(rewards).double().mean().item(),
-            "length": sum(len(sample.tokens) for sample in samples) / len(samples),
-            "truncated": sum(sample.stop == "length" for sample in samples) / len(samples),
-        }
-        return {f"{prefix}/{name}": value for name, value in metrics.items() if not math.isnan(value)}
+    def train(step: int, batch: Batch) -> dict[str, float]:
+        began, updates, norms = time.perf_counter(), [], []
+        for _ in range(args.updates_per_step):
+            updates.append(results := run_batch(policy, ref, batch, args))
+            norms.append(get_total_norm([p.grad for p in policy.parameters() if p.grad is not None]))
+            guards.check_finite(step, policy, norms[-1].item(), results[:, 0], data.train, batch.rows)
+            if args.max_grad_norm:
+                clip_grads_with_norm_(policy.parameters(), args.max_grad_norm, norms[-1])
+            update(optimizers, rates[step - 1], args)
+        tokens, *sums = torch.cat(updates)[:, 1:].sum(0).tolist()
+        means = {name: total / tokens for name, total in zip(TOKEN_METRICS, sums, strict=True) if tokens}
+        means |= {"loss": updates[0][:, 0].sum().item(), "grad_norm": norms[0].item(), "lr": rates[step - 1]}
+        metrics = {f"train/{name}": value for name, value in means.items() if name != "kl" or args.kl_coef}
+        return metrics | {"train/skipped": batch.skipped, "perf/train_seconds": time.perf_counter() - began}
 
     @memory.phase("evaluation")
-    def evaluate() -> dict[str, float]:
+    def evaluate(step: int) -> dict[str, float]:
         # Step 0's seeds each time, so that two evaluations differ only by the model.
-        rollouts = roll_out(data.eval, list(range(len(data.eval))), args.eval_samples, step=0)
+        rollouts = collector.collect(collector.submit(data.eval, list(range(len(data.eval))), args.eval_samples, 0))
+        run.log_episodes(step, collector.lines(rollouts[: args.logged_groups]), evaluation=True)
         rewards = torch.stack([rollout.rewards for rollout in rollouts])
-        by_prompt = rewards.nanmean(-1)
-        metrics = summarise(rollouts, "eval") | stats.mean_with_interval("eval/reward", by_prompt[by_prompt.isfinite()])
+        metrics, by_prompt = summarise(rollouts, scorer, "eval"), rewards.nanmean(-1)
+        metrics |= stats.mean_with_interval("eval/reward", by_prompt[by_prompt.isfinite()])
         for k in sorted({args.eval_samples, *(2**power for power in range(args.eval_samples.bit_length()))}):
             metrics |= stats.proportion(f"eval/pass@{k}", stats.pass_at_k(rewards >= args.pass_reward, k))
         return metrics | {"eval/count": len(rollouts)}
 
-    @torch.no_grad()
-    def reference(pack: Pack) -> Tensor:
-        with lora.adapters_off(ref):
-            return ref(pack, args.temperature)
-
-    def run_batch(batch: Batch, old_logps: dict[int, Tensor], ref_logps: dict[int, Tensor]) -> Tensor:
-        """Forward and backward. Every rank gets, for each completion, its loss and its sum of each of TOKEN_METRICS.
-
-        The first update fills the two dicts, by pack. The policy has not moved yet, so old log-probs cost no forward.
-        """
-        results = torch.zeros(len(batch.rows), 1 + len(TOKEN_METRICS), device=device)
-        for index, pack in enumerate(policy.packs(batch.groups, split=True)):
-            in_batch, lengths = pack.responses, pack.lengths[:, None]
-            if args.kl_coef and index not in ref_logps:
-                ref_logps[index] = reference(pack)
-            token_logp, entropy = policy(pack, args.temperature, entropy=True)  # (R, L)
-            old_logp = old_logps.setdefault(index, token_logp.detach())
-            sampler_logp = batch.sampler_logp[in_batch, : old_logp.shape[1]]
-
-            token_loss, clipped = policy_loss(token_logp, old_logp, batch.advantage[in_batch, None], lengths, args)
-            weight, keep = sampler_correction(old_logp, sampler_logp, lengths, args)
-            kl = token_kl(token_logp, ref_logps[index]) if args.kl_coef else torch.zeros_like(token_logp)
-            token_loss = token_loss * weight * keep + args.kl_coef * kl
-            loss = (token_loss * pack.mask).sum(-1) / batch.divisor[in_batch]  # (R,)
-            (loss.sum() * world).backward()  # times world, because FSDP averages over ranks
-
-            per_token = entropy, kl, clipped, (old_logp - sampler_logp).abs(), ~keep
-            sums = [(value * pack.mask).sum(-1) for value in per_token]
-            results[in_batch] = torch.column_stack([loss, *sums]).detach()
-        return distributed.sum_over_ranks(results)
-
     # Training
     if run.evaluation_is_due(run.start_step, args.eval_every):
-        run.log(run.start_step, evaluate())
+        run.log(run.start_step, evaluate(run.start_step))
     for step in run.steps():
-        seconds.clear()
-        drawn = roll_out(data.train, order.rows(step), args.group_size, step)
-        wanted, metrics = len(drawn), summarise(drawn, "train")  # before a refill can flatter the reward
-        spare = order.spare_rows(step, args.refill_rounds * wanted)
-        while spare and sum(not is_flat(rollout.rewards) for rollout in drawn) < wanted:
-            drawn += roll_out(data.train, spare[:wanted], args.group_size, step)
-            spare = spare[wanted:]
-        rollouts = sorted(drawn, key=lambda rollout: bool(is_flat(rollout.rewards)))[:wanted]
+        # Collect
+        collector.reset_perf()
+        rollouts, drawn, metrics = collect(collector.submit(data.train, order.rows(step), args.group_size, step))
+
+        # Advantages
         rewards = torch.stack([rollout.rewards for rollout in rollouts])  # (P, G)
-        metrics["train/flat_groups"] = is_flat(rewards).double().mean().item()  # after the refills, which aim at it
-        metrics["train/prompts_drawn"] = len(drawn)
+        batch = make_batch(rollouts, rewards, args)
 
-        began, batch = time.perf_counter(), make_batch(rollouts, rewards, device, args)
-        old_logps: dict[int, Tensor] = {}
-        ref_logps: dict[int, Tensor] = {}
-        token_sums = torch.zeros(len(TOKEN_METRICS))
-        with sampler.paused(policy):
-            for number in range(args.updates_per_step):
-                results = run_batch(batch, old_logps, ref_logps)
-                grad_norm = get_total_norm([p.grad for p in policy.parameters() if p.grad is not None])
-                guards.check_finite(step, policy, grad_norm.item(), results[:, 0], data.train, batch.rows)
-                if args.max_grad_norm:
-                    clip_grads_with_norm_(policy.parameters(), args.max_grad_norm, grad_norm)
-                update(optimizers, rates[step - 1], args)
-                token_sums += results[:, 1:].sum(0) / args.updates_per_step
-                if number == 0:
-                    metrics |= {"train/loss": results[:, 0].sum().item(), "train/grad_norm": grad_norm.item()}
-        seconds["train"] = time.perf_counter() - began
+        # Update, in the sampler's memory, and publish
+        sampler.release()
+        metrics |= train(step, batch)
+        sampler.refresh(policy, step)
 
-        tokens = max(1, batch.lengths.sum().item())
-        means = {name: total / tokens for name, total in zip(TOKEN_METRICS, token_sums.tolist(), strict=True)}
-        if batch.rows:
-            metrics |= {f"train/{name}": mean for name, mean in means.items() if name != "kl" or args.kl_coef}
-        metrics["train/skipped"] = 1 - len(batch.rows) / rewards.numel()
-        metrics |= {"train/lr": rates[step - 1], "train/samples": order.rows_seen(step) * args.group_size}
-        metrics |= {f"perf/{name}_seconds": value for name, value in seconds.items()}
-        metrics |= run.perf([Group(rollout.prompt, [sample.tokens for sample in rollout.samples]) for rollout in drawn])
-        for rollout in rollouts[: args.logged_groups]:
-            completions = [chat.decode(sample.tokens) for sample in rollout.samples]
-            prompt, extras = data.train.prompt(rollout.row), scorer.extras[rollout.row]
-            run.log_rollouts(step, prompt, completions, rollout.rewards.tolist(), extras)
-        run.log(step, metrics)
-        guards.check_sampler_gap(step, means["sampler_gap"], args.max_sampler_gap)
+        # Log
+        metrics |= {"train/samples": order.rows_seen(step) * args.group_size} | collector.perf()
+        run.log_episodes(step, collector.lines(rollouts[: args.logged_groups]))
+        run.log(step, metrics | run.perf([rollout.group() for rollout in drawn]))
+        guards.check_sampler_gap(step, metrics.get("train/sampler_gap", 0), args.max_sampler_gap)
         if run.evaluation_is_due(step, args.eval_every):
-            run.log(step, evaluate())
+            run.log(step, evaluate(step))
         if run.is_due(step, args.save_every):
             run.save(step)
     run.finish(chat)

@@ -76,12 +76,17 @@ def all_arrive(place: str, seconds: float) -> bool:
     """Whether every rank asks about `place` in time. It needs no collective, so it works when others are inside one."""
     if world() == 1:
         return True
-    store, deadline = dist.distributed_c10d._get_default_store(), time.monotonic() + seconds
-    count = store.add(key := f"plaintune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{place}", 1)
-    while count < world() and time.monotonic() < deadline:
+    deadline, arrived = time.monotonic() + seconds, count(place, 1)
+    while arrived < world() and time.monotonic() < deadline:
         time.sleep(0.05)
-        count = store.add(key, 0)
-    return count >= world()
+        arrived = count(place, 0)
+    return arrived >= world()
+
+
+def count(name: str, more: int) -> int:
+    """Add to a counter that all ranks share, and return its new value. It is no collective."""
+    key = f"plaintune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+    return dist.distributed_c10d._get_default_store().add(key, more)
 
 
 def gather(value: T) -> list[T]:

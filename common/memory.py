@@ -13,6 +13,7 @@ import torch
 from common import distributed
 from common.messages import first_line
 
+USABLE = 0.9  # of a device: the rest goes to the CUDA context, NCCL's buffers and fragmentation
 now = SimpleNamespace(phase="start-up", pack="")
 
 
@@ -68,6 +69,13 @@ def peak_gib() -> float:
     if distributed.device().type == "cuda":
         return torch.cuda.max_memory_allocated() / 2**30
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+def spare_bytes() -> float:
+    """What nothing holds now, less a margin. On CPU, where other programs need memory too, half of that."""
+    if distributed.device().type == "cuda":
+        return USABLE * device_bytes() - torch.cuda.memory_allocated()
+    return (device_bytes() - peak_gib() * 2**30) / 2
 
 
 def device_bytes() -> int:

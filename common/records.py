@@ -36,10 +36,17 @@ class Workload(NamedTuple):
     frozen: Sequence[str] = ()  # models beside the policy, which the script builds with trainable=False and shards
     rewards: Sequence[str] = ()
     every_turn: bool = False  # as in `load_data`. The script then lets a group split
+    any_context: bool = False  # the user's code writes the contexts, so only --max-length bounds them
 
     @property
     def step_samples(self) -> int:
         return self.rows * (self.samples or 1)
+
+    def sampled_lengths(self, prompt: int) -> list[list[int]]:
+        """For `costliest_pack`, given the longest prompt. Contexts of the user's may share nothing, and be many."""
+        if self.any_context:
+            return [[1] + [prompt + self.new_tokens - 1] * 8 * self.samples] * self.rows
+        return [[prompt] + [self.new_tokens] * self.samples] * self.rows
 
 
 def read_config(run_dir: Path) -> dict[str, Any]:

@@ -39,12 +39,10 @@ def calls(tokens: int, device: torch.device) -> Iterator[tuple[str, tuple[Any, .
     gate, up = random(2, tokens, 8192)
     yield "swiglu_forward", (gate, up)
     yield "swiglu_backward", (up, gate, up)
-    slots = torch.arange(-(-tokens // 128), device=device)
-    keys, values = random(2, len(slots), 8, 512, 64)
-    yield (
-        "decode_attention",
-        (random(len(slots), 32, 64), keys, values, slots, 0 * slots, 0 * slots + 512, Options(0.125)),
-    )
+    rows = torch.arange(-(-tokens // 128), device=device)
+    table = torch.randperm(len(rows) * 512, dtype=torch.int32, device=device).view(-1, 512)
+    cache = random(2, table.numel(), 8, 64)
+    yield "decode_attention", (random(len(rows), 32, 64), *cache, table, rows, 0 * rows + 512, Options(0.125))
 
 
 def main(args: Args) -> None:

@@ -28,16 +28,17 @@ from common.data.chat import Chat
 from common.flags import check_ranges, parse
 from common.hub import ModelSource
 from common.kernels import flash
+from common.memory import USABLE
 from common.messages import require, say
 from common.model import head, model
 from common.model.weights import allocate
 from common.records import Workload
-from common.rollouts.decoding import ContinuousBatch
+from common.rollouts.decoding import MAX_ROWS, cache_layout
+from common.rollouts.sampler import default_cache_tokens
 from common.run import checkpoint
 from sweeps.command import errors_exit_with_2, import_script, workload
 
 GIB = 2**30
-USABLE = 0.9  # of a device: the rest goes to the CUDA context, NCCL's buffers and fragmentation
 _SMALLEST_PACK = 1024
 _STATE = ("weights", "gradients", "optimizer")
 
@@ -56,12 +57,15 @@ class Args:
     """For the host memory."""
     prompt_tokens: int | None = None
     """Without --data: how much of --max-length is prompt. Default: the worst case."""
+    mean_new_tokens: int | None = None
+    """In GRPO: a completion's usual length, to count the sequences that run at once. Default: a quarter of the most."""
 
 
 @dataclass
 class Estimate:
     device: dict[str, int]  # bytes at the peak, by use
     host: int  # bytes for one rank
+    sampling: str = ""  # what the sampler's cache holds
 
     @property
     def peak(self) -> int:
@@ -95,7 +99,8 @@ class Tracer:
         if not flags.cpu_offload or self._args.device == "cpu":
             return found
         moved = (*_STATE, "reference")
-        return Estimate(found.device | dict.fromkeys(moved, 0), found.host + sum(found.device[name] for name in moved))
+        host = found.host + sum(found.device[name] for name in moved)
+        return Estimate(found.device | dict.fromkeys(moved, 0), host, found.sampling)
 
     def _as_on_the_device(self, built: model.Model) -> model.Model:
         if self._args.device == "cuda":
@@ -107,8 +112,10 @@ class Tracer:
     def _trace(self, flags: Any) -> Estimate:
         script, work = self._script, workload(self._script, flags)
         policy = script.shard(self._as_on_the_device(script.build(self._source, flags)), flags)
-        pack = policy.costliest_pack(self._lengths, work.rows, bool(work.samples) or work.every_turn, work.every_turn)
-        others = {"reference": 0, "sampler": 0}
+        lengths = np.array(work.sampled_lengths(int(self._lengths[:, 0].max()))) if work.samples else self._lengths
+        trees = work.every_turn or work.any_context
+        pack = policy.costliest_pack(lengths, work.rows, bool(work.samples) or work.every_turn, trees)
+        others, sampling = {"reference": 0, "sampler": 0}, ""
         with FakeTensorMode(allow_non_fake_inputs=True):
             allocate(policy)
             trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
@@ -130,17 +137,17 @@ class Tracer:
             frozen = script.shard(script.build(ModelSource(name), flags, trainable=False), flags)
             others["reference"] += _bytes(frozen.parameters())
         if work.samples:
-            weights, cache = self._sampler_bytes(flags, work)
-            lent = released + cache if self._args.device == "cpu" else 0  # to the activations, by `Sampler.release`
-            others["sampler"] = weights + cache - min(lent, activations)
             scorers = [ModelSource(spec.removeprefix("model:")) for spec in work.rewards if spec.startswith("model:")]
             others |= {"reward models": policy.dtype.itemsize * sum(map(_parameters, scorers))} if scorers else {}
+            held = sum(others.values()) + sum(resident.values())
+            weights, cache, sampling = self._sampler(flags, work, held)
+            others["sampler"] = weights + cache - min(released + cache, activations)  # `Sampler.release` lends these
         device = resident | others | {"activations": activations}
         host = self._process_bytes + 2 * largest  # a checkpoint passes through the host tensor by tensor
-        return Estimate(device, host)
+        return Estimate(device, host, sampling)
 
-    def _sampler_bytes(self, flags: Any, work: Workload) -> tuple[int, int]:
-        """Its weights, and its cache."""
+    def _sampler(self, flags: Any, work: Workload, held: int) -> tuple[int, int, str]:
+        """The bytes of its weights and of its cache, beside `held` others, and how many sequences it runs."""
         copy = self._script.build(self._source, flags, trainable=False)
         weights, prompts = _bytes(copy.parameters()), math.ceil(work.rows / self._args.devices)
         prompt_tokens = int(self._lengths[:, 0].max())
@@ -150,10 +157,18 @@ class Tracer:
                 ids = torch.zeros(work.samples, prompt_tokens + work.new_tokens, dtype=torch.int64)
                 output = copy.hf.base_model(input_ids=ids, use_cache=True)
                 cache = getattr(output, "cache", None) or output.past_key_values
-                held = [value for layer in cache.layers for value in torch.utils._pytree.tree_leaves(vars(layer))]
-                return weights, _bytes(value for value in held if isinstance(value, Tensor))
-            sizes = prompt_tokens, work.new_tokens, prompts, work.samples, work.cache_tokens
-            return weights, _bytes(ContinuousBatch(copy, *sizes, int(self._args.device_gib * GIB)).cache_tensors)
+                states = [value for layer in cache.layers for value in torch.utils._pytree.tree_leaves(vars(layer))]
+                return weights, _bytes(v for v in states if isinstance(v, Tensor)), f"{work.samples} sequences at once"
+            layout = cache_layout(copy, longest := prompt_tokens + work.new_tokens)
+        rows, spare = min(MAX_ROWS, prompts * work.samples), USABLE * self._args.device_gib * GIB - held - weights
+        tokens = default_cache_tokens(copy, layout, rows * longest, rows, spare)
+        tokens = min(work.cache_tokens or tokens, rows * longest)
+        lengths = sorted({work.new_tokens, self._args.mean_new_tokens or max(1, work.new_tokens // 4)})
+        counts = [max(1, min(rows, int(tokens / (n + prompt_tokens / work.samples)))) for n in lengths]
+        at_once = ", ".join(
+            f"{count} sequences at once of {n:,} new tokens" for count, n in zip(counts, lengths, strict=True)
+        )
+        return weights, layout.bytes(tokens, rows), f"a cache of {tokens:,} tokens: {at_once}"
 
 
 def remedies(flags: Any, longest_row: int) -> Iterator[dict[str, Any]]:
@@ -177,6 +192,8 @@ def remedies(flags: Any, longest_row: int) -> Iterator[dict[str, Any]]:
 def row_lengths(args: Args, flags: Any, work: Workload, source: ModelSource, read_data: bool) -> np.ndarray:
     """(rows, 1 + responses), as `Model.costliest_pack` takes them."""
     limit, new = source.max_length(flags.max_length), work.new_tokens
+    if work.any_context:
+        return np.array([[limit - new, *[new] * work.samples]] * work.rows)
     if read_data:
         chat = Chat(source, flags.chat_template, flags.template_args)
         options = {
@@ -201,6 +218,8 @@ def row_lengths(args: Args, flags: Any, work: Workload, source: ModelSource, rea
 def show(estimate: Estimate, args: Args) -> None:
     for name, size in (estimate.device | {"peak": estimate.peak}).items():
         say(f"  {name:14}{size / GIB:10.3f} GiB")
+    if estimate.sampling:
+        say(f"  sampling      {estimate.sampling}")
     per_node = min(args.devices, args.devices_per_node)
     say(f"  host memory   {estimate.host * per_node / GIB:10.3f} GiB for each node of {per_node} ranks")
 
@@ -215,7 +234,9 @@ def main(argv: list[str]) -> int:
             target = ours if word.partition("=")[0].replace("_", "-") in names else theirs
         target.append(word)
     args = parse(Args, ours, description=__doc__)
-    check_ranges(vars(args), positive="devices device_gib devices_per_node prompt_tokens", non_negative="")
+    check_ranges(
+        vars(args), positive="devices device_gib devices_per_node prompt_tokens mean_new_tokens", non_negative=""
+    )
     script = import_script(args.script)
     flags = parse(script.Args, theirs)
     flags.pack_tokens = flags.pack_tokens or model.PACK_TOKENS[args.device]

@@ -52,12 +52,27 @@ def record_gradients():
 
 
 def record_rollouts():
-    def save(self, data, rows, completions, step):
+    """Every batch's responses, each with its prompt, and with flags for its sampled tokens."""
+    from common.rollouts import Collector
+
+    collect = Collector.collect
+
+    def recording(self, ticket):
+        rollouts = collect(self, ticket)
+        groups = [
+            [
+                [([*rollout.prompt, *ids], [0] * len(rollout.prompt) + list(ids.trained)) for ids in episode.responses]
+                for episode in rollout.episodes
+            ]
+            for rollout in rollouts
+        ]
+        record = dict(step=ticket.step, rows=ticket.rows, groups=groups, rewards=[r.rewards.tolist() for r in rollouts])
         if torch.distributed.get_rank() == 0:
             with open(f"{_run_dir()}-rollouts.jsonl", "a") as file:
-                print(json.dumps({"step": step, "rows": rows, "completions": completions}), file=file)
+                print(json.dumps(record), file=file)
+        return rollouts
 
-    _before("common.rollouts.rewards:Rewards.score", save)
+    Collector.collect = recording
 
 
 def count_calls(target):
@@ -88,29 +103,46 @@ def fixed_completions(shift=0.0):
     """Replace the sampler's draws by completions that depend on the seed alone, with log-probs near the true ones."""
     import oracle
 
+    def write(request):
+        ids = oracle.fixed_completion(request.seed, request.limit)
+        return ids, oracle.sampler_error(ids, shift)
+
+    _replace_the_draws(write)
+
+
+def scripted_turns(model, turns):
+    """The model follows `players.scripted`, and each call is written down."""
+    import players
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(model)
+
+    def write(request):
+        ids = players.scripted(tokenizer, request.prompt, sum(request.seed[3::2]), turns)[: request.limit]
+        with open(f"{_run_dir()}-calls.jsonl", "a") as file:
+            file.write(json.dumps({"seed": request.seed, "context": request.prompt, "ids": ids}) + "\n")
+        return ids, 0
+
+    _replace_the_draws(write)
+
+
+def _replace_the_draws(write):
     from common.model.packing import Group, Pack, Piece
-    from common.rollouts.sampler import Sample, Sampler
+    from common.rollouts.decoding import ContinuousBatch
 
-    @torch.no_grad()
-    def generate(self, prompts, seeds):
-        groups = []
-        for prompt, group_seeds in zip(prompts, seeds, strict=True):
-            responses = [oracle.fixed_completion(seed, self._new_tokens) for seed in group_seeds]
-            pack = Pack([Piece(Group(prompt, responses), 0, 0)], self._model.route.layout, torch.device("cpu"))
-            logps = self._model(pack, self._temperature)
-            groups.append(
-                [
-                    Sample(
-                        ids,
-                        (logp[: len(ids)] + oracle.sampler_error(ids, shift)).tolist(),
-                        "end" if ids[-1] == 1 else "length",
-                    )
-                    for ids, logp in zip(responses, logps, strict=True)
-                ]
-            )
-        return groups
+    def step(self, version):
+        if self.checked < 1:  # the check at start-up
+            ended = real(self, version)
+            self.checked += not self.running and not self.waiting
+            return ended
+        sequence = self.waiting.popleft()
+        ids, errors = write(sequence.request)
+        pack = Pack([Piece(Group(sequence.request.prompt, [ids]), 0, 0)], "shared", torch.device("cpu"))
+        for token, logp in zip(ids, (self._model(pack, self.temperature)[0] + errors).tolist(), strict=True):
+            sequence.add(token, logp, version)
+        return [sequence]
 
-    Sampler.generate = generate
+    real, ContinuousBatch.step, ContinuousBatch.checked = ContinuousBatch.step, step, 0
 
 
 def device_memory(size):

@@ -16,8 +16,7 @@ from common.kernels.flash import Options
 def merged(ops):
     def attend(*arguments):
         out, lse = ops.decode_attention(*arguments)
-        real = lse.logsumexp(0) > -1e20
-        return (out * lse.softmax(0)[..., None]).sum(0) * real[..., None], lse.logsumexp(0).clamp(min=-1e20)
+        return (out * lse.softmax(0)[..., None]).sum(0), lse.logsumexp(0)
 
     return attend
 
@@ -65,11 +64,12 @@ def cases(device, dtype):
     for heads, width, options in (
         (6, 24, Options(0.2)),
         (2, 128, Options(0.1, softcap=2.0)),
-        (4, 64, Options(0.1)),
+        (4, 64, Options(0.1, window=133)),
         (2, 80, Options(0.1)),
     ):
-        slots, starts, ends = torch.tensor([[2, 0, 2, 1], [0, 7, 299, 9], [300, 140, 300, 5]], device=device)
-        yield "decode_attention", (random(4, heads, width), *random(2, 3, 2, 300, width), slots, starts, ends, options)
+        rows, ends = torch.tensor([[2, 0, 2, 1], [300, 140, 1, 5]], device=device)
+        table = torch.randperm(900, dtype=torch.int32).view(3, 300).to(device)
+        yield "decode_attention", (random(4, heads, width), *random(2, 900, 2, width), table, rows, ends, options)
 
 
 def check(device, dtype, module="gpu"):
@@ -93,7 +93,7 @@ def check(device, dtype, module="gpu"):
         name
         for name, value in vars(tested).items()
         if getattr(value, "__module__", "") == tested.__name__ and name[0] != "_"
-    } - {"thin_linear", "thin_linears"}
+    } - {"thin_linear"}
 
 
 def compile_all():
@@ -105,6 +105,7 @@ def compile_all():
     from common.kernels import gpu
 
     types = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.int64: "*i64", int: "i32", float: "fp32"}
+    types[torch.int32] = "*i32"
     built = set()
 
     def build(kernel, *arguments, grid, warmup, num_warps=4, **named):
@@ -153,7 +154,7 @@ def whole_model(folder):
     self_check(policy)
     sampler = Sampler(unsharded, {1}, temperature=1.0, max_new_tokens=3, max_prompt_tokens=12, prompts=2, samples=2)
     sampler.refresh(policy)
-    assert policy.describe()["fused_by"] == "triton" and "shared-prompt" in sampler.describe()["sampler"]
+    assert policy.describe()["fused_by"] == "triton" and "paged cache" in sampler.describe()["sampler"]
 
 
 if __name__ == "__main__":

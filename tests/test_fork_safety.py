@@ -68,7 +68,7 @@ def test_an_optimizer_of_tensors_outside_the_model_is_saved_with_them(flags, edi
         ("reward.py", ("keep_checkpoints", "keep"), "reads the flag keep_checkpoints"),
         ("dpo.py", (BEGIN, f"{BEGIN}    reference_logps(policy, data.eval, [])\n"), "before `run.begin`"),
         ("dpo.py", ('{"train/grad_norm":', '{"train/norm":'), "logs no train/grad_norm"),
-        ("grpo.py", ('"truncated":', '"cut":'), "logs no train/truncated"),
+        ("grpo.py", ('"length", "truncated",', '"length",'), "logs no train/truncated"),
     ],
 )
 def test_a_slip_stops_the_run(flags, edit, script, replacements, phrase):

@@ -1,5 +1,6 @@
 """Each guard is tripped by a real cause, through the command line. Healthy runs trip none."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -126,13 +127,11 @@ def test_a_run_that_trained_no_token_writes_no_model(flags):
 
 
 @pytest.mark.parametrize(
-    ("instead", "phrase"),
-    [("True", "sampler's and the trainer's log-probs differ"), ("not sampler.release()", "The sampler has no weights")],
+    ("calls", "phrase"),
+    [("refresh|release", "sampler's and the trainer's log-probs differ"), ("refresh", "The sampler has no weights")],
 )
-def test_a_fork_that_forgets_to_refresh_the_sampler(flags, tmp_path, instead, phrase):
-    script, pause = Path("grpo.py").read_text(), "        with sampler.paused(policy):"
-    assert pause in script
-    (tmp_path / "stale.py").write_text(script.replace(pause, f"        if {instead}:"))
+def test_a_fork_that_forgets_to_refresh_the_sampler(flags, tmp_path, calls, phrase):
+    (tmp_path / "stale.py").write_text(re.sub(rf" {{8}}sampler\.({calls})\(.*\n", "", Path("grpo.py").read_text()))
     launch(tmp_path / "stale.py", **flags("grpo.py", lr=0.2)).failed_with(phrase)
 
 

@@ -1,4 +1,5 @@
 import json
+import random
 from collections import Counter
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from common.kernels import twins
 from common.messages import Stop
 from common.model import Model
 from common.rollouts import decoding
-from common.rollouts.kvcache import KVCache
+from common.rollouts.draws import Request
+from common.rollouts.kvcache import GROWTH, KVCache, PagedAttention
 from common.rollouts.sampler import Sampler
 
 PROMPTS = [list(range(40, 60)), [77], list(range(200, 205)), list(range(90, 101))]
@@ -21,10 +23,10 @@ SEEDS = [[(row, sample) for sample in range(3)] for row in range(4)]
 STOPS = set(range(0, 330, 13))
 
 
-def make(folder, dtype=torch.float32, **changes):
+def make(folder, dtype=torch.float32, stops=STOPS, **changes):
     policy = loaded(folder, dtype)
     options = dict(temperature=0.8, max_new_tokens=15, max_prompt_tokens=20, prompts=4, samples=3) | changes
-    sampler = Sampler(Model(policy.source, dtype, max_length=256, trainable=False), STOPS, **options)
+    sampler = Sampler(Model(policy.source, dtype, max_length=256, trainable=False), stops, **options)
     sampler.refresh(policy)
     return sampler
 
@@ -67,37 +69,100 @@ def test_frequencies_fit_the_full_distribution_whatever_the_checkpoint_asks_for(
     assert scipy.stats.chisquare(observed, expected).pvalue > 0.01
 
 
-def test_each_prompt_is_prefilled_once_and_waiting_sequences_enter(llama, monkeypatch):
-    sampler, stored, sizes = make(llama, cache_tokens=140), [], []
-    recording, decode = KVCache.recording, decoding.ContinuousBatch._decode
+@pytest.fixture
+def computed(monkeypatch):
+    """The tokens in each forward pass."""
+    sizes, hidden = [], decoding._hidden
     monkeypatch.setattr(
-        KVCache, "recording", lambda self, *given: stored.append(len(given[-1])) or recording(self, *given)
+        decoding, "_hidden", lambda model, ids, *rest: sizes.append(len(ids)) or hidden(model, ids, *rest)
     )
-    monkeypatch.setattr(
-        decoding.ContinuousBatch, "_decode", lambda self, state: sizes.append(len(state)) or decode(self, state)
-    )
+    return sizes
+
+
+def finish(sampler, futures):
+    while not all(future.done() for future in futures):
+        sampler.serve()
+    return [future.result() for future in futures]
+
+
+@pytest.mark.parametrize("name", ["Llama", "gpt-oss"])
+def test_a_prompt_is_read_once_and_so_are_an_episodes_earlier_turns(family, computed, name):
+    sampler = make(family(name), max_prompt_tokens=100)
+    computed.clear()
     groups = sampler.generate(PROMPTS, SEEDS)
-    assert sum(stored) == sum(map(len, PROMPTS)) and len(stored) > 1
-    assert sum(sizes) == sum(len(sample.tokens) - 1 for group in groups for sample in group)  # no idle work
-    assert max(sizes) == sampler._decoder.slots == 4
+    assert sum(computed) == sum(len(ids) - 1 for ids in PROMPTS) + sum(map(len, sum(tokens(groups), [])))
+
+    context, plain = list(range(100, 130)), oracle.load(family(name))
+    computed.clear()
+    for turn in range(4):
+        (reply,) = finish(sampler, [sampler.submit(Request(context, (turn,), 12, episode=(0,)))])
+        assert reply.logps == pytest.approx(oracle.token_logps(plain, context, reply.tokens, 0.8).tolist(), abs=1e-4)
+        context = [*context, *reply.tokens, 5, 6, 7]
+    assert sum(computed) == len(context) - 4
 
 
-def test_graph_sizes_with_idle_slots_give_the_eager_result_and_wrong_graphs_are_dropped(llama, monkeypatch, capsys):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", [name for name, (*_, packed) in tiny.FAMILIES.items() if packed])
+def test_no_bit_depends_on_timing_or_on_stepping_aside(family, name, dtype):
+    generator = random.Random(0)
+    starts = [[generator.randrange(330) for _ in range(20)] for _ in range(3)]
+    requests = [
+        Request(generator.choice(starts)[: generator.randint(1, 20)], (seed,), generator.randint(1, 40), episode=(0,))
+        for seed in range(24)
+    ]
+    results = []
+    for cache_tokens, pause in ((None, 0), (100, 3)):
+        sampler = make(family(name), dtype, stops=(), max_new_tokens=40, prompts=8, cache_tokens=cache_tokens)
+        futures = []
+        for request in requests:
+            futures.append(sampler.submit(request))
+            for _ in range(generator.randint(0, pause)):
+                sampler.serve()
+        results.append(finish(sampler, futures))
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("burst", [1, GROWTH])
+@pytest.mark.parametrize("name", ["Llama", "Mistral", "gpt-oss"])
+def test_sequences_step_aside_and_every_page_comes_back(family, monkeypatch, name, burst):
+    options = dict(stops={13}, max_new_tokens=120)
+    expected, sampler = (
+        make(family(name), **options).generate(PROMPTS, SEEDS),
+        make(family(name), cache_tokens=200, **options),
+    )
+    decoder, aside = sampler._decoder, []
+    step_aside, decoder.burst = decoder._step_aside, burst
+    monkeypatch.setattr(decoder, "_step_aside", lambda: aside.append(1) or step_aside())
+    assert sampler.generate(PROMPTS, SEEDS) == expected and sampler.most_at_once > 4
+    assert aside or name == "Mistral"  # whose layers all have windows
+    decoder._cache.forget_all()
+    assert decoder._cache.take(200) is not None and decoder._cache.take(1) is None
+
+
+def test_window_layers_keep_only_their_window(family):
+    sampler = make(family("gpt-oss"), stops=(), max_new_tokens=400)
+    assert all(len(sample.tokens) == 400 for group in sampler.generate(PROMPTS, SEEDS) for sample in group)
+    windowed, full = (len(keys) for _, keys, _ in sampler._decoder._cache.stores.values())
+    assert sampler.most_at_once == 12 and full > 12 * 400 > 4 * windowed
+
+
+def test_graphs_with_idle_rows_give_the_eager_result_and_wrong_graphs_are_dropped(llama, monkeypatch, capsys):
     sampler = make(llama)
-    expected = tokens(sampler.generate(PROMPTS, SEEDS))
-    monkeypatch.setattr(decoding, "capture", lambda step, pool: torch.no_grad()(step))
-    sampler._decoder._ops = twins
+    expected, decoder = tokens(sampler.generate(PROMPTS, SEEDS)), sampler._decoder
+    monkeypatch.setattr(decoding, "capture", lambda step, pool: step() or step() or step)
+    decoder.ops, decoder.burst = twins, GROWTH
     with torch.no_grad():
-        sampler._try_graphs(sampler._decoder, 1e-3)
-        assert sorted(sampler._decoder.graphs) == [4, 8, 12] and tokens(sampler.generate(PROMPTS, SEEDS)) == expected
-        monkeypatch.setattr(decoding, "capture", lambda step, pool: step().clone)  # replays its first inputs for ever
-        sampler._try_graphs(sampler._decoder, 1e-3)
-    assert not sampler._decoder.graphs and "without CUDA graphs" in capsys.readouterr().out
+        sampler._try_graphs(decoder, 1e-3)
+        assert tokens(sampler.generate(PROMPTS, SEEDS)) == expected and max(decoder._graphs) == 12
+        decoder._graphs.clear()
+        monkeypatch.setattr(decoding, "capture", lambda step, pool: step() or (lambda: None))
+        sampler._try_graphs(decoder, 1e-3)
+    assert not decoder.use_graphs and "without CUDA graphs" in capsys.readouterr().out
 
 
 def test_a_wrong_cache_falls_back_to_transformers(llama, monkeypatch, capsys):
-    expected = tokens(make(llama).generate(PROMPTS, SEEDS))
-    monkeypatch.setattr(KVCache, "recording", lambda self, attend, *rest: attend)
+    expected, attend = tokens(make(llama).generate(PROMPTS, SEEDS)), PagedAttention.__call__
+    monkeypatch.setattr(PagedAttention, "__call__", lambda self, layer, q, k, *rest: attend(self, layer, q, -k, *rest))
     assert tokens(make(llama).generate(PROMPTS, SEEDS)) == expected
     assert "Using transformers' cache" in capsys.readouterr().out
 
@@ -107,8 +172,8 @@ def test_release_frees_the_memory_and_refresh_brings_the_same_samples_back(famil
     sampler = make(family(name), torch.bfloat16)
     expected = sampler.generate(PROMPTS, SEEDS)
     sampler.release()
-    held = [*sampler._model.parameters(), *getattr(sampler._decoder, "cache_tensors", [])]
-    assert sum(tensor.untyped_storage().nbytes() for tensor in held) == 0
+    assert sum(tensor.untyped_storage().nbytes() for tensor in sampler._model.parameters()) == 0
+    assert not any(isinstance(value, KVCache) for value in vars(sampler._decoder).values())
     with pytest.raises(Stop, match="refresh"):
         sampler.generate(PROMPTS, SEEDS)
     sampler.refresh(loaded(family(name), torch.bfloat16))
@@ -133,6 +198,6 @@ def test_cuda_graphs_give_the_eager_result(family, name):
     sampler = make(family(name), torch.bfloat16)
     assert "CUDA graphs" in sampler.describe()["sampler"]
     graphed = sampler.generate(PROMPTS, SEEDS)
-    sampler._decoder.graphs = {}
+    sampler._decoder.use_graphs = False
     for ours, eager in zip(sum(graphed, []), sum(sampler.generate(PROMPTS, SEEDS), []), strict=True):
         assert ours.tokens[:2] == eager.tokens[:2] and ours.logps[:2] == pytest.approx(eager.logps[:2], abs=0.03)

@@ -1,6 +1,7 @@
 """The same batch through TRL's trainers, where the definitions agree. docs/from-trl.md names where they do not."""
 
 import oracle
+import players
 import pytest
 import reward_functions
 import tiny
@@ -120,6 +121,29 @@ def test_grpo(flags, family, tmp_path, ours, theirs):
     torch.testing.assert_close(result.series("train/loss")[0], losses[0], rtol=1e-4, atol=1e-4)
     for actual, expected in zip(result.gradients, gradients, strict=True):
         oracle.assert_same_gradients(actual, expected, 1e-3)  # TRL's flat groups keep rounding noise as advantages
+
+
+@pytest.mark.parametrize("kind", ["tools", "environment"])
+def test_grpo_over_several_turns(flags, family, tmp_path, monkeypatch, kind):
+    """TRL runs its own tool loop, on a model that follows the same script."""
+    model, rows = family("Qwen3", template=players.TEMPLATE, max_position_embeddings=1024), as_chat(flags.rows[:3])
+    rows = [{"prompt": row["prompt"], "flat": False} for row in rows]
+    ours = dict(tools=["tests/players.py:add"]) if kind == "tools" else dict(environment="tests/players.py:Tally")
+    ours |= dict(data=tiny.write_rows(tmp_path / "chats.jsonl", rows), max_new_tokens=600, max_steps=1, max_grad_norm=0)
+    options = flags("grpo.py", model=model, **ours)
+    result = launch("grpo.py", hooks=[GRADIENTS, ("scripted_turns", model, None)], **options).succeeded()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.response_template = trl.chat_template_utils.qwen3_template | {"start_anchor": "<|turn|>assistant\n"}
+
+    def generate(self, contexts, *_, **__):
+        return [players.scripted(tokenizer, list(ids), i % 4) for i, ids in enumerate(contexts)], None, None
+
+    monkeypatch.setattr(trl.GRPOTrainer, "_generate_single_turn", generate)
+    settings = dict(per_device_train_batch_size=12, num_generations=4, max_completion_length=600, max_steps=1)
+    given = dict(tools=[players.add]) if kind == "tools" else dict(environment_factory=players.Tally)
+    given |= dict(reward_funcs=reward_functions.by_tokens, processing_class=tokenizer)
+    oracle.assert_matches(result, train(trl.GRPOTrainer, trl.GRPOConfig, options, rows, tmp_path, settings, **given))
+    assert result.series("train/tool_calls")[0] > 0
 
 
 @pytest.mark.parametrize("shape", ["messages", "text"])

@@ -44,6 +44,8 @@ class Chat:
         self.template = _find_template(source, template)
         self.added_end = ""
         """The token that ends a response, where the template closes no turn."""
+        self.call_end = ""
+        """Likewise, for a response that calls a tool."""
         control = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
         self._control = re.compile("|".join(map(re.escape, control)) or r"(?!)")
         by_name = {"auto": "the model's chat template"}.get(template, f"the chat template {template}")
@@ -63,7 +65,7 @@ class Chat:
             return
         if not self._closing.strip():  # as in GLM, whose models stop by opening the next turn
             self.added_end = self._first_token(self._jinja.before_next("user")) or self.tokenizer.eos_token or ""
-            self._after_a_call = self._first_token(self._jinja.before_next("tool")) or self.added_end
+            self.call_end = self._first_token(self._jinja.before_next("tool")) or self.added_end
             self._closing += self.added_end
         if not self._first_token(self._closing):
             warn(
@@ -89,7 +91,7 @@ class Chat:
         path = self.source.file("generation_config.json")
         named = [self.tokenizer.eos_token_id, read_json(path).get("eos_token_id") if path.is_file() else None]
         named += [getattr(config, "eos_token_id", None) for config in (self.source.config, self.source.text_config)]
-        named += self._ids([self._first_token(self._closing), self.added_end and self._after_a_call])
+        named += self._ids([self._first_token(self._closing), self.call_end])
         return frozenset(token for ids in named if ids is not None for token in ([ids] if type(ids) is int else ids))
 
     @cached_property
@@ -116,7 +118,7 @@ class Chat:
             answers = [as_messages(response, "assistant") for response in responses]
             opening, texts = self._jinja.texts(as_messages(prompt, "user"), answers, tools, notes, shown)
             if self.added_end:
-                ends = [self._after_a_call if "tool_calls" in turns[-1] else self.added_end for turns in answers]
+                ends = [self.call_end if "tool_calls" in turns[-1] else self.added_end for turns in answers]
                 texts = [text.removesuffix(end) + end for text, end in zip(texts, ends, strict=True)]
 
         prompt_ids, *whole = self._ids([opening, *texts])
@@ -177,7 +179,7 @@ class Chat:
     def _masked(self, ids: list[int], text: str, spans: list[range]) -> Response:
         trained = [True] * len(ids)
         for span in spans:
-            own = len(self._after_a_call) if self.added_end and text.startswith(self._after_a_call, span.start) else 0
+            own = len(self.call_end) if self.added_end and text.startswith(self.call_end, span.start) else 0
             start, stop = (
                 shared_length(part, ids) for part in self._ids([text[: span.start + own], text[: span.stop]])
             )
@@ -190,6 +192,12 @@ class Chat:
             return self._ids([self._jinja.render(as_messages(prompt, "user") + as_messages(response, "assistant"))])[0]
         opening, (ids,), _ = self.encode(prompt, [response])
         return opening + ids
+
+    def render(self, turns: list[Message], tools: list[Any] | None, opening: bool = False) -> str:
+        return self._jinja.render(turns, tools, opening)
+
+    def ids(self, text: str) -> list[int]:
+        return self._ids([text])[0]
 
     def decode(self, ids: list[int], special: bool = False) -> str:
         """Text for `ids`. Unless `special`, the tokens that frame turns are left out. Tags such as <think> stay."""

@@ -26,7 +26,7 @@ class Response(list[int]):
 
 
 def trained_flags(response: Sequence[int]) -> list[bool]:
-    return response.trained if isinstance(response, Response) else [True] * len(response)
+    return getattr(response, "trained", None) or [True] * len(response)
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:

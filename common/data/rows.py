@@ -106,18 +106,22 @@ def load_data(
     reserve: int = 0,
     uses: Collection[str] = ("margin",),
     every_turn: bool = False,
+    tools: Sequence[Any] = (),
+    may_be_blank: bool = False,
 ) -> Data:
     """Read, tokenise, filter and split the data, and print the report.
 
     `responses` is 2 for pairs, 1 for demonstrations and 0 for prompts alone. A row is dropped, never cut, when its
     prompt, its longest response and `reserve` come to more than `max_length`. `uses` names the columns that the script
     reads beside the text; the report lists all others. With `every_turn`, a demonstration trains all its assistant
-    turns and not just the last, which under some templates takes several responses.
+    turns and not just the last, which under some templates takes several responses. `tools` are schemas that every
+    prompt shows. A prompt `may_be_blank` where an environment or an agent writes its own.
     """
     require(not (eval_data and eval_size), "--eval-size holds rows out of --data, so it cannot go with --eval-data.")
 
     def read(spec: str, role: str) -> tuple[Tokenised, np.ndarray, dict[str, Any]]:
-        table = Tokenised(data_files(spec, role, responses), chat, responses, parse_columns(columns), every_turn)
+        reading = responses, parse_columns(columns), every_turn, list(tools), may_be_blank
+        table = Tokenised(data_files(spec, role, responses), chat, *reading)
         kept, report = _filter(table, spec, max_length - reserve)
         _check_vocabulary(table, kept, chat)
         report["unused_columns"] = {name: n for name, n in table.unused.items() if column_key(name) not in uses}

@@ -34,10 +34,17 @@ class Example:
     prompt_is_context: bool = False  # whether its assistant turns are never trained
 
 
-def to_example(values: dict[str, Any], responses: int, columns: dict[str, str], every_turn: bool = False) -> Example:
+def to_example(
+    values: dict[str, Any],
+    responses: int,
+    columns: dict[str, str],
+    every_turn: bool = False,
+    may_be_blank: bool = False,
+) -> Example:
     """Read one row. `responses` is what the script needs of it: 2 (a pair), 1 (a demonstration) or 0 (a prompt).
 
-    With `every_turn`, a demonstration may also be plain text, which is then a response to an empty prompt.
+    With `every_turn`, a demonstration may also be plain text, which is then a response to an empty prompt. A prompt
+    `may_be_blank`, or missing, where the user's code writes its own.
     """
     row = Columns(values, columns)
     if every_turn and row.get("text") is not None and ("text" in columns or not row.first((*PROMPTS, *RESPONSE))):
@@ -73,7 +80,7 @@ def to_example(values: dict[str, Any], responses: int, columns: dict[str, str], 
         if prompt is None and isinstance(example.responses[0], str):
             raise row.missing("prompt")
         _separate_prompt(example)
-    elif prompt is None:
+    elif prompt is None and not may_be_blank:
         raise row.missing("prompt")
     elif answered and not responses and columns.get("prompt", prompt_name or "").split(".")[-1] in ("prompt", REQUEST):
         notes.append("final assistant turn is a prefill, which completions continue")
@@ -86,7 +93,7 @@ def to_example(values: dict[str, Any], responses: int, columns: dict[str, str], 
     example.prompt, example.columns = plain(example.prompt), row.others(prompt_name)
     turns = [turn for text in (example.prompt, *example.responses) for turn in as_messages(text, "user")]
     row.refuse_media("".join(turn["content"] for turn in turns))
-    if is_empty(example.prompt) or any(is_empty(response) for response in example.responses):
+    if (is_empty(example.prompt) and not may_be_blank) or any(is_empty(response) for response in example.responses):
         raise Unusable("empty")
     if any(MESSAGE_LIST.match(turn["content"]) for turn in turns):
         notes.append("text that starts like a list of messages, used as text")

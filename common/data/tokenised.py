@@ -22,7 +22,7 @@ from common.data.columns import known_names
 from common.data.groups import Group, Response, trained_flags
 from common.data.readers import Row, read_rows
 from common.data.shapes import Example, to_example
-from common.data.turns import Malformed, Unusable
+from common.data.turns import Malformed, Unusable, as_messages
 from common.files import cache_dir, code_digest, digest, file_digest, publish, read_json, unpickle, write_json
 from common.messages import Stop, require, warn
 
@@ -53,19 +53,25 @@ class Tokenised:
     """Every row of some files, the unusable ones too. `responses` is the number that each row must have."""
 
     def __init__(
-        self, files: list[Path], chat: Chat, responses: int, columns: dict[str, str], every_turn: bool
+        self,
+        files: list[Path],
+        chat: Chat,
+        responses: int,
+        columns: dict[str, str],
+        every_turn: bool,
+        tools: list[Any],
+        may_be_blank: bool,
     ) -> None:
         import transformers
 
         self.files, self.responses = files, responses
         code = code_digest(), transformers.__version__
         versions = [_version(path) for path in files]
-        key = digest([content for content, *_ in versions], chat.fingerprint, responses, columns, every_turn, code)
+        reading = responses, columns, every_turn, tools, may_be_blank
+        key = digest([content for content, *_ in versions], chat.fingerprint, reading, code)
         folder = cache_dir("data") / key
         if not (summary := _summary(folder)):
-            encoder = _Encoder(
-                chat, responses, columns, every_turn, {str(path): index for index, path in enumerate(files)}
-            )
+            encoder = _Encoder(chat, *reading, {str(path): index for index, path in enumerate(files)})
             try:
                 with FileLock(folder.with_suffix(".lock")):  # one process builds; the others wait here, then read
                     if not _summary(folder):
@@ -140,6 +146,8 @@ class _Encoder(Dataset):
     responses: int
     columns: dict[str, str]
     every_turn: bool
+    tools: list[Any]
+    may_be_blank: bool
     file_numbers: dict[str, int]
 
     def __getitem__(self, rows: list[Row]) -> _Chunk | Stop:
@@ -152,7 +160,7 @@ class _Encoder(Dataset):
         for index, (record, row) in enumerate(zip(records, rows, strict=True)):
             record["file"], record["number"] = self.file_numbers[row.file], row.number
             try:
-                example = to_example(row.values, self.responses, self.columns, self.every_turn)
+                example = to_example(row.values, self.responses, self.columns, self.every_turn, self.may_be_blank)
                 prompt, responses, notes = self._encode(example)
                 if self.responses == 2 and responses[0] == responses[1]:  # by ids, because some templates trim
                     raise Unusable("identical")
@@ -176,10 +184,10 @@ class _Encoder(Dataset):
             sizes[index] = [len(prompt), *map(len, responses), 0, 0][:3]
             others += b"" if all(map(all, flags)) or self.chat.scoring else bytes(itertools.chain(*flags))
             record["top_id"], record["margin"] = max(ids), example.margin
-            turns = (
-                example.prompt or example.responses[0]
-            )  # hashed as text, so that every model holds out the same rows
-            spoken = [turns] if isinstance(turns, str) else [turn["content"] for turn in turns]
+            # Hashed as text, so that every model holds out the same rows.
+            spoken = [turn["content"] for turn in as_messages(example.prompt or [*example.responses, ""][0], "")]
+            if self.may_be_blank and not any(spoken[-1:]):  # the task is then in the other columns
+                spoken.append(json.dumps(example.columns, sort_keys=True, default=str))
             record["prompt_hash"] = xxhash.xxh3_64_intdigest("\0".join(spoken).encode(errors="replace"))
             extra = pickle.dumps({"prompt": example.prompt, "columns": example.columns}, protocol=4)
             record["extra_bytes"] = len(extra)
@@ -199,7 +207,9 @@ class _Encoder(Dataset):
 
     def _encode(self, example: Example) -> Encoded:
         if not self.every_turn:
-            return self.chat.encode(example.prompt, example.responses, example.tools)
+            if self.tools and example.tools not in (None, self.tools):
+                example.notes.append("a row's own tool definitions, in whose place the run's are shown")
+            return self.chat.encode(example.prompt, example.responses, self.tools or example.tools)
         if not example.prompt:
             return self.chat.encode_text(str(example.responses[0]))
         return self.chat.encode_turns(example.prompt, example.responses[0], example.tools, example.prompt_is_context)

@@ -285,12 +285,13 @@ def _decode_attention(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
-    slots: tl.tensor,
-    starts: tl.tensor,
+    table: tl.tensor,
+    rows: tl.tensor,
     ends: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
     capacity: int,
+    window: int,
     width: int,
     group: int,  # query heads that share one key head: the rows of this program's matmuls
     scale: float,
@@ -307,14 +308,16 @@ def _decode_attention(
     head = (sequence * kv_heads + kv_head) * group + member
     real = (member < group)[:, None] & (feature < width)[None, :]
     query = tl.load(q + head[:, None] * width + feature[None, :], mask=real, other=0.0)
-    base = (tl.load(slots + sequence).to(tl.int64) * kv_heads + kv_head) * capacity * width
-    start, end = tl.load(starts + sequence).to(tl.int32), tl.load(ends + sequence).to(tl.int32)
+    own_table = table + tl.load(rows + sequence).to(tl.int64) * capacity
+    end = tl.load(ends + sequence).to(tl.int32)
+    start = tl.maximum(end - window, 0)
 
     top, total = tl.full((GROUP,), -1e30, tl.float32), tl.zeros((GROUP,), tl.float32)
     summed = tl.zeros((GROUP, WIDTH), tl.float32)
     for first in range(start + part * KEYS, end, parts * KEYS):
         key = first + tl.arange(0, KEYS)
-        at = base + key.to(tl.int64)[:, None] * width + feature[None, :]
+        page = tl.load(own_table + key, mask=key < end, other=0).to(tl.int64)
+        at = (page[:, None] * kv_heads + kv_head) * width + feature[None, :]
         inside = (key < end)[:, None] & (feature < width)[None, :]
         keys, values = tl.load(k + at, mask=inside, other=0.0), tl.load(v + at, mask=inside, other=0.0)
         if HALF:
@@ -341,16 +344,17 @@ def _decode_attention(
 
 
 def decode_attention(
-    q: Tensor, k: Tensor, v: Tensor, slots: Tensor, starts: Tensor, ends: Tensor, options: Options
+    q: Tensor, k: Tensor, v: Tensor, table: Tensor, rows: Tensor, ends: Tensor, options: Options
 ) -> tuple[Tensor, Tensor]:
-    (sequences, heads, width), (_, kv_heads, capacity, _) = q.shape, k.shape
+    (sequences, heads, width), kv_heads, capacity = q.shape, k.shape[1], table.shape[1]
+    window = options.window or capacity
     group, padded_width = heads // kv_heads, max(16, triton.next_power_of_2(width))
     keys = 64 if padded_width * q.element_size() <= 256 else 16
-    parts = max(1, min(16, triton.cdiv(capacity, 2 * keys), 1024 // (sequences * kv_heads)))  # enough to fill a GPU
+    parts = max(1, min(16, triton.cdiv(window, 2 * keys), 1024 // (sequences * kv_heads)))  # enough to fill a GPU
     out = q.new_empty(parts, sequences, heads, width, dtype=torch.float32)
     lse = q.new_empty(parts, sequences, heads, dtype=torch.float32)
     _decode_attention[(sequences, kv_heads, parts)](
-        *(q.contiguous(), k, v, slots, starts, ends, out, lse, capacity, width, group),
+        *(q.contiguous(), k, v, table, rows, ends, out, lse, capacity, window, width, group),
         *(float(options.scale), float(options.softcap or 1.0), bool(options.softcap)),
         *(q.is_cuda and q.element_size() == 2, max(16, triton.next_power_of_2(group)), padded_width, keys),
     )

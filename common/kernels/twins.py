@@ -88,14 +88,16 @@ def swiglu_backward(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tenso
 
 
 def decode_attention(
-    q: Tensor, k: Tensor, v: Tensor, slots: Tensor, starts: Tensor, ends: Tensor, options: Options
+    q: Tensor, k: Tensor, v: Tensor, table: Tensor, rows: Tensor, ends: Tensor, options: Options
 ) -> tuple[Tensor, Tensor]:
-    """One query a sequence, (B, H, D), against k[slots[b], :, starts[b] : ends[b]] of a cache (slots, Hkv, L, D).
+    """Each query of (B, H, D) against the pages `table[rows[b], : ends[b]]` of (pages, Hkv, D), or their window.
 
-    Returns fp32 partial results to be merged by their log-sum-exp: (parts, B, H, D) and (parts, B, H). An empty range
-    gets a log-sum-exp far below any real one.
+    Returns fp32 partial results to be merged by their log-sum-exp: (parts, B, H, D) and (parts, B, H). A part without
+    keys gets a log-sum-exp far below any real one.
     """
-    at = torch.arange(k.shape[2], device=k.device)
-    mask = ((at < starts[:, None]) | (at >= ends[:, None]))[:, None, None] * -1e30  # finite, so no range gives NaN
-    out, lse = plain_tile(q[:, :, None].float(), k[slots].float(), v[slots].float(), mask, options)
+    longest = table.shape[1] if q.is_cuda else int(ends.max())
+    at = ends[:, None] - 1 - torch.arange(min(longest, options.window or longest), device=q.device)
+    pages = table[rows[:, None], at.clamp(min=0)]
+    keys, values = (store[pages].transpose(1, 2).float() for store in (k, v))
+    out, lse = plain_tile(q[:, :, None].float(), keys, values, (at < 0)[:, None, None] * -1e30, options)
     return out[None, :, :, 0], lse[None, :, :, 0]

@@ -1,18 +1,24 @@
 """Attention over a pack, registered with transformers. Each response sees its prompt and, causally, itself."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from common.kernels.flash import Kernel, Options
-from common.model.packing import Pack
+from common.kernels.flash import Kernel, Options, Spans
 
 NAME = "plaintune"
 
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, Options, Tensor | None], Tensor]
 """(layer, q (T, H, D), k, v (T, Hkv, D), options, sinks (H,)) -> (T, H, D). A forward pass brings one as `attend=`."""
+
+
+class Paths(NamedTuple):
+    """All that attention needs of a pack."""
+
+    spans: Spans
+    key_index: Tensor | None
 
 
 def register() -> None:
@@ -34,7 +40,7 @@ def _from_transformers(
 class PackAttention:
     """The `Attend` of one pack. It notes each layer's window and the kernels used, for the self-check."""
 
-    def __init__(self, pack: Pack, kernels: list[Kernel]) -> None:
+    def __init__(self, pack: Paths, kernels: list[Kernel]) -> None:
         self._pack, self._kernels = pack, kernels
         self.windows: dict[nn.Module, int | None] = {}
         self.used: set[str] = set()
@@ -57,7 +63,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, pack: Pack, options: Options, kernel: Kernel
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, pack: Paths, options: Options, kernel: Kernel
     ) -> Tensor:
         out, lse = kernel.forward(q, _gathered(k, pack), _gathered(v, pack), pack.spans, options)
         if sinks is not None:
@@ -85,5 +91,5 @@ class _Attention(torch.autograd.Function):
         return dq, dk.to(k.dtype), dv.to(v.dtype), dsinks, None, None, None
 
 
-def _gathered(kv: Tensor, pack: Pack) -> Tensor:
+def _gathered(kv: Tensor, pack: Paths) -> Tensor:
     return kv if pack.key_index is None else kv.index_select(0, pack.key_index)

@@ -171,10 +171,10 @@ class Model(nn.Module):
             pieces = packing.with_branches(pieces, lengths.shape[1] - 1, self.pack_tokens)
         return Pack(pieces, self.route.layout, distributed.device())
 
-    def attention_for(self, pack: Pack) -> attention.PackAttention:
+    def attention_for(self, paths: attention.Paths) -> attention.PackAttention:
         """Our C attention comes and goes with the other fused kernels."""
         left_out = None if self.route.fused else kernels.cpu.FLASH
-        return attention.PackAttention(pack, [kernel for kernel in self.attention_kernels if kernel is not left_out])
+        return attention.PackAttention(paths, [kernel for kernel in self.attention_kernels if kernel is not left_out])
 
     @overload
     def forward(self, pack: Pack, temperature: float = 1.0, entropy: Literal[False] = False) -> Tensor: ...
@@ -188,7 +188,7 @@ class Model(nn.Module):
         memory.now.pack = f"a pack of {pack.tokens:,} tokens whose longest sequence has {pack.longest:,}"
         inputs: dict[str, Any] = {"input_ids": pack.input_ids, "use_cache": False}
         if pack.layout != "padded":
-            self.last_attention = self.attention_for(pack)
+            self.last_attention = self.attention_for(attention.Paths(pack.spans, pack.key_index))
             inputs |= {"position_ids": pack.position_ids, "attend": self.last_attention}
         elif self._rope_by_row:  # the mask keeps transformers from reading the padding's zeros as new sequences
             inputs |= {"position_ids": pack.position_ids, "attention_mask": torch.ones_like(pack.input_ids)}

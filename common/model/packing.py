@@ -59,11 +59,11 @@ class Pack:
             path: list[int] = []  # where the tokens of the sequence before are
             for before, response in pairwise([[], *own_responses]):
                 reused = len(prompt) + shared_length(before, response) if path and layout == "shared" else 0
-                new = (prompt + response)[reused:]
+                new = [*prompt[reused:], *response[max(0, reused - len(prompt)) :]]
                 path = [*path[:reused], *range(len(ids), len(ids) + len(new))]
                 ids += new
                 positions += range(reused, len(path))
-                predictors += compress(path[len(prompt) - 1 :], trained_flags(response))
+                predictors += compress([0, *path][len(prompt) :], trained_flags(response))
                 last.append(path[-1])
                 if new:
                     keys += path
@@ -96,13 +96,15 @@ class Pack:
         return table.view(self._shape)[: self.count]
 
 
-def plan(groups: Sequence[Group], budget: int, layout: Layout, split: bool = False) -> list[list[Piece]]:
+def plan(
+    groups: Sequence[Group], budget: int, layout: Layout, split: bool = False, alone: bool = False
+) -> list[list[Piece]]:
     """The packs of all ranks; pack i runs on rank i % world. Some may be empty.
 
     A group over the budget is divided by response if `split`, and otherwise gets a pack to itself. Groups without
-    responses are left out.
+    responses are left out. With `alone`, this rank runs them all.
     """
-    world = distributed.world()
+    world = 1 if alone else distributed.world()
     pieces = list(_pieces(groups, min(budget, _fair_share(groups, layout, world)) if split else None, layout))
     if not pieces:
         return []

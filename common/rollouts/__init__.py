@@ -1,4 +1,8 @@
-"""Sampling completions from the policy, and scoring them."""
+"""Sampling episodes from the policy, and scoring them."""
 
+from common.rollouts.collector import Collector, Ticket
+from common.rollouts.draws import Request
+from common.rollouts.episodes import Episode, Rollout
+from common.rollouts.player import Player
 from common.rollouts.rewards import Rewards
 from common.rollouts.sampler import Sample, Sampler, Seed

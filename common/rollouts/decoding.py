@@ -1,75 +1,38 @@
-"""Two ways to continue prompts: our continuous batch over a shared-prompt cache, and transformers' own `generate`.
+"""Two ways to continue prompts: our continuous batch over a paged cache, and transformers' own `generate`.
 
-Both leave the choice of each token to `Sequence`s and `draw`, so they sample the same distribution from the same seeds.
+Each takes sequences from `waiting`, which any thread may add to. `step` makes some progress, and returns those that
+have ended.
 """
 
-from collections import Counter, deque
-from collections.abc import Callable, Collection
+import functools
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import distributed
-from common.data import Group
 from common.kernels import cpu, twins
-from common.kernels.flash import Options
+from common.kernels.cpu import rowwise
+from common.kernels.flash import Options, Spans
 from common.model import Model
-from common.model.attention import Attend
-from common.model.packing import Pack, Piece
-from common.rollouts.kvcache import DecodeAttention, KVCache
+from common.model.attention import Attend, Paths
+from common.rollouts.draws import Sequence, draw
+from common.rollouts.kvcache import GROWTH, Kind, KVCache, Layout, PagedAttention, Pages
 
-_BLOCK = 128
+MAX_ROWS = 512
+_GRAPH_ROWS = (4, 8, 16, 32, 64, 128, 192, 256, 384, MAX_ROWS)
 
-
-@dataclass
-class Sequence:
-    """One completion in the making. Its randomness is drawn up front, so its neighbours cannot change it."""
-
-    prompt: int  # index among the call's prompts
-    uniforms: np.ndarray  # one for each token that it may have
-    stop_ids: Collection[int]
-    tokens: list[int] = field(default_factory=list)
-    logps: list[float] = field(default_factory=list)
-
-    @property
-    def done(self) -> bool:
-        return len(self.tokens) == len(self.uniforms) or (bool(self.tokens) and self.tokens[-1] in self.stop_ids)
+Chunk = tuple[int, int, list[int]]  # a row of the table, a position, and the ids from there on
 
 
-def draw(logits: Tensor, sequences: list[Sequence], greedy: bool) -> None:
-    """Add one token to each sequence, from softmax(logits) by its inverse distribution function."""
-    count, size = logits.shape
-    probabilities = logits.softmax(-1)
-    if greedy:
-        tokens = logits.argmax(-1, keepdim=True)
-    else:  # first a block of the vocabulary, then a token in it: two short sums in fp64 instead of a long one
-        blocks = F.pad(probabilities, (0, -size % _BLOCK)) if size % _BLOCK else probabilities
-        blocks = blocks.view(count, -1, _BLOCK)
-        uniforms = torch.tensor([[sequence.uniforms[len(sequence.tokens)]] for sequence in sequences])
-        block, rest = _invert(blocks.sum(-1), 1 - uniforms.to(logits.device))
-        within, _ = _invert(blocks.take_along_dim(block[..., None], 1)[:, 0], rest)
-        tokens = (block * _BLOCK + within).clamp(max=size - 1)
-    logps = probabilities.gather(1, tokens).log()
-    for sequence, token, logp in zip(sequences, tokens.flatten().tolist(), logps.flatten().tolist(), strict=True):
-        sequence.tokens.append(token)
-        sequence.logps.append(logp)
-
-
-def _invert(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-    """The entry at which each row's running sum reaches a share in (0, 1] of its total, and how far into it."""
-    running = weights.cumsum(-1, dtype=torch.float64)
-    point = shares * running[:, -1:]
-    index = torch.searchsorted(running, point).clamp(max=weights.shape[1] - 1)
-    return index, (1 - (running.gather(1, index) - point) / weights.gather(1, index)).clamp(1e-12, 1)
-
-
-def capture(step: Callable[[], Tensor], pool: Any) -> Callable[[], Tensor]:
-    """`step` as a CUDA graph. It must read its inputs from tensors that stay where they are."""
+def capture(step: Callable[[], None], pool: Any) -> Callable[[], None]:
+    """`step` as a CUDA graph. It must read and write tensors that stay where they are."""
     main, side, graph = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(main)
     try:
@@ -80,177 +43,235 @@ def capture(step: Callable[[], Tensor], pool: Any) -> Callable[[], Tensor]:
         torch.cuda.set_sync_debug_mode("default")
         # Thread-local, because NCCL's watchdog thread keeps running.
         with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-            output = step()
+            step()
     finally:  # a failed capture would leave its own stream current
         torch.cuda.set_sync_debug_mode("default")
         torch.cuda.set_stream(main)
         main.wait_stream(side)
+    return graph.replay
 
-    def replay() -> Tensor:
-        graph.replay()
-        return output
 
-    return replay
+def cache_layout(model: Model, longest: int) -> Layout:
+    """Finds the attention layers by running one token."""
+    layers: dict[nn.Module, Kind] = {}
+
+    def note(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options, sinks: Tensor | None) -> Tensor:
+        if k.shape != v.shape:
+            raise ValueError("its keys and values differ in shape")
+        window = options.window if (options.window or longest) < longest else None
+        layers[layer] = Kind(window, k.shape[1], k.shape[2], k.dtype)
+        return torch.zeros_like(q)
+
+    zero = torch.zeros(1, dtype=torch.int64, device=distributed.device())
+    _hidden(model, zero, zero, note)
+    return Layout(layers, longest)
+
+
+def _hidden(model: Model, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    inputs = {"input_ids": ids[None], "position_ids": positions[None]}
+    return model.hf.base_model(**inputs, use_cache=False, attend=attend).last_hidden_state[0]
+
+
+@dataclass
+class _Running:
+    sequence: Sequence
+    row: int
+    pages: Pages
 
 
 class ContinuousBatch:
-    """Finished sequences leave and waiting ones enter, within `cache_tokens`. A prompt is prefilled once."""
+    """Up to `rows` sequences run at once. When pages run out, the youngest steps aside, and is computed again later.
 
-    def __init__(
-        self,
-        model: Model,
-        prompt_tokens: int,
-        new_tokens: int,
-        prompts: int,
-        samples: int,
-        cache_tokens: int | None,
-        device_bytes: int,
-    ) -> None:
-        self._model, self._ops = model, model.ops if model.route.fused else twins
-        layers, like = self._discover()
-        if cache_tokens is None:
-            cache_tokens = int(0.15 * device_bytes) // (2 * len(layers) * like.nbytes)
+    The host looks at the tokens once in a `burst` of them. With the CPU's kernels, every token is computed alike
+    whatever runs beside it, and whether it is read or written, so timing and the cache's size change no bit.
+    """
 
-        def prompt_slots(slots: int) -> int:  # stragglers hold on to their prompts, so allow twice the fewest
-            return min(prompts, slots, 2 * -(-slots // samples))
+    def __init__(self, model: Model, longest: int, rows: int, temperature: float) -> None:
+        self._model, self.ops, self.temperature = model, model.ops if model.route.fused else twins, temperature
+        self.layout, self.rows, self.waiting = cache_layout(model, longest), rows, deque[Sequence]()
+        self._matrices = rowwise.with_matrices(model)
+        self._device = device = distributed.device()
+        self.burst, self.use_graphs = GROWTH if device.type == "cuda" else 1, False
+        self.running: list[_Running] = []
+        self._free_rows = list(range(rows))
+        self._unwritten: list[tuple[int, int, Pages]] = []  # for the table: a row, a position, and the pages from there
+        self._state = torch.zeros(4, rows, 1, dtype=torch.int64, device=device)  # token, row, position, place in burst
+        self._burst = torch.zeros(3, rows, GROWTH, dtype=torch.float64, device=device)  # uniforms, tokens, log-probs
+        self._graphs: dict[int, Callable[[], object]] = {}
 
-        fitting = range(min(prompts * samples, 512), 0, -1)
-        self.slots = next((n for n in fitting if n * new_tokens + prompt_slots(n) * prompt_tokens <= cache_tokens), 1)
-        self._prompt_slots = prompt_slots(self.slots)
-        self._cache = KVCache(layers, like, (self._prompt_slots, prompt_tokens), (self.slots, new_tokens))
-        self.cache_tensors = [self._cache.prompts, self._cache.own]
-        # For each slot: its last token, prompt slot, prompt length, and own tokens cached.
-        self._state = torch.zeros(4, self.slots, dtype=torch.int64, device=like.device)
-        self.graphs: dict[int, Callable[[], Tensor]] = {}
+    def open(self, tokens: int) -> None:
+        self._cache = KVCache(self.layout, tokens, self.rows, self._device)
+        self._graph_pool = torch.cuda.graph_pool_handle() if self._state.is_cuda else None
 
-    def capture_graphs(self) -> None:
-        """One graph for each of a few batch sizes, largest first, all in one memory pool."""
-        pool = torch.cuda.graph_pool_handle() if self._state.is_cuda else None
-        sizes = {self.slots, *(size for size in (4, 8, 16, 32, 64, 128, 192, 256, 384) if size < self.slots)}
-        self._state.zero_()
-        self.graphs = {n: capture(lambda n=n: self._step(n), pool) for n in sorted(sizes, reverse=True)}  # type: ignore[misc]
+    def close(self) -> None:
+        """Give all memory back. The graphs go too, because they hold its addresses."""
+        while self.running:
+            self._step_aside()
+        self._graphs.clear()
+        vars(self).pop("_cache", None)
 
-    def run(self, prompts: list[list[int]], sequences: list[Sequence], temperature: float) -> None:
-        with cpu.thin_linears(self._model) if self._ops is cpu else nullcontext():
-            self._run(prompts, sequences, temperature)
+    def step(self, version: int) -> list[Sequence]:
+        self._grow()
+        entering = list(self._admit())
+        if not self.running:
+            return []
+        self._write_table()
+        with rowwise.row_by_row(self._matrices if self.ops is cpu else []):
+            self._prefill([chunk for chunk, _ in entering])
+            for (_, start, ids), held in entering:
+                for pages in held:
+                    self._cache.keep_windows(pages, start + len(ids))
+            self._decode(version)
+        ended = [each for each in self.running if each.sequence.stop]
+        self.running = [each for each in self.running if not each.sequence.stop]
+        for each in ended:
+            if each.sequence.request.episode:
+                self._cache.remember(each.sequence.request.prompt + each.sequence.tokens[:-1], each.pages)
+            self._leave(each)
+        return [each.sequence for each in ended]
 
-    def _run(self, prompts: list[list[int]], sequences: list[Sequence], temperature: float) -> None:
-        waiting = deque(sequences)
-        running: list[Sequence] = []
-        unfinished = Counter(sequence.prompt for sequence in sequences)
-        free, slot_of = list(range(self._prompt_slots))[::-1], {}
-        last_hidden: dict[int, Tensor] = {}  # of each prefilled prompt: it gives every member's first token
-        hidden: list[Tensor] = []
-        while waiting or running:
-            entering: list[Sequence] = []
-            new_prompts = []
-            while waiting and len(running) + len(entering) < self.slots and (waiting[0].prompt in slot_of or free):
-                entering.append(waiting.popleft())
-                if entering[-1].prompt not in slot_of:
-                    slot_of[entering[-1].prompt] = free.pop()
-                    new_prompts.append(entering[-1].prompt)
-            last_hidden |= self._prefill({index: prompts[index] for index in new_prompts}, slot_of)
-            running += entering
-            hidden += [last_hidden[sequence.prompt][None] for sequence in entering]
+    def _needs(self, sequence: Sequence, more: int) -> int:
+        """The pages that it must hold to draw `more` tokens. The last one drawn needs none."""
+        return min(sequence.length + more, len(sequence.request.prompt) + sequence.request.limit) - 1
 
-            logits = self._model.head.logits(torch.cat(hidden), self._model.output_layer, temperature or 1, self._ops)
-            draw(logits, running, greedy=not temperature)
-            for slot in [slot for slot, sequence in enumerate(running) if sequence.done][::-1]:
-                prompt, last = running[slot].prompt, running.pop()
-                if slot < len(running):  # the last sequence fills the gap
-                    self._cache.move(len(running), slot, len(last.tokens) - 1)
-                    running[slot] = last
-                unfinished[prompt] -= 1
-                if not unfinished[prompt]:
-                    free = sorted([*free, slot_of.pop(prompt)], reverse=True)
-                    del last_hidden[prompt]
-            state = [(s.tokens[-1], slot_of[s.prompt], len(prompts[s.prompt]), len(s.tokens) - 1) for s in running]
-            hidden = [self._decode(state)] if running else []
+    def _grow(self) -> None:
+        for each in self.running:  # oldest first, while the list may shrink from its end
+            sequence, held = each.sequence, each.pages.shape[1]
+            if held >= self._needs(sequence, self.burst):
+                continue
+            self._cache.keep_windows(each.pages, sequence.length - 1)
+            while (pages := self._cache.take(self._needs(sequence, GROWTH) - held)) is None:
+                if (len(self.running) > 1 or not self._cache.forget_all()) and self._step_aside() is each:
+                    return
+            each.pages = np.concatenate([each.pages, pages], 1)
+            self._unwritten.append((each.row, held, pages))
 
-    def _decode(self, state: list[tuple[int, int, int, int]]) -> Tensor:
-        size = min((size for size in self.graphs if size >= len(state)), default=len(state))
-        self._state[:, :size] = torch.tensor(state + [(0,) * 4] * (size - len(state))).T  # spare slots do idle work
-        return (self.graphs[size]() if self.graphs else self._step(size))[: len(state)]
+    def _admit(self) -> Iterator[tuple[Chunk, list[Pages]]]:
+        """For each that enters: what is still to be computed before its last token, and the holders of those pages."""
+        while self.waiting and self._free_rows:
+            sequence = self.waiting[0]
+            ids = (sequence.request.prompt + sequence.tokens)[:-1]
+            known = self._cache.recall(ids)
+            spare = len(self.running) * (GROWTH + len(sequence.tokens) // 8)  # or it would soon step aside again
+            new = self._cache.take(self._needs(sequence, GROWTH) - known.shape[1], spare)
+            if new is None:
+                self._cache.release(known)
+                if self.running or not self._cache.forget_all():
+                    return
+                continue
+            each = _Running(self.waiting.popleft(), self._free_rows.pop(), np.concatenate([known, new], 1))
+            self.running.append(each)
+            self._unwritten.append((each.row, 0, each.pages))
+            shared = [] if sequence.tokens else [self._cache.remember(ids, each.pages)]
+            yield (each.row, known.shape[1], ids[known.shape[1] :]), [each.pages, *shared]
 
-    def _step(self, size: int) -> Tensor:
-        tokens, prompt_slot, prompt_length, cached = self._state[:, :size]
-        attend = DecodeAttention(self._cache, self._ops, prompt_slot, prompt_length, cached)
-        return self._hidden(tokens[None], (prompt_length + cached)[None], attend)
+    def _step_aside(self) -> _Running:
+        self._leave(youngest := self.running.pop())
+        self.waiting.appendleft(youngest.sequence)
+        return youngest
 
-    def _hidden(self, input_ids: Tensor, position_ids: Tensor, attend: Attend) -> Tensor:
-        backbone = self._model.hf.base_model
-        return backbone(
-            input_ids=input_ids, position_ids=position_ids, use_cache=False, attend=attend
-        ).last_hidden_state[0]
+    def _leave(self, each: _Running) -> None:
+        self._cache.release(each.pages)
+        self._free_rows.append(each.row)
 
-    def _prefill(self, prompts: dict[int, list[int]], slot_of: dict[int, int]) -> dict[int, Tensor]:
-        """Cache these prompts, a pack at a time, and return the hidden state at the end of each."""
-        packs: list[list[int]] = []
-        filled = 0
-        for index, prompt in prompts.items():
-            filled += len(prompt) + 1
-            if not packs or filled > self._model.pack_tokens:
-                packs.append([])
-                filled = len(prompt) + 1
-            packs[-1].append(index)
-        last_hidden: dict[int, Tensor] = {}
-        for indices in packs:
-            pack = _prompt_pack([prompts[index] for index in indices])
-            owners = np.concatenate([[slot_of[index]] * len(prompts[index]) + [-1] for index in indices])  # -1: dummy
-            real = np.flatnonzero(owners >= 0)
-            slots, tokens = (torch.tensor(values, device=self._state.device) for values in (owners[real], real))
-            attend = self._model.attention_for(pack)
-            recording = self._cache.recording(attend, slots, pack.position_ids[0, tokens], tokens)
-            last_hidden |= zip(
-                indices, self._hidden(pack.input_ids, pack.position_ids, recording)[pack.predictors], strict=True
-            )
-        return last_hidden
+    def _put(self, values: Any) -> Tensor:
+        tensor = torch.from_numpy(np.asarray(values))
+        return tensor.pin_memory().to(self._device, non_blocking=True) if self._state.is_cuda else tensor
 
-    def _discover(self) -> tuple[list[nn.Module], Tensor]:
-        """The attention layers, and one token's keys as an example of their shape and type."""
-        seen: dict[nn.Module, list[Tensor]] = {}
+    def _write_table(self) -> None:
+        if self._unwritten:
+            width = self._cache.table.shape[2]
+            at = [row * width + start + np.arange(pages.shape[1]) for row, start, pages in self._unwritten]
+            pages = np.concatenate([pages for *_, pages in self._unwritten], 1)
+            self._cache.table.flatten(1).index_copy_(1, self._put(np.concatenate(at)), self._put(pages))
+            self._unwritten.clear()
 
-        def note(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options, sinks: Tensor | None) -> Tensor:
-            seen[layer] = [k[0], v[0]]
-            return q.new_zeros(*q.shape[:2], v.shape[-1])
+    def _prefill(self, chunks: list[Chunk]) -> None:
+        """In order, since one may share the pages of those before, and a pack's worth at a time."""
+        size, batch, filled = self._model.pack_tokens, list[Chunk](), 0
+        for row, start, ids in chunks:
+            for at in range(0, len(ids), size):
+                cost = max(len(ids[at : at + size]), (start + at) // 8)  # flash gathers the keys before it
+                if batch and filled + cost > size:
+                    self._read(batch)
+                    batch, filled = [], 0
+                batch.append((row, start + at, ids[at : at + size]))
+                filled += cost
+        if batch:
+            self._read(batch)
 
-        pack = _prompt_pack([[0]])
-        self._hidden(pack.input_ids, pack.position_ids, note)
-        if len({tensor.shape for pair in seen.values() for tensor in pair}) != 1:
-            raise ValueError("its keys and values are not all of one shape")
-        return list(seen), next(iter(seen.values()))[0]
+    def _read(self, chunks: list[Chunk]) -> None:
+        tokens = [(token, row, start + at) for row, start, ids in chunks for at, token in enumerate(ids)]
+        ids, rows, positions = self._put(np.array(tokens).T.copy())
+        flash: list[Attend] = []
+        if self.ops is not cpu:
+            queries = [0, *accumulate(len(ids) for *_, ids in chunks)]
+            keys = [0, *accumulate(start + len(ids) for _, start, ids in chunks)]
+            spans = Spans(queries, keys, *self._put(np.array([queries, keys], np.int32)))
+            paths = torch.cat([self._cache.table[:, row, : start + len(ids)] for row, start, ids in chunks], 1)
+            flash += (self._model.attention_for(Paths(spans, pages)) for pages in paths)
+        _hidden(self._model, ids, positions, PagedAttention(self._cache, self.ops, rows, positions, flash))
 
+    def _decode(self, version: int) -> None:
+        sequences, count = [each.sequence for each in self.running], len(self.running)
+        idle, size = (0, self.rows, 0, 0), count
+        step: Callable[[], object] = functools.partial(self._next_token, size)
+        if self.use_graphs:
+            size = min(self.rows, next(size for size in _GRAPH_ROWS if size >= count))
+            if size not in self._graphs:
+                self._state.copy_(self._put([idle] * self.rows).T[..., None])
+                self._graphs[size] = capture(functools.partial(self._next_token, size), self._graph_pool)
+            step = self._graphs[size]
+        last = [(s.tokens or s.request.prompt)[-1] for s in sequences]
+        state = [(token, each.row, each.sequence.length - 1, 0) for token, each in zip(last, self.running, strict=True)]
+        burst = min(self.burst, *(s.request.limit - len(s.tokens) for s in sequences))
+        self._state[:, :size, 0] = self._put(state + [idle] * (size - count)).T
+        self._burst[0, :count, :burst] = self._put([sequence.uniforms(burst) for sequence in sequences])
+        for _ in range(burst):
+            step()
+        for sequence, tokens, logps in zip(sequences, *self._burst[1:, :count, :burst].tolist(), strict=True):
+            for token, logp in zip(tokens, logps, strict=True):
+                sequence.add(int(token), logp, version)
 
-def _prompt_pack(prompts: list[list[int]]) -> Pack:
-    """Each prompt gets a dummy response of one token, so `predictors` points at its end."""
-    return Pack([Piece(Group(prompt, [[0]]), 0, 0) for prompt in prompts], "shared", distributed.device())
+    def _next_token(self, size: int) -> None:
+        model, (token, row, position, place) = self._model, self._state[:, :size]
+        uniforms, tokens, logps = self._burst[:, :size]
+        attend = PagedAttention(self._cache, self.ops, row[:, 0], position[:, 0])
+        hidden = _hidden(model, token[:, 0], position[:, 0], attend)
+        with rowwise.Tiles() if self.ops is cpu else nullcontext():
+            logits = model.head.logits(hidden, model.output_layer, self.temperature or 1, self.ops)
+        drawn, logp = draw(logits, uniforms.gather(1, place), greedy=not self.temperature)
+        tokens.scatter_(1, place, drawn.double())
+        logps.scatter_(1, place, logp.double())
+        token.copy_(drawn)
+        self._state[2:, :size] += 1
 
 
 class OwnCache:
     """For any architecture: transformers' `generate` and cache. One prompt at a time, so nothing is padded."""
 
-    def __init__(self, model: Model, slots: int) -> None:
+    def __init__(self, model: Model, rows: int, temperature: float) -> None:
         from transformers import GenerationConfig
 
-        self._model, self.slots = model, slots
+        self._model, self.rows, self.temperature, self.waiting = model, rows, temperature, deque[Sequence]()
+        self.running = ()  # between two steps
         model.hf.generation_config = GenerationConfig()  # no top-k, top-p or penalty from anywhere
 
-    def run(self, prompts: list[list[int]], sequences: list[Sequence], temperature: float) -> None:
-        for index, prompt in enumerate(prompts):
-            group = [sequence for sequence in sequences if sequence.prompt == index]
-            for start in range(0, len(group), self.slots):
-                self._generate(prompt, group[start : start + self.slots], temperature)
-
-    def _generate(self, prompt: list[int], group: list[Sequence], temperature: float) -> None:
-        device = distributed.device()
+    def step(self, version: int) -> list[Sequence]:
+        if not self.waiting:
+            return []
+        group, device = [self.waiting.popleft()], distributed.device()
+        prompt, alone = group[0].request.prompt, group[0].request.episode  # timing must not choose a call's company
+        while self.waiting and self.waiting[0].request.prompt == prompt and len(group) < self.rows and not alone:
+            group.append(self.waiting.popleft())
 
         def choose(input_ids: Tensor, logits: Tensor) -> Tensor:
             """Draws the tokens, and answers with logits that leave greedy search no other choice."""
-            rows = [row for row, sequence in enumerate(group) if not sequence.done]
-            if rows:
-                draw(logits[rows].float() / (temperature or 1), [group[row] for row in rows], greedy=not temperature)
-            chosen = torch.tensor([sequence.tokens[-1:] for sequence in group], device=device)
-            return torch.zeros_like(logits).scatter_(1, chosen, 1.0)
+            uniforms = torch.tensor(np.stack([sequence.uniforms(1) for sequence in group]), device=device)
+            tokens, logps = draw(logits.float() / (self.temperature or 1), uniforms, greedy=not self.temperature)
+            for sequence, (token,), (logp,) in zip(group, tokens.tolist(), logps.tolist(), strict=True):
+                sequence.add(token, logp, version)
+            return torch.zeros_like(logits).scatter_(1, tokens, 1.0)
 
         input_ids = torch.tensor([prompt] * len(group), device=device)
         self._model.hf.generate(
@@ -258,7 +279,8 @@ class OwnCache:
             attention_mask=torch.ones_like(input_ids),
             do_sample=False,
             use_cache=True,
-            max_new_tokens=len(group[0].uniforms),
+            max_new_tokens=max(sequence.request.limit for sequence in group),
             logits_processor=[choose],
-            stopping_criteria=[lambda *_, **__: torch.tensor([sequence.done for sequence in group], device=device)],
+            stopping_criteria=[lambda *_, **__: torch.tensor([bool(each.stop) for each in group], device=device)],
         )
+        return group

@@ -7,7 +7,6 @@ import math
 import numbers
 import sys
 import time
-import traceback
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -88,8 +87,6 @@ class Function:
         return refuses
 
     def explain(self, error: BaseException, batch: Batch) -> str:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) in self.files]
-        line = f" at {Path(frames[-1].filename).name} line {frames[-1].lineno}" if frames else ""
         culprit = next((group for group in batch.groups() if self._raises(group)), None)
         where = culprit.places[0] if culprit else f"the batch that starts at {batch.places[0]}"
         remedy = "Correct the function or the row."
@@ -105,6 +102,7 @@ class Function:
                     "Prompts and completions are lists of messages here, because the data's prompts are. If the "
                     'function expects strings, read completion[0]["content"].'
                 )
+        line = usercode.line_of(error, self.files)
         return f"{self.who(batch)} raised {type(error).__name__}{line} for {where}: {error}\n{remedy}"
 
     def who(self, batch: Batch) -> str:
@@ -126,7 +124,8 @@ class Function:
             for extras, value in zip(logged.extras, values, strict=True):
                 extras[column] = value
 
-        given = {name: copy.deepcopy(values) for name, values in batch.values.items() if name in self.accepted}
+        given = {name: values for name, values in batch.values.items() if name in self.accepted}
+        given = {name: list(v) if name == "environments" else copy.deepcopy(v) for name, v in given.items()}
         hooks: dict[str, Any] = {"log_extra": log_extra}
         hooks["log_metric"] = lambda name, value: logged.metrics.append((name, float(value)))
         if "trainer_state" in self.accepted:

@@ -1,71 +1,165 @@
-"""The sampler's keys and values. A prompt's are stored once for its group, and each sequence stores only its own."""
+"""The sampler's keys and values, in pages of one token. Sequences that start alike hold the same pages."""
 
+import bisect
+from collections import defaultdict
 from types import ModuleType
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from common.kernels.flash import Options
 from common.model.attention import Attend
 
+GROWTH = 16  # tokens for which a sequence takes pages at a time
+
+Pages = np.ndarray
+"""(pools, tokens): the page of each token of a sequence. Page 0 stands for none, and takes the writes of idle rows."""
+
+
+class Kind(NamedTuple):
+    """Layers of one kind share a pool of pages."""
+
+    window: int | None
+    heads: int
+    width: int
+    dtype: torch.dtype
+
+
+class Layout:
+    """How many pages each pool gets. `layers` are the attention modules, and `longest` is a sequence's limit."""
+
+    def __init__(self, layers: dict[nn.Module, Kind], longest: int) -> None:
+        self.longest = longest
+        self.kinds: dict[Kind, list[nn.Module]] = defaultdict(list)
+        for layer, kind in layers.items():
+            self.kinds[kind].append(layer)
+
+    def pages(self, tokens: int, rows: int) -> list[int]:
+        """To hold `tokens` of `rows` sequences. A window's pool has room for one whole prompt beside the windows."""
+        windows = [kind.window and self.longest + rows * (2 * kind.window + 2 * GROWTH) for kind in self.kinds]
+        return [min(tokens, window or tokens) for window in windows]
+
+    def bytes(self, tokens: int, rows: int) -> int:
+        sizes = (2 * len(layers) * k.heads * k.width * k.dtype.itemsize for k, layers in self.kinds.items())
+        return sum(size * pages for size, pages in zip(sizes, self.pages(tokens, rows), strict=True))
+
+    def tokens_within(self, size: float, wanted: int, rows: int) -> int:
+        """The most, up to `wanted`, that `size` bytes hold. It is never less than one sequence."""
+        return max(self.longest, bisect.bisect(range(1, wanted + 1), size, key=lambda n: self.bytes(n, rows)))
+
 
 class KVCache:
-    """Running sequences fill slots 0 to n - 1. `layers` lists the attention modules; all have one (Hkv, D) shape."""
+    """Counts each page's holders: running sequences, and remembered ones, which stay until their pages are needed."""
 
-    def __init__(
-        self, layers: list[nn.Module], like: Tensor, prompts: tuple[int, int], sequences: tuple[int, int]
-    ) -> None:
-        """`like` is one token's keys. `prompts` and `sequences` are each (slots, tokens in a slot)."""
-        heads, width = like.shape
-        self.layers = {layer: index for index, layer in enumerate(layers)}
-        self.prompts = like.new_zeros(len(layers), 2, prompts[0], heads, prompts[1], width)
-        self.own = like.new_zeros(len(layers), 2, sequences[0], heads, sequences[1], width)
+    def __init__(self, layout: Layout, tokens: int, rows: int, device: torch.device) -> None:
+        self.stores: dict[nn.Module, tuple[int, Tensor, Tensor]] = {}  # its pool, keys and values: (pages, Hkv, D)
+        self._windows, sizes = [kind.window for kind in layout.kinds], layout.pages(tokens, rows)
+        for pool, ((kind, layers), size) in enumerate(zip(layout.kinds.items(), sizes, strict=True)):
+            for layer in layers:
+                both = torch.empty(2, 1 + size, kind.heads, kind.width, dtype=kind.dtype, device=device)
+                both[:, 0] = 0
+                self.stores[layer] = pool, both[0], both[1]
+        self.table = torch.zeros(len(sizes), rows + 1, layout.longest + GROWTH, dtype=torch.int32, device=device)
+        """The `Pages` of each running sequence. The last row is for idle work."""
+        self._holders = [np.zeros(1 + size, np.int32) for size in sizes]
+        self._free, self._free_count = [np.arange(size, 0, -1, dtype=np.int32) for size in sizes], list(sizes)
+        self._remembered: dict[bytes, Pages] = {}  # by ids, oldest first
+        self._sorted: list[bytes] = []
 
-    def recording(self, attend: Attend, slots: Tensor, positions: Tensor, tokens: Tensor) -> Attend:
-        """For the prefill: `attend`, and also store the keys and values of `tokens` at (`slots`, `positions`)."""
+    def take(self, count: int, spare: int = 0) -> Pages | None:
+        """New pages for `count` tokens, if `spare` more are then left."""
+        while min(self._free_count) < count + spare:
+            unshared = (ids for ids, pages in self._remembered.items() if self._holders[0][pages[0, -1]] == 1)
+            if (oldest := next(unshared, None)) is None:
+                return None
+            self._forget(oldest)
+        self._free_count = [left - count for left in self._free_count]
+        taken = [free[left : left + count][::-1] for free, left in zip(self._free, self._free_count, strict=True)]
+        return self._held(np.stack(taken))
 
-        def record(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options, sinks: Tensor | None) -> Tensor:
-            for store, new in zip(self.prompts[self.layers[layer]], (k, v), strict=True):
-                store[slots, :, positions] = new[tokens]
-            return attend(layer, q, k, v, options, sinks)
+    def release(self, pages: Pages) -> None:
+        for pool, own in enumerate(pages):
+            self._release(pool, own)
 
-        return record
+    def keep_windows(self, pages: Pages, position: int) -> None:
+        """Release what no query from `position` on will see."""
+        for pool, window in enumerate(self._windows):
+            if window and position >= window:
+                self._release(pool, pages[pool, : position - window + 1])
 
-    def move(self, source: int, target: int, length: int) -> None:
-        self.own[:, :, target, :, :length] = self.own[:, :, source, :, :length]
+    def remember(self, ids: list[int], pages: Pages) -> Pages:
+        """Hold the pages of `ids` for later sequences."""
+        key = np.array(ids, np.int32).tobytes()
+        if key and key not in self._remembered:
+            self._remembered[key] = self._held(pages[:, : len(ids)].copy())
+            bisect.insort(self._sorted, key)
+        return self._remembered.get(key, pages[:, :0])
+
+    def recall(self, ids: list[int]) -> Pages:
+        """Hold the pages of the longest start of `ids` that is remembered. It is beside `ids` in sorted order."""
+        wanted, best = np.array(ids, np.int32), np.zeros((len(self._windows), 0), np.int32)
+        at = bisect.bisect(self._sorted, wanted.tobytes())
+        for key in self._sorted[max(0, at - 1) : at + 1]:
+            known, pages = np.frombuffer(key, np.int32)[: len(ids)], self._remembered[key]
+            count = int(np.append(known != wanted[: len(known)], True).argmax())
+            starts = (max(0, count - window + 1) if window else 0 for window in self._windows)
+            if count > best.shape[1] and all(own[start:count].all() for own, start in zip(pages, starts, strict=True)):
+                best = pages[:, :count]
+        return self._held(best.copy())
+
+    def forget_all(self) -> bool:
+        """Whether anything was remembered."""
+        had = bool(self._remembered)
+        while self._sorted:
+            self._forget(self._sorted[-1])
+        return had
+
+    def _forget(self, key: bytes) -> None:
+        self.release(self._remembered.pop(key))
+        del self._sorted[bisect.bisect_left(self._sorted, key)]
+
+    def _held(self, pages: Pages) -> Pages:
+        for holders, own in zip(self._holders, pages, strict=True):
+            holders[own] += 1
+        return pages
+
+    def _release(self, pool: int, pages: np.ndarray) -> None:
+        holders, real, start = self._holders[pool], pages[pages > 0], self._free_count[pool]
+        holders[real] -= 1
+        freed = real[holders[real] == 0][::-1]
+        self._free[pool][start : start + len(freed)] = freed
+        self._free_count[pool] += len(freed)
+        pages[:] = 0
 
 
-class DecodeAttention:
-    """The `Attend` of one decoding step: attention to the prompt and to the sequence's own tokens, merged.
+class PagedAttention:
+    """The `Attend` of some tokens, each given by its sequence's row in the table and its position.
 
-    Each tensor has one entry for each running sequence. `cached` counts its own tokens before this step.
-    Nothing here reads a value back, so a CUDA graph can hold it.
+    It stores their keys and values first, so a token may attend to another in the same call. Each query goes to the
+    decoding kernel alone, unless `flash` has an `Attend` over each pool's pages. Nothing here reads a value back, so a
+    CUDA graph can hold it.
     """
 
     def __init__(
-        self, cache: KVCache, ops: ModuleType, prompt_slot: Tensor, prompt_length: Tensor, cached: Tensor
+        self, cache: KVCache, ops: ModuleType, rows: Tensor, positions: Tensor, flash: list[Attend] | None = None
     ) -> None:
-        self._cache, self._ops = cache, ops
-        self._prompt_slot, self._prompt_length, self._cached = prompt_slot, prompt_length, cached
-        self._slot = torch.arange(len(cached), device=cached.device)
-        self._ranges: dict[int | None, list[Tensor]] = {}
+        self._cache, self._ops, self._rows, self._ends, self._flash = cache, ops, rows, positions + 1, flash
+        self._pages = cache.table[:, rows, positions].long()
 
     def __call__(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options, sinks: Tensor | None
     ) -> Tensor:
-        index = self._cache.layers[layer]
-        prompts, own = self._cache.prompts[index], self._cache.own[index]
-        own[0][self._slot, :, self._cached], own[1][self._slot, :, self._cached] = k, v
-        if options.window not in self._ranges:
-            ends = self._cached + 1
-            first = (self._prompt_length + ends - options.window).clamp(min=0) if options.window else 0 * ends
-            own_first = (first - self._prompt_length).clamp(min=0)
-            self._ranges[options.window] = [first, self._prompt_length, own_first, ends]
-        ranges = self._ranges[options.window]
-        parts = [
-            self._ops.decode_attention(q, *prompts, self._prompt_slot, *ranges[:2], options),
-            self._ops.decode_attention(q, *own, self._slot, *ranges[2:], options),
-        ]
-        out, lse = (torch.cat(values) for values in zip(*parts, strict=True))  # (parts, B, H, D) and (parts, B, H)
-        logits = lse if sinks is None else torch.cat([lse, sinks.float().expand_as(lse[:1])])
-        return (out * logits.softmax(0)[: len(out), :, :, None]).sum(0).to(q.dtype)
+        pool, keys, values = self._cache.stores[layer]
+        keys.index_copy_(0, self._pages[pool], k)
+        values.index_copy_(0, self._pages[pool], v)
+        if self._flash:
+            return self._flash[pool](layer, q, keys, values, options, sinks)
+        table = self._cache.table[pool]
+        out, lse = self._ops.decode_attention(q, keys, values, table, self._rows, self._ends, options)
+        if len(out) == 1 and sinks is None:
+            return out[0].to(q.dtype)
+        logits = lse if sinks is None else torch.cat([lse, sinks.float().expand_as(lse[:1])])  # (parts, B, H)
+        shares = logits.movedim(0, -1).softmax(-1).movedim(-1, 0)
+        return (out * shares[: len(out), :, :, None]).sum(0).to(q.dtype)

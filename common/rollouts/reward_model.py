@@ -4,16 +4,15 @@ from os.path import commonprefix
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from common import distributed
 from common.data import Chat, Group
 from common.data.turns import Malformed, Text, Unusable, as_messages
-from common.failure import stopping_together
 from common.hub import EXPORT_NOTE, ModelSource
 from common.messages import Stop, require
 from common.model import Model, families, load_weights, self_check
-from common.rollouts.functions import Batch
+from common.model.packing import Pack, plan
+from common.rollouts.functions import Batch, Scores
 
 
 class RewardModel:
@@ -47,24 +46,22 @@ class RewardModel:
             self_check(self._model)
 
     @torch.no_grad()
-    def score(self, batch: Batch) -> Tensor:
-        """(groups of all ranks, completions), given this rank's."""
+    def score(self, batch: Batch) -> Scores:
+        """It needs no other rank."""
         require(self._model, "Call `load_models` on the rewards before `score`.")
-        with stopping_together():
-            mine = [self._sequences(group) for group in batch.groups()]
-        if isinstance(self._model, Model):
-            groups = distributed.interleave([self._as_group(sequences) for sequences in mine])
-            scores = torch.zeros(len(groups) * batch.size, device=distributed.device())
-            for pack in self._model.packs(groups, split=True):
-                scores[pack.responses] = self._model(pack)
-            scores = distributed.sum_over_ranks(scores)
+        groups, model, device = [self._sequences(group) for group in batch.groups()], self._model, distributed.device()
+        if isinstance(model, Model):
+            scores, layout = torch.zeros(len(groups) * batch.size, device=device), model.route.layout
+            for pieces in plan(list(map(self._as_group, groups)), model.pack_tokens, layout, split=True, alone=True):
+                pack = Pack(pieces, layout, device)
+                scores[pack.responses] = model(pack)
         else:
-            inputs = ([torch.tensor([ids], device=distributed.device()) for ids in sequences] for sequences in mine)
-            scores = torch.tensor(distributed.interleave([[self._model(i).logits.item() for i in g] for g in inputs]))
-        with stopping_together():
-            problem = f"Step {batch.step}: --reward {self.spec} gave a non-finite score. Try --precision fp32."
-            require(scores.isfinite().all(), problem)
-        return scores.double().view(-1, batch.size)
+            scores = torch.tensor(
+                [model(torch.tensor([ids], device=device)).logits.item() for g in groups for ids in g]
+            )
+        problem = f"Step {batch.step}: --reward {self.spec} gave a non-finite score. Try --precision fp32."
+        require(scores.isfinite().all(), problem)
+        return Scores(scores.tolist())
 
     def _sequences(self, group: Batch) -> list[list[int]]:
         try:
@@ -79,11 +76,12 @@ class RewardModel:
         return sequences
 
     def _ids(self, prompt: Text, completion: Text) -> list[int]:
-        turns, said = as_messages(prompt, "user"), as_messages(completion, "assistant")[0]["content"]
+        turns, (first, *later) = as_messages(prompt, "user"), as_messages(completion, "assistant")
         if not self._chat:
-            return self.source.tokenizer("\n\n".join(turn["content"] for turn in turns) + said)["input_ids"]
+            asked, said = ("\n\n".join(turn["content"] for turn in part) for part in (turns, [first, *later]))
+            return self.source.tokenizer(asked + said)["input_ids"]
         if turns[-1]["role"] == "assistant":  # a prefill
-            return self._chat.whole(turns[:-1], turns[-1]["content"] + said)
+            return self._chat.whole(turns[:-1], [first | {"content": turns[-1]["content"] + first["content"]}, *later])
         return self._chat.whole(prompt, completion)
 
     def _as_group(self, sequences: list[list[int]]) -> Group:

@@ -5,8 +5,10 @@ import math
 import statistics
 import sys
 from collections import defaultdict
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,11 +16,14 @@ from common import distributed, memory
 from common.data import Chat, Order, Rows
 from common.data.turns import as_messages
 from common.data.values import column_key
-from common.failure import job, stopping_together
+from common.failure import StopTogether, job, stopping_together
 from common.messages import Stop, require, say, shorten, warn
 from common.rollouts import answers, usercode
+from common.rollouts.attempts import Attempt
+from common.rollouts.draws import Reply
 from common.rollouts.functions import INPUTS, Batch, Function, Scores, call_all
 from common.rollouts.math_reward import MathReward
+from common.rollouts.player import Player
 from common.rollouts.reward_model import RewardModel
 
 _KINDS = "math, FILE.py:FUNCTION, MODULE:FUNCTION or model:NAME_OR_DIR"
@@ -28,7 +33,8 @@ class Rewards:
     """Making one checks every source against the data. Reward models get their weights in `load_models`.
 
     Unless they are `needed` there may be none, and then no completion has a reward. `timeout` is the seconds that the
-    functions have for one call of `score`. The first release's scripts pass the number of steps as `order`.
+    functions have for one batch. The first release's scripts pass the number of steps as `order`.
+    The `player`'s environment or agent may bring a reward of its own, which has weight 1.
     """
 
     def __init__(
@@ -40,8 +46,11 @@ class Rewards:
         order: Order | int = 0,
         needed: bool = True,
         timeout: float = 1800,
+        player: Player | None = None,
     ) -> None:
-        require(specs or not needed, f"--reward needs a value: {_KINDS}.")
+        self._played = played = player.source if player else None
+        own = [played.reward_name] if played and played.reward_name else []
+        require(specs or own or not needed, f"--reward needs a value: {_KINDS}.")
         require(
             len(weights) in (0, len(specs)) and all(map(math.isfinite, weights)) and (any(weights) or not weights),
             f"--reward-weights needs one finite number for each of the {len(specs)} rewards, not all 0, "
@@ -51,11 +60,15 @@ class Rewards:
             distributed.world() == 1 or timeout < distributed.PATIENCE - 120,
             f"--reward-timeout must stay two minutes under {distributed.PATIENCE} s, which is how long ranks wait.",
         )
-        self._chat, self._weights = chat, torch.tensor(weights or [1.0] * len(specs), dtype=torch.float64)
+        self._chat, self._weights = (
+            chat,
+            torch.tensor((weights or [1.0] * len(specs)) + [1.0] * len(own), dtype=torch.float64),
+        )
         self._order, self._timeout = order if isinstance(order, Order) else Order(1, 1, 0, max_steps=order), timeout
         self._columns = list(
             dict.fromkeys(name for rows in data for row in range(len(rows)) for name in rows.columns(row))
         )
+        self._columns += ["environments"] * bool(player and player.has_environment)
         for name in set(self._columns).intersection(INPUTS):
             raise Stop(
                 f'The data has a column "{name}", but reward functions get their input under that name. Rename it.'
@@ -65,67 +78,95 @@ class Rewards:
         self._math = MathReward()
         self._sources = [self._source(spec) for spec in specs]
         self._functions = [source for source in self._sources if isinstance(source, Function)]
-        names = [source.name for source in self._sources]
+        names = [source.name for source in self._sources] + own
         self.names = [
             name if names.count(name) == 1 else f"{name}_{names[: i + 1].count(name)}" for i, name in enumerate(names)
         ]
-        self.files = list(dict.fromkeys(path for function in self._functions for path in function.files))
+        users = [*self._functions, *filter(None, [played])]
+        self.files = list(dict.fromkeys(path for user in users for path in user.files))
         self.fingerprints = {s.spec: s.source.fingerprint for s in self._sources if isinstance(s, RewardModel)}
         self.metrics: dict[str, float] = {}
-        """The means of what the functions gave `log_metric` in the last call of `score`, as reward/FUNCTION/NAME."""
-        self.extras: dict[int, list[dict[str, Any]]] = {}
-        """By row, for each completion: what they gave `log_extra` in this step."""
-        self._step, self._warned = 0, not specs
+        """The means of what the functions gave `log_metric` in the last batch, as reward/FUNCTION/NAME."""
+        self._warned, self._needs_own = not specs and not own, needed and not specs
         read = {name for function in self._functions for name in function.accepted}
-        if unread := [
-            name for name in dict.fromkeys(n for rows in data for n in rows.unused_columns) if name not in read
-        ]:
+        unread = [name for name in dict.fromkeys(n for rows in data for n in rows.unused_columns) if name not in read]
+        if unread := [name for name in unread if not (played and played.reads(name))]:
             say(f"no reward reads these columns: {', '.join(unread)}")
+        if played:
+            played.check(data[0])
 
     def load_models(self, dtype: torch.dtype, pack_tokens: int | None = None) -> None:
         for source in self._sources:
             if isinstance(source, RewardModel):
                 source.load(dtype, pack_tokens)
 
-    @memory.phase("scoring")
     def score(
         self, data: Rows, rows: list[int], completions: list[list[list[int]]], step: int
     ) -> tuple[Tensor, Tensor]:
-        """The weighted total, (P, G), and each source's value, (P, G, sources). NaN stands for "does not apply".
+        """`judge`, for single turns as ids. All ranks pass the same arguments and get the same result."""
+        mine = slice(distributed.rank(), None, distributed.world())
+        groups = [
+            [Attempt.of_one_turn(self._chat, data.prompt(row), prompt, Reply(ids, [], "end", 0)) for ids in group]
+            for row, (prompt, _), group in zip(rows[mine], data.groups(rows[mine]), completions[mine], strict=True)
+        ]
+        total, by_source, _ = self.judge(data, rows[mine], groups, len(completions[0]), step)
+        whole = [torch.tensor(np.stack(distributed.interleave(list(values.numpy())))) for values in (total, by_source)]
+        return whole[0], whole[1]
 
-        All ranks pass the same arguments and get the same result, or the same `Stop`. Each scores some of the groups.
+    @memory.phase("scoring")
+    def judge(
+        self, data: Rows, rows: list[int], groups: list[list[Attempt]], size: int, step: int
+    ) -> tuple[Tensor, Tensor, list[list[dict[str, Any]]]]:
+        """For this rank's groups: the weighted total, (P, G); each source's value, (P, G, sources); and what was given
+        to `log_extra`. NaN stands for "does not apply". Every rank must call this, and all get the same `Stop`.
         """
-        rank, world, size = distributed.rank(), distributed.world(), len(completions[0])
-        batch = self._batch(data, rows[rank::world], completions[rank::world], size, step)
-        batches = {f: self._for_math(data, batch) if f.spec == "math" else batch for f in self._functions}
+        attempts = [attempt for group in groups for attempt in group]
+        batch = self._batch(data, rows, groups, size, step)
+        batches = {f: self._for_math(attempts, batch) if f.spec == "math" else batch for f in self._functions}
         with stopping_together():
-            self._distrust_after_a_signal()
-            mine = call_all(batches, self._timeout) if batch.rows and batches else {}
-            self._distrust_after_a_signal()
-        scores = distributed.gather([mine.get(source, Scores()) for source in self._sources])  # type: ignore[arg-type]
-
-        by_source = torch.zeros(len(rows), size, len(self._sources), dtype=torch.float64)
-        for index, source in enumerate(self._sources):
-            for owner, of_rank in enumerate(scores if isinstance(source, Function) else ()):
-                by_source[owner::world, :, index] = torch.tensor(of_rank[index].values, dtype=torch.float64).view(
-                    -1, size
-                )
-            if isinstance(source, RewardModel):
-                by_source[..., index] = source.score(batch)
-        self._keep_what_was_logged(scores, rows, size, step)
+            self.distrust_after_a_signal()
+            called = call_all(batches, self._timeout) if rows and batches else {}
+            self.distrust_after_a_signal()
+            scores = [s.score(batch) if isinstance(s, RewardModel) else called.get(s, Scores()) for s in self._sources]
+        own = Scores([math.nan if attempt.reward is None else attempt.reward for attempt in attempts])
+        scores += [own] * (len(self.names) - len(scores))
+        by_source = torch.tensor([found.values for found in scores], dtype=torch.float64)
+        by_source = by_source.view(len(scores), len(rows), size).permute(1, 2, 0)
         total = (by_source * self._weights).nansum(-1).masked_fill(by_source.isnan().all(-1), torch.nan)
-        if total.isnan().any() and not self._warned:
-            self._warned = True
-            where = data.where(rows[int(total.isnan().any(-1).int().argmax())])
+        extras: list[dict[str, Any]] = [{} for _ in attempts]
+        for found in scores:
+            for joined, more in zip(extras, found.extras, strict=False):
+                joined |= more
+        logged = [
+            (f"reward/{n}/{name}", v) for n, found in zip(self.names, scores, strict=True) for name, v in found.metrics
+        ]
+        unscored = [data.where(row) for row, values in zip(rows, total, strict=True) if values.isnan().any()]
+        self._conclude(
+            logged, unscored[:1], bool(total.isfinite().any()), [a.failure for a in attempts if a.failure][:1]
+        )
+        return total, by_source, [extras[start : start + size] for start in range(0, len(extras), size)]
+
+    def distrust_after_a_signal(self) -> None:
+        """It may have ended a function's helpers too, and a grader whose tests were killed scores 0."""
+        exposed = job.rescue and (self._played or any(function.spec != "math" for function in self._functions))
+        require(job.signalled_at is None or not exposed, "Stopped by a signal. The rollouts in progress are given up.")
+
+    def _conclude(self, *found: Any) -> None:
+        """From what each rank found: its metrics, a row without a reward, whether any had one, and an agent's error."""
+        logged, unscored, scored, failures = zip(*distributed.gather(found), strict=True)
+        by_name: dict[str, list[float]] = defaultdict(list)
+        for name, value in chain(*logged):
+            by_name[name] += [value] * math.isfinite(value)
+        self.metrics = {name: statistics.fmean(values) for name, values in by_name.items() if values}
+        if self._needs_own and not any(scored):  # asked of the first batch alone
+            why = next(chain(*failures), f"{self.names[0]} returned no number")
+            raise StopTogether(f"No episode got a reward: {why}\nHave it return one, or pass --reward.")
+        self._needs_own = False
+        if any(unscored) and not self._warned:
+            self._warned, where = True, next(chain(*unscored))
             warn(
                 f"No reward applied to a completion of {where}. Such completions get no advantage; see train/unscored."
             )
-        return total, by_source
-
-    def _distrust_after_a_signal(self) -> None:
-        """It may have ended a function's helpers too, and a grader whose tests were killed scores 0."""
-        exposed = job.rescue and any(function.spec != "math" for function in self._functions)
-        require(job.signalled_at is None or not exposed, "Stopped by a signal. The rollouts in progress are given up.")
 
     def _source(self, spec: str) -> Function | RewardModel:
         if spec == "math":
@@ -137,14 +178,14 @@ class Rewards:
         function, files = usercode.find("--reward", spec)
         return Function(spec, function, self._columns, files)
 
-    def _batch(self, data: Rows, rows: list[int], completions: list[list[list[int]]], size: int, step: int) -> Batch:
+    def _batch(self, data: Rows, rows: list[int], groups: list[list[Attempt]], size: int, step: int) -> Batch:
         values: dict[str, list[Any]] = {name: [] for name in (*self._columns, *INPUTS)}
-        for row, group in zip(rows, completions, strict=True):
-            prompt, columns = data.prompt(row), data.columns(row)
-            for ids in group:
-                text = self._chat.decode(ids[:-1] if ids[-1] in self._chat.stop_ids else ids)
-                completion = text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
-                given = columns | {"prompts": prompt, "completions": completion, "completion_ids": ids}
+        for row, group in zip(rows, groups, strict=True):
+            columns = data.columns(row)
+            for attempt in group:
+                inputs = attempt.prompt, attempt.completion, attempt.completion_ids
+                given = columns | dict(zip(INPUTS, inputs, strict=True))
+                given |= {} if attempt.environment is None else {"environments": attempt.environment}
                 for name, column in values.items():
                     column.append(given.get(name))
         done, order = max(0, step - 1), self._order
@@ -153,14 +194,15 @@ class Rewards:
         state |= dict.fromkeys(("is_world_process_zero", "is_local_process_zero"), distributed.rank() == 0)
         return Batch(values, rows, [data.where(row) for row in rows], size, step, order.seed, state)
 
-    def _for_math(self, data: Rows, batch: Batch) -> Batch:
-        """Each completion with the start of its turn, if the prompt has that: a prefill, or an open <think>."""
+    def _for_math(self, attempts: list[Attempt], batch: Batch) -> Batch:
+        """The last turn, unless that is no answer. With its start, if the prompt has that: a prefill, or <think>."""
         texts = []
-        for group, (prompt, _) in zip(batch.groups(), data.groups(batch.rows), strict=True):
-            last = as_messages(group.values["prompts"][0], "user")[-1]
-            start = last["content"] if last["role"] == "assistant" else ""
-            start = "<think>" if answers.opens_reasoning(self._chat.decode(prompt, special=True), start) else start
-            texts += [start + as_messages(text, "")[0]["content"] for text in group.values["completions"]]
+        for attempt in attempts:
+            *earlier, last = as_messages(attempt.prompt, "user") + as_messages(attempt.completion, "assistant")
+            start = earlier[-1]["content"] if earlier[-1]["role"] == "assistant" and len(attempt.calls) == 1 else ""
+            if not self._played and answers.opens_reasoning(self._chat.decode(list(attempt.calls[0][0]), True), start):
+                start = "<think>"
+            texts.append("" if "tool_calls" in last else start + last["content"])
         return dataclasses.replace(batch, values=batch.values | {"completions": texts})
 
     def _check_maths(self, completions: list[str], **given: Any) -> list[float | None]:
@@ -169,18 +211,6 @@ class Rewards:
         if late := self._math.timeouts - before:
             print(f"warning: {late} answer(s) took too long to check, and count as wrong.", file=sys.stderr)
         return values
-
-    def _keep_what_was_logged(self, scores: list[list[Scores]], rows: list[int], size: int, step: int) -> None:
-        logged: dict[str, list[float]] = defaultdict(list)
-        earlier = self.extras if step == self._step else {}
-        self._step, self.extras = step, earlier | {row: [{} for _ in range(size)] for row in rows}
-        for owner, of_rank in enumerate(scores):
-            for source, found in zip(self.names, of_rank, strict=True):
-                for name, value in found.metrics:
-                    logged[f"reward/{source}/{name}"] += [value] * math.isfinite(value)
-                for index, extras in enumerate(found.extras):
-                    self.extras[rows[owner :: len(scores)][index // size]][index % size] |= extras
-        self.metrics = {name: statistics.fmean(values) for name, values in logged.items() if values}
 
 
 def _check_golds(splits: list[Rows], alone: bool) -> None:

@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+import threading
+import time
 from collections.abc import Collection, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -18,22 +20,32 @@ from common.model.model import Model, disabled
 from common.model.packing import Pack, Piece
 from common.model.selfcheck import probe_ids
 from common.model.weights import allocate
-from common.rollouts.decoding import ContinuousBatch, OwnCache, Sequence
+from common.rollouts.decoding import MAX_ROWS, ContinuousBatch, OwnCache
+from common.rollouts.draws import Reply, Request, Seed, Sequence
+from common.rollouts.kvcache import GROWTH, Layout
 
-Seed = tuple[int, ...]
 _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.08}  # mean gap to the training forward, in nats
 
 
 class Sample(NamedTuple):
-    tokens: list[int]  # with the token that ended the turn, if one did
-    logps: list[float]  # of each token, at the sampling temperature
+    """What `generate` gives of a `Reply`."""
+
+    tokens: list[int]
+    logps: list[float]
     stop: Literal["end", "length"]
+
+
+def default_cache_tokens(model: Model, layout: Layout, wanted: int, rows: int, spare: float) -> int:
+    """Up to `wanted`, in what `spare` bytes leave beside the logits of `rows` and the activations of one prefill."""
+    working = 16 * rows * model.config.vocab_size + 48 * model.pack_tokens * model.config.hidden_size
+    return layout.tokens_within(spare - working, wanted, rows)
 
 
 class Sampler:
     """`model` is an unsharded `Model` without weights; `refresh` fills it. Temperature 0 is greedy.
 
-    `prompts` and `samples` give the size of a usual call on one rank, for which the cache is made. Larger calls queue.
+    `prompts` and `samples` give the size of a usual step on one rank, for which the cache is made. More work queues.
+    Any thread may `submit`. The work is done by the thread that calls `serve`.
     """
 
     def __init__(
@@ -50,20 +62,28 @@ class Sampler:
     ) -> None:
         self._model, self._stop_ids, self._temperature = model, stop_ids, temperature
         self._prompt_tokens, self._new_tokens = max_prompt_tokens, max_new_tokens
-        self._prompts, self._samples, self._cache_tokens = prompts, samples, cache_tokens
+        self._samples, self._cache_tokens = samples, cache_tokens
+        self._longest, self._rows = max_prompt_tokens + max_new_tokens, min(prompts * samples, MAX_ROWS)
         self._decoder: ContinuousBatch | OwnCache | None = None
         self._copied: list[Tensor] = []  # the weights that training changes
         self._released: list[Tensor] = []
+        self._submitted = threading.Event()
+        self._tokens, self._ended, self._ended_tokens = 0, 0, 0
+        self.most_at_once = 0
+        """Sequences, since this was last set to 0."""
+        self.sync_seconds = 0.0
+        """That the last `refresh` took."""
+        self.version = 0
+        """The steps that its weights have been trained for, as `refresh` was told."""
         needed, available = sum(parameter.nbytes for parameter in model.parameters()), memory.device_bytes()
         require(
-            needed < 0.9 * available,
+            needed < memory.USABLE * available,
             f"Sampling needs a whole copy of {model.source.name} on each device, and its {needed / 2**30:.1f} GiB do "
             f"not fit in {available / 2**30:.1f} GiB. More ranks will not help: use a smaller model or larger devices.",
         )
         require(
-            (cache_tokens or math.inf) >= max_prompt_tokens + max_new_tokens,
-            f"--sampler-tokens {cache_tokens} cannot hold one sequence. "
-            f"Give it {max_prompt_tokens + max_new_tokens} or more.",
+            (cache_tokens or math.inf) >= self._longest,
+            f"--sampler-tokens {cache_tokens} cannot hold one sequence. Give it {self._longest} or more.",
         )
 
     @contextmanager
@@ -74,16 +94,15 @@ class Sampler:
         self.refresh(policy)
 
     @torch.no_grad()
-    def refresh(self, policy: Model) -> None:
-        """Copy the policy's weights. Every rank must call this; `generate` then needs no other rank."""
-        first = self._decoder is None
+    def refresh(self, policy: Model, version: int = 0) -> None:
+        """Copy the policy's weights. Every rank must call this; sampling then needs no other rank."""
+        first, self.version, began = self._decoder is None, version, time.perf_counter()
         with memory.phase("copying weights to the sampler"):
             if first:
                 allocate(self._model)
             while self._released:
                 tensor = self._released.pop()
                 tensor.untyped_storage().resize_(tensor.nbytes)
-                tensor.zero_()
             ours = self._model.state_dict(keep_vars=True)
             self._copied = [ours[name] for name, tensor in policy.named_parameters() if tensor.requires_grad]
             for name, tensor in policy.named_parameters():
@@ -91,80 +110,95 @@ class Sampler:
                     if isinstance(tensor, DTensor) and distributed.world() > 1:
                         tensor = tensor.to(ours[name].device, ours[name].dtype).full_tensor()  # type: ignore[attr-defined]
                     ours[name].copy_(distributed.local(tensor))
-        if first:
-            for buffer, source in zip(self._model.buffers(), policy.buffers(), strict=True):
-                buffer.copy_(source)
-            self._model.use(policy.route)
-            with memory.phase("sampling"):
+        with memory.phase("sampling"):
+            if first:
+                for buffer, source in zip(self._model.buffers(), policy.buffers(), strict=True):
+                    buffer.copy_(source)
+                self._model.use(policy.route)
                 self._decoder = self._choose_decoder()
+            if isinstance(decoder := self._decoder, ContinuousBatch):
+                decoder.close()
+                spare, wanted = memory.spare_bytes() // 2**28 * 2**28, self._rows * self._longest
+                tokens = default_cache_tokens(self._model, decoder.layout, wanted, self._rows, spare)
+                self._tokens = min(self._cache_tokens or tokens, wanted)
+                decoder.open(self._tokens)
+        self.sync_seconds = time.perf_counter() - began
 
     def release(self) -> None:
-        """On CPU, lend the cache and the trained weights' memory to training, until the next `refresh`.
+        """Lend the cache and the trained weights' memory to training, until the next `refresh`."""
+        if isinstance(self._decoder, ContinuousBatch):
+            self._decoder.close()
+        self._released = list(self._copied)
+        for tensor in self._released:
+            tensor.untyped_storage().resize_(0)
 
-        On CUDA both stay where they are, because the graphs hold their addresses.
-        """
-        if distributed.device().type == "cpu":
-            cache = self._decoder.cache_tensors if isinstance(self._decoder, ContinuousBatch) else []
-            self._released = [*self._copied, *cache]
-            for tensor in self._released:
-                tensor.untyped_storage().resize_(0)
-
-    def generate(self, prompts: list[list[int]], seeds: list[list[Seed]]) -> list[list[Sample]]:
-        """For each prompt, one sample for each of its seeds. A sample's randomness depends on its seed alone."""
-        if self._decoder is None or self._released:
-            raise Stop("The sampler has no weights. Call its `refresh` before `generate`, and again after `release`.")
+    def submit(self, request: Request) -> Future[Reply]:
+        """A sample's randomness depends on its seed alone."""
+        if self._decoder is None:
+            raise Stop("The sampler has no weights. Call its `refresh` first.")
         require(
-            all(0 < len(prompt) <= self._prompt_tokens for prompt in prompts),
+            request.prompt and 0 < request.limit <= self._longest - len(request.prompt),
             f"The sampler was made for prompts of 1 to {self._prompt_tokens} tokens. Raise its max_prompt_tokens.",
         )
-        with memory.phase("sampling"):
-            return self._run(self._decoder, prompts, seeds, self._stop_ids, self._new_tokens, self._temperature)
+        self._decoder.waiting.append(sequence := Sequence(request, self._stop_ids))
+        self._submitted.set()
+        return sequence.future
+
+    def serve(self) -> None:
+        """Sample a little. With nothing to do, wait a moment for a request."""
+        if self._decoder is None or self._released:
+            raise Stop("The sampler has no weights. Call its `refresh` before sampling, and again after `release`.")
+        self._submitted.clear()
+        if not (self._decoder.waiting or self._decoder.running):
+            self._submitted.wait(0.02)
+            return
+        with memory.phase("sampling"), torch.inference_mode():
+            ended = self._decoder.step(self.version)
+        self.most_at_once = max(self.most_at_once, len(ended) + len(self._decoder.running))
+        for sequence in ended:
+            self._ended, self._ended_tokens = self._ended + 1, self._ended_tokens + sequence.length
+            sequence.deliver()
+
+    @property
+    def capacity(self) -> int:
+        """The sequences that keep it busy, if they are as long as those so far."""
+        if isinstance(self._decoder, OwnCache):
+            return self._decoder.rows
+        return self._samples + min(
+            self._rows, self._tokens * self._ended // self._ended_tokens if self._ended else self._rows
+        )
+
+    def generate(self, prompts: list[list[int]], seeds: list[list[Seed]]) -> list[list[Sample]]:
+        """For each prompt, one sample for each of its seeds."""
+        groups = [
+            [self.submit(Request(prompt, seed, self._new_tokens)) for seed in own]
+            for prompt, own in zip(prompts, seeds, strict=True)
+        ]
+        for future in (future for group in groups for future in group):
+            while not future.done():
+                self.serve()
+        return [[Sample(*future.result()[:3]) for future in group] for group in groups]
 
     def describe(self) -> dict[str, str]:
         if isinstance(self._decoder, ContinuousBatch):
-            graphs = ", CUDA graphs" if self._decoder.graphs else ""
-            return {"sampler": f"shared-prompt cache, {self._decoder.slots} sequences at once{graphs}"}
+            graphs = ", CUDA graphs" if self._decoder.use_graphs else ""
+            return {"sampler": f"paged cache of {self._tokens:,} tokens, up to {self._rows} sequences at once{graphs}"}
         return {"sampler": "transformers' cache"}
-
-    @staticmethod
-    @torch.inference_mode()
-    def _run(
-        decoder: ContinuousBatch | OwnCache,
-        prompts: list[list[int]],
-        seeds: list[list[Seed]],
-        stop_ids: Collection[int],
-        new_tokens: int,
-        temperature: float,
-    ) -> list[list[Sample]]:
-        groups = [
-            [Sequence(index, np.random.default_rng(seed).random(new_tokens), stop_ids) for seed in group_seeds]
-            for index, group_seeds in enumerate(seeds)
-        ]
-        decoder.run(prompts, [sequence for group in groups for sequence in group], temperature)
-        return [
-            [Sample(s.tokens, s.logps, "end" if s.tokens[-1] in stop_ids else "length") for s in group]
-            for group in groups
-        ]
 
     def _choose_decoder(self) -> ContinuousBatch | OwnCache:
         """The fastest decoder whose log-probs agree with the training forward."""
         model, route = self._model, self._model.route
-        budget = (self._cache_tokens or math.inf) / (self._prompt_tokens + self._new_tokens)
-        own, own_route = OwnCache(model, int(min(self._samples, budget))), dataclasses.replace(route, layout="padded")
+        own = OwnCache(
+            model, int(min(self._samples, (self._cache_tokens or math.inf) / self._longest)), self._temperature
+        )
+        own_route = dataclasses.replace(route, layout="padded")
         problem = "it is not on the packed path" if route.layout == "padded" else ""
         if not problem and not route.chunked_head:
             problem = "it needs the model's own logits"
         if not problem:
             try:
-                fast = ContinuousBatch(
-                    model,
-                    self._prompt_tokens,
-                    self._new_tokens,
-                    self._prompts,
-                    self._samples,
-                    self._cache_tokens,
-                    memory.device_bytes(),
-                )
+                fast = ContinuousBatch(model, self._longest, self._rows, self._temperature)
+                fast.open(self._longest + 8 * GROWTH)
                 gap, limit = self._gap(fast), _TOLERANCES[model.dtype]
             except Exception as error:
                 if memory.is_out_of_memory(error):
@@ -188,22 +222,29 @@ class Sampler:
 
     def _try_graphs(self, decoder: ContinuousBatch, limit: float) -> None:
         """Graphs must stay as close to the training forward as the eager step did."""
+        decoder.use_graphs = True
         try:
-            decoder.capture_graphs()
             gap = self._gap(decoder)
             problem = "" if gap <= limit else f"their log-probs were {gap:.2g} off"
         except RuntimeError as error:
             problem = first_line(error)
+            decoder.close()
+            decoder.waiting.clear()
         if problem:
-            decoder.graphs = {}
+            decoder.use_graphs = False
             warn(f"Decoding without CUDA graphs ({problem}): correct, but slower.")
 
     def _gap(self, decoder: ContinuousBatch | OwnCache) -> float:
-        ids = probe_ids(self._model, min(12, self._prompt_tokens))
-        prompts = [ids, ids[: len(ids) // 2 + 1]]
-        samples = self._run(decoder, prompts, [[(0,), (1,)], [(2,)]], (), min(6, self._new_tokens), 1.0)
-        groups = [Group(prompt, [s.tokens for s in group]) for prompt, group in zip(prompts, samples, strict=True)]
-        scored = self._model(
-            Pack([Piece(group, 0, 0) for group in groups], self._model.route.layout, distributed.device())
-        )
-        return (scored.cpu() - torch.tensor([s.logps for group in samples for s in group])).abs().mean().item()
+        """At temperature 1, for which the tolerances are."""
+        ids, limit = probe_ids(self._model, min(12, self._prompt_tokens)), min(6, self._new_tokens)
+        prompts = [ids, ids, ids[: len(ids) // 2 + 1]]
+        sequences = [Sequence(Request(prompt, (seed,), limit), ()) for seed, prompt in enumerate(prompts)]
+        decoder.waiting += sequences
+        decoder.temperature = 1.0
+        with torch.inference_mode():
+            while not all(sequence.stop for sequence in sequences):
+                decoder.step(0)
+        decoder.temperature = self._temperature
+        pieces = [Piece(Group(s.request.prompt, [s.tokens]), 0, 0) for s in sequences]
+        scored = self._model(Pack(pieces, self._model.route.layout, distributed.device()))
+        return (scored.cpu() - torch.tensor([sequence.logps for sequence in sequences])).abs().mean().item()

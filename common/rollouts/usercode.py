@@ -10,7 +10,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -54,13 +55,19 @@ def find(flag: str, spec: str) -> tuple[Callable[..., Any], list[Path]]:
             )
             own += sorted({path.with_name(f"{name}.py") for name in names} - set(own))
         _imported[place] = module, [path for path in dict.fromkeys(own) if path.is_file()]
-    module, files = _imported[place]
-    functions = [key for key, f in vars(module).items() if inspect.isfunction(f) and f.__module__ == module.__name__]
+    (module, files), kind = _imported[place], "class" if flag == "--environment" else "function"
+    functions = [key for key, f in vars(module).items() if callable(f) and inspect.getmodule(f) is module]
     require(
         callable(getattr(module, name, None)),
-        f"{flag} {spec}: it has no function {name} (found: {', '.join(functions) or 'none'}).",
+        f"{flag} {spec}: it has no {kind} {name} (found: {', '.join(functions) or 'none'}).",
     )
     return getattr(module, name), files
+
+
+def line_of(error: BaseException, files: Sequence[Path]) -> str:
+    """The last line of the user's `files` that it passed through, as " at FILE line N"."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) in files]
+    return f" at {Path(frames[-1].filename).name} line {frames[-1].lineno}" if frames else ""
 
 
 def _from_name(name: str) -> ModuleType:

@@ -212,24 +212,17 @@ class Run:
             watch.see(record)
             watch.judge(step)
 
-    def log_rollouts(
-        self,
-        step: int,
-        prompt: Any,
-        completions: list[str],
-        rewards: list[float],
-        extras: Sequence[dict[str, Any]] = (),
-    ) -> None:
-        """Add one group to rollouts.jsonl. A NaN reward, which means that none applied, becomes null."""
-        lines = [
-            {"step": step, "prompt": prompt, "completion": text, "reward": None if math.isnan(reward) else reward}
-            for text, reward in zip(completions, rewards, strict=True)
-        ]
-        for line, more in zip(lines, extras, strict=False):
-            line |= {f"extra/{name}" if name in line else name: value for name, value in more.items()}
-        if self._writes:
+    def log_episodes(self, step: int, lines: list[dict[str, Any]], evaluation: bool = False) -> None:
+        """Add to rollouts.jsonl."""
+        start = {"step": step} | ({"eval": True} if evaluation else {})
+        if self._writes and lines:
             with (self.dir / "rollouts.jsonl").open("ab") as file:
-                file.write(b"".join(map(_as_line, lines)))
+                file.write(b"".join(_as_line(start | line) for line in lines))
+
+    def log_rollouts(self, step: int, prompt: Any, completions: list[str], rewards: list[float]) -> None:
+        """One group of single turns, as the first release's scripts log it."""
+        scored = zip(completions, (None if math.isnan(reward) else reward for reward in rewards), strict=True)
+        self.log_episodes(step, [{"prompt": prompt, "completion": text, "reward": reward} for text, reward in scored])
 
     def save(self, step: int, *state: Any) -> None:
         """Checkpoint `step` once it is logged. Every rank must call this. `state` stands in for `begin`'s."""

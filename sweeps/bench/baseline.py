@@ -5,6 +5,7 @@ Usage: python baseline.py JOB.json. Writes the model and step_seconds.json into 
 
 import importlib
 import json
+import runpy
 import sys
 import time
 from pathlib import Path
@@ -21,6 +22,10 @@ Job = dict[str, Any]
 def varied(completion_ids: list[list[int]], **_: Any) -> list[float]:
     """A reward that differs within every group, so that no side can skip one."""
     return [sum(ids) % 1009 / 1009 for ids in completion_ids]
+
+
+def correct(completions: list[list[Any]], answer: list[int], **_: Any) -> list[float]:
+    return [float(str(gold) in turns[-1]["content"]) for turns, gold in zip(completions, answer, strict=True)]
 
 
 def now() -> float:
@@ -54,11 +59,17 @@ def with_trl(job: Job, rows: list[dict[str, Any]]) -> list[float]:
         "report_to": "none",
     }
     given = {"model": job["model"], "train_dataset": datasets.Dataset.from_list(rows), "callbacks": [Clock()]}
+    if "tool" in job:
+        file, _, name = job["tool"].rpartition(":")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
+        tokenizer.response_template = trl.chat_template_utils.qwen3_template
+        given |= {"tools": [runpy.run_path(file)[name]], "processing_class": tokenizer}
+        settings["max_tool_calling_iterations"] = 2
     if job["script"] == "grpo":
         config = trl.GRPOConfig(
             num_generations=job["group_size"], max_completion_length=job["max_new_tokens"], **settings
         )
-        trainer = trl.GRPOTrainer(args=config, reward_funcs=varied, **given)
+        trainer = trl.GRPOTrainer(args=config, reward_funcs=correct if "tool" in job else varied, **given)
     elif job["script"] == "dpo":
         trainer = trl.DPOTrainer(args=trl.DPOConfig(max_length=job["max_length"], **settings), **given)
     else:

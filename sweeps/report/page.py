@@ -2,8 +2,10 @@
 
 import base64
 import io
+import json
 from collections import defaultdict
-from itertools import islice
+from collections.abc import Iterator
+from itertools import islice, takewhile
 from typing import Any
 
 import jinja2
@@ -19,6 +21,7 @@ from sweeps.results import Result
 _DRAWN = 10  # settings in the charts
 _ROLLOUTS = 4
 _CHARTS = ("eval/loss", "train/loss", "train/reward", "train/grad_norm", "train/length", "train/entropy", "train/lr")
+_CHARTS_UNLESS_CONSTANT = ("train/turns", "train/tool_errors")
 _TEMPLATE = jinja2.Environment(autoescape=True).from_string("""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
@@ -33,6 +36,7 @@ th, td { text-align: left; vertical-align: top; padding: .3em 1.6em .3em 0; bord
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(330px, 1fr)); gap: .5em; }
 .charts img { width: 100%; }
 .text { white-space: pre-wrap; overflow-wrap: anywhere; font: 13px ui-monospace, monospace; }
+.turn + .turn { border-top: 1px dotted #b8c0cc; margin-top: .3em; padding-top: .3em; }
 </style></head><body>
 <h1>{{ runs }} runs, ranked by {{ metric }}</h1>
 {% for note in notes %}<p class="note">{{ note }}</p>{% endfor %}
@@ -46,10 +50,12 @@ th, td { text-align: left; vertical-align: top; padding: .3em 1.6em .3em 0; bord
 {% if table|length - 1 > colours|length %}Only the best {{ colours|length }} settings are drawn.{% endif %}</p>
 <div class="charts">{% for name, image in charts.items() %}
 <img alt="{{ name }}" src="data:image/svg+xml;base64,{{ image }}">{% endfor %}</div>
-{% for name, samples in rollouts %}<h2>Last rollouts of {{ name }}</h2>
+{% for title, samples in rollouts %}<h2>{{ title }}</h2>
 <table class="rollouts"><tr><th>step</th><th>reward</th><th>prompt</th><th>completion</th></tr>
-{% for sample in samples %}<tr><td>{{ sample.step }}</td><td>{{ sample.reward }}</td>
-<td class="text">{{ sample.prompt }}</td><td class="text">{{ sample.completion }}</td></tr>
+{% for sample in samples %}<tr><td>{{ sample.step }}</td>
+<td>{% for reward in sample.rewards %}<div>{{ reward }}</div>{% endfor %}</td>
+{% for turns in (sample.prompt, sample.completion) %}<td class="text">
+{%- for turn in turns %}<div class="turn">{{ turn }}</div>{% endfor %}</td>{% endfor %}</tr>
 {% endfor %}</table>{% endfor %}
 <h2>Flags that all runs share</h2>
 <p class="text">{% for name, value in shared.items() %}{{ name }}={{ value }}  {% endfor %}</p>
@@ -62,7 +68,8 @@ def render(settings: list[list[Result]], table: list[list[str]], notes: list[str
     results, drawn = [result for setting in settings for result in setting], settings[:_DRAWN]
     colours = [to_hex(colormaps["tab10"](index)) for index in range(len(drawn))]
     names = [name for name in dict.fromkeys((metric, *_CHARTS)) if any(result.having(name) for result in results)]
-    rollouts = [(setting[0].path.name, _last_rollouts(setting[0])) for setting in drawn]
+    names += [n for n in _CHARTS_UNLESS_CONSTANT if len({r[n] for result in results for r in result.having(n)}) > 1]
+    rollouts = [table for setting in drawn for table in _last_rollouts(setting[0])]
     return _TEMPLATE.render(
         runs=len(results),
         metric=metric,
@@ -70,7 +77,7 @@ def render(settings: list[list[Result]], table: list[list[str]], notes: list[str
         table=table,
         colours=colours,
         charts={name: _chart(drawn, colours, name) for name in names},
-        rollouts=[(name, samples) for name, samples in rollouts if samples],
+        rollouts=rollouts,
         shared={
             name: value for name, value in results[0].flags.items() if all(r.flags.get(name) == value for r in results)
         },
@@ -97,11 +104,27 @@ def _chart(settings: list[list[Result]], colours: list[str], metric: str) -> str
     return base64.b64encode(image.getvalue()).decode()
 
 
-def _last_rollouts(result: Result) -> list[dict[str, Any]]:
-    samples = [line[0] for line in islice(records.read_backwards(result.path / "rollouts.jsonl"), _ROLLOUTS)][::-1]
-    for sample in samples:
-        if isinstance(sample.get("prompt"), list):
-            sample["prompt"] = "\n".join(f"{turn['role']}: {turn['content']}" for turn in sample["prompt"])
-        if isinstance(sample.get("reward"), float):
-            sample["reward"] = f"{sample['reward']:.4g}"
-    return samples
+def _last_rollouts(result: Result) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+    evaluated = [record["step"] for record in result.having("eval/count")]
+    for title, is_eval in (("Last rollouts", False), ("Samples of the last evaluation", True))[: 1 + bool(evaluated)]:
+        lines = (line for line, *_ in records.read_backwards(result.path / "rollouts.jsonl"))
+        lines_back = takewhile(lambda line: line["step"] >= evaluated[-1], lines) if is_eval else lines
+        if samples := list(islice((line for line in lines_back if line.get("eval", False) == is_eval), _ROLLOUTS)):
+            yield f"{title} of {result.path.name}", [_shown(sample) for sample in reversed(samples)]
+
+
+def _shown(sample: dict[str, Any]) -> dict[str, Any]:
+    values = {
+        name: f"{v:.4g}" if isinstance(v, float) else v for name, v in sample.items() if name.startswith("reward")
+    }
+    rewards = [values.get("reward"), *(f"{name[7:]}: {v}" for name, v in values.items() if name.startswith("reward/"))]
+    texts = {"prompt": sample.get("prompt"), "completion": sample.get("messages") or sample.get("completion")}
+    turns = {name: list(map(_turn, text)) if isinstance(text, list) else [text] for name, text in texts.items()}
+    return {"step": sample["step"], "rewards": rewards} | turns
+
+
+def _turn(turn: dict[str, Any]) -> str:
+    called = (call["function"] for call in turn.get("tool_calls", ()))
+    calls = [f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in called]
+    thought = f"[reasoning] {turn['reasoning_content']}" if "reasoning_content" in turn else ""
+    return f"{turn['role']}: " + "\n".join(filter(None, [thought, turn["content"], *calls]))

@@ -18,7 +18,6 @@ from common.kernels.twins import ByRow, Transform
 
 NAME = "c"
 _NORM_PARTS = 16
-_THIN_ROWS = 128  # beyond this, torch's matmul is as fast
 
 
 def _suit(first: Tensor, *others: Tensor) -> bool:
@@ -91,47 +90,28 @@ def swiglu_backward(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tenso
 
 
 def decode_attention(
-    q: Tensor, k: Tensor, v: Tensor, slots: Tensor, starts: Tensor, ends: Tensor, options: Options
+    q: Tensor, k: Tensor, v: Tensor, table: Tensor, rows: Tensor, ends: Tensor, options: Options
 ) -> tuple[Tensor, Tensor]:
-    if options.softcap or not _suit(q, k, v):
-        return twins.decode_attention(q, k, v, slots, starts, ends, options)
-    count, heads, width = q.shape
-    outputs = _floats(1, count, heads, width), _floats(1, count, heads)
-    inputs = (tensor.contiguous() for tensor in (q, k, v, slots, starts, ends))
-    room, sizes = _floats(count, heads, k.shape[2]), (count, heads, *k.shape[1:])
-    native.call("decode_attention", q.dtype, *outputs, room, *inputs, *sizes, float(options.scale))
+    if not _suit(q, k, v):
+        return twins.decode_attention(q, k, v, table, rows, ends, options)
+    outputs, inputs = (_floats(1, *q.shape), _floats(1, *q.shape[:2])), (q.contiguous(), k, v, table, rows, ends)
+    sizes = *q.shape[:2], *k.shape[1:], table.shape[1], options.window or table.shape[1]
+    native.call(
+        "decode_attention", q.dtype, *outputs, *inputs, *sizes, float(options.scale), float(options.softcap or 0)
+    )
     return outputs
 
 
 def thin_linear(x: Tensor, weight: Tensor, bias: Tensor | None, wide: bool) -> Tensor | None:
-    """F.linear for the few rows of a decoding step, as fp32 if `wide`. None if it cannot serve. It has no backward."""
+    """F.linear for sampling, as fp32 if `wide`. None if it cannot serve. It has no backward."""
     outputs, inputs = weight.shape
-    rows = x.numel() // inputs
-    shaped = rows <= _THIN_ROWS and x.shape[-1] == inputs and not (inputs % 2 or outputs % 8)
+    shaped = x.shape[-1] == inputs and weight.is_contiguous() and not (inputs % 2 or outputs % 8)
     if not (shaped and _suit(x, weight, weight if bias is None else bias)):
         return None
     y = torch.empty(*x.shape[:-1], outputs, dtype=torch.float32 if wide else x.dtype)
-    targets, room = (None, y) if wide else (y, None), _floats(32, inputs)
-    native.call("thin_linear", x.dtype, *targets, room, x.contiguous(), weight, bias, rows, inputs, outputs)
+    targets, sizes = (None, y) if wide else (y, None), (x.numel() // inputs, inputs, outputs)
+    native.call("thin_linear", x.dtype, *targets, _floats(32, inputs), x.contiguous(), weight, bias, *sizes)
     return y
-
-
-@contextmanager
-def thin_linears(model: nn.Module) -> Iterator[None]:
-    """The C kernel does the matmuls within this block alone, so the sampler's check compares it with torch's."""
-    usual: dict[Any, Any] = {layer: layer.forward for layer in model.modules() if type(layer) is nn.Linear}
-    for layer, forward in usual.items():
-        layer.forward = functools.partial(_thin_linear, layer, forward)
-    try:
-        yield
-    finally:
-        for layer, forward in usual.items():
-            layer.forward = forward
-
-
-def _thin_linear(layer: nn.Linear, usual: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    y = thin_linear(x, layer.weight, layer.bias, wide=False)
-    return usual(x) if y is None else y
 
 
 # Attention over a pack, in attention.c. flash.py has the contract.

@@ -106,46 +106,46 @@ void swiglu_backward(real *dgate, real *dup, const real *dy, const real *gate, c
     }
 }
 
-// One query against `count` keys. Returns the log-sum-exp.
-INLINE float attend(float *out, float *scores, const real *q, const real *k, const real *v, long count, long width,
-                    float scale) {
-    float query[width], top = -1e30f, total = 0;
+// One query against the keys in `count` pages, which lie `stride` apart. Returns the log-sum-exp.
+INLINE float attend(float *out, const real *q, const real *k, const real *v, const int *pages, long count, long stride,
+                    long width, float scale, float cap) {
+    float query[width], scores[count], top = -1e30f, total = 0;
     for (long i = 0; i < width; i++) query[i] = widen(q[i]) * scale;
     for (long key = 0; key < count; key++) {
-        scores[key] = dot(query, k + key * width, width);
+        scores[key] = dot(query, k + pages[key] * stride, width);
+        if (cap) scores[key] = cap * tanhf(scores[key] / cap);
         top = scores[key] > top ? scores[key] : top;
     }
 #pragma omp simd
     for (long key = 0; key < count; key++) scores[key] = exponential(scores[key] - top);
     for (long key = 0; key < count; key++) total += scores[key];
-    float share = count > 0 ? 1 / total : 0;
+    float share = 1 / total;
     long i = 0;
     for (; i + 4 * LANES <= width; i += 4 * LANES) {
         vector sums[4] = {0};
         for (long key = 0; key < count; key++)
 #pragma GCC unroll 4
-            for (int j = 0; j < 4; j++) sums[j] += scores[key] * widen_vector(v + key * width + i + j * LANES);
+            for (int j = 0; j < 4; j++) sums[j] += scores[key] * widen_vector(v + pages[key] * stride + i + j * LANES);
 #pragma GCC unroll 4
         for (int j = 0; j < 4; j++) ((vector *)(out + i))[j] = sums[j] * share;
     }
     for (long j = i; j < width; j++) out[j] = 0;
     for (long key = 0; key < count && i < width; key++)
-        for (long j = i; j < width; j++) out[j] += scores[key] * share * widen(v[key * width + j]);
-    return count > 0 ? top + logf(total) : top;
+        for (long j = i; j < width; j++) out[j] += scores[key] * share * widen(v[pages[key] * stride + j]);
+    return top + logf(total);
 }
 
-// `scores` is room for (sequences, heads, length).
-void decode_attention(float *out, float *lse, float *scores, const real *q, const real *k, const real *v,
-                      const long *slots, const long *starts, const long *ends, long sequences, long heads,
-                      long kv_heads, long length, long width, float scale) {
-#pragma omp parallel for
-    for (long row = 0; row < sequences * heads; row++) {
-        long sequence = row / heads, count = ends[sequence] - starts[sequence];
-        long at = ((slots[sequence] * kv_heads + row % heads / (heads / kv_heads)) * length + starts[sequence]) * width;
-        float *own_out = out + row * width, *room = scores + row * length;
+void decode_attention(float *out, float *lse, const real *q, const real *k, const real *v, const int *table,
+                      const long *rows, const long *ends, long queries, long heads, long kv_heads, long width,
+                      long capacity, long window, float scale, float cap) {
+#pragma omp parallel for schedule(dynamic, heads / kv_heads)
+    for (long row = 0; row < queries * heads; row++) {
+        long end = ends[row / heads], count = smaller(end, window), stride = kv_heads * width;
+        long at = row * width, head = row % heads / (heads / kv_heads) * width;
+        const int *pages = table + rows[row / heads] * capacity + end - count;
         lse[row] = width == 64  // the commonest, for which the loops then unroll
-                       ? attend(own_out, room, q + row * width, k + at, v + at, count, 64, scale)
-                       : attend(own_out, room, q + row * width, k + at, v + at, count, width, scale);
+                       ? attend(out + at, q + at, k + head, v + head, pages, count, stride, 64, scale, cap)
+                       : attend(out + at, q + at, k + head, v + head, pages, count, stride, width, scale, cap);
     }
 }
 

@@ -1,0 +1,88 @@
+"""A completion in the making, and the choice of its tokens. All decoders use these, so their samples agree."""
+
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_BLOCK = 128
+
+Seed = tuple[int, ...]
+
+
+class Request(NamedTuple):
+    prompt: list[int]
+    seed: Seed
+    limit: int  # of new tokens
+    stops: Callable[[list[int]], bool] | None = None  # whether these tokens end it early, as a stop string does
+    episode: Seed | None = None  # of a call that later ones may go on from
+
+
+class Reply(NamedTuple):
+    tokens: list[int]  # with the token that ended the turn, if one did
+    logps: list[float]  # of each token, at the sampling temperature
+    stop: Literal["end", "length"]
+    version: int  # the steps that the oldest weights behind it had been trained for
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Its random numbers come from its seed alone, one for each token, so its neighbours cannot change them."""
+
+    request: Request
+    stop_ids: Collection[int]
+    future: Future[Reply] = field(default_factory=Future)
+    tokens: list[int] = field(default_factory=list)
+    logps: list[float] = field(default_factory=list)
+    version: int = 0
+    stop: Literal["end", "length", ""] = ""
+
+    def __post_init__(self) -> None:
+        self.uniforms = np.random.default_rng(self.request.seed).random  # call it with the number wanted
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt) + len(self.tokens)
+
+    def add(self, token: int, logp: float, version: int) -> None:
+        """Tokens after the end are ignored."""
+        if not self.stop:
+            self.version = self.version if self.tokens else version
+            self.tokens.append(token)
+            self.logps.append(logp)
+            if token in self.stop_ids or (self.request.stops and self.request.stops(self.tokens)):
+                self.stop = "end"
+            elif len(self.tokens) == self.request.limit:
+                self.stop = "length"
+
+    def deliver(self) -> None:
+        assert self.stop
+        self.future.set_result(Reply(self.tokens, self.logps, self.stop, self.version))
+
+
+def draw(logits: Tensor, uniforms: Tensor, greedy: bool) -> tuple[Tensor, Tensor]:
+    """A token from each row's softmax, by its inverse distribution function, and its log-prob. All three are (B, 1)."""
+    count, size = logits.shape
+    probabilities = logits.softmax(-1)
+    if greedy:
+        tokens = logits.argmax(-1, keepdim=True)
+    else:  # first a block of the vocabulary, then a token in it: two short sums in fp64 instead of a long one
+        blocks = F.pad(probabilities, (0, -size % _BLOCK)) if size % _BLOCK else probabilities
+        blocks = blocks.view(count, -1, _BLOCK)
+        block, rest = _invert(blocks.sum(-1), 1 - uniforms)
+        within, _ = _invert(blocks.take_along_dim(block[..., None], 1)[:, 0], rest)
+        tokens = (block * _BLOCK + within).clamp(max=size - 1)
+    return tokens, probabilities.gather(1, tokens).log()
+
+
+def _invert(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """The entry at which each row's running sum reaches a share in (0, 1] of its total, and how far into it."""
+    running = weights.cumsum(-1, dtype=torch.float64)
+    point = shares * running[:, -1:]
+    index = torch.searchsorted(running, point).clamp(max=weights.shape[1] - 1)
+    return index, (1 - (running.gather(1, index) - point) / weights.gather(1, index)).clamp(1e-12, 1)

@@ -32,7 +32,7 @@ from common.flags import Free, check_ranges, parse
 from common.hub import ModelSource
 from common.messages import require
 from common.model import Model, Pack, compute_dtype, load_weights, lora, self_check
-from common.rollouts import Collector, Player, Rewards, Rollout, Sampler, Ticket
+from common.rollouts import Collector, Engine, Needs, Player, Rewards, Rollout, Sampler, Ticket
 from common.run import Run, Workload, guards
 
 # Each loss's own clip range, (low, high), from its paper. CISPO's has no lower end.
@@ -88,6 +88,16 @@ class Args:
     response_template: str | None = None
     """A JSON file that says how to read the model's tool calls, if no known pattern does."""
 
+    # Where and when rollouts are sampled (docs/sampling.md)
+    engine: Free[list[str]] = field(default_factory=list)
+    """URLs of vLLM servers to sample from, in place of the built-in sampler."""
+    engine_sync: Free[Literal["folder", "nccl"]] = "folder"
+    """How weights reach them: through the run directory, or by a broadcast."""
+    engine_timeout: Free[float] = 600.0
+    """Seconds that a server has to start, come back or take the weights, before the run saves and stops."""
+    max_staleness: int = 0
+    """Steps by which a rollout's weights may lag. Above 0, later steps are sampled while this one trains."""
+
     # GRPO
     loss: Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo"] = "dapo"
     """docs/algorithms.md gives each formula. The whole of Dr. GRPO is dr_grpo with --advantage mean."""
@@ -104,7 +114,7 @@ class Args:
     mask_truncated: bool = False
     """Do not train on completions that were cut off."""
     importance_cap: float | None = None
-    """Weight each token by trainer / sampler probability, up to this cap."""
+    """Weight each token by trainer / sampler probability, up to this cap. Default: 2 with --max-staleness."""
     mask_ratio_below: float = 0.0
     """Do not train on a completion whose geometric mean of trainer / sampler probability is below this."""
     mask_ratio_above: float | None = None
@@ -179,19 +189,24 @@ class Args:
     max_stalled_steps: Free[int] = 50
     """Stop after this many steps in a row with only flat groups, or only cut-off completions. 0 never stops."""
     max_sampler_gap: Free[float] = 0.5
-    """Stop if sampler and trainer log-probs differ by more than this, in nats a token. 0 never stops."""
+    """Stop if sampler and trainer log-probs differ by more than this, in nats a token, and by as much again for
+    each step of lag. 0 never stops."""
 
     def __post_init__(self) -> None:
         self.reward = self.reward or ([] if self.environment or self.agent else ["math"])
+        if self.max_staleness and self.importance_cap is None:
+            self.importance_cap = 2.0
         check_ranges(
             vars(self),
             positive="batch_size max_length pack_tokens lora_alpha shard_size keep_checkpoints max_new_tokens "
-            "temperature eval_samples updates_per_step importance_cap mask_ratio_above sampler_tokens max_turns",
+            "temperature eval_samples updates_per_step importance_cap mask_ratio_above sampler_tokens max_turns "
+            "engine_timeout",
             non_negative="epochs max_steps lr warmup_steps weight_decay max_grad_norm seed lora_rank eval_size "
             "eval_every save_every refill_rounds clip_low clip_high kl_coef mask_ratio_below logged_groups "
-            "max_stalled_steps max_sampler_gap reward_timeout tool_timeout",
+            "max_stalled_steps max_sampler_gap reward_timeout tool_timeout max_staleness",
         )
         require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set both.")
+        require(self.engine_sync == "folder" or not self.lora_rank, "Adapters go by folder. Leave --engine-sync out.")
         require(self.group_size > 1, "--group-size must be 2 or more: advantages compare a prompt's completions.")
         require(
             self.mask_ratio_below < 1 < (self.mask_ratio_above or 2),
@@ -344,10 +359,9 @@ def learning_rate(step: int, steps: int, args: Args) -> float:
 def workload(args: Args) -> Workload:
     """What a step holds, for `main` and for tools such as sweeps.fit."""
     frozen = [args.model] if args.kl_coef and not args.lora_rank else []  # with LoRA, the base is the reference
-    sampling = args.group_size, args.max_new_tokens, args.sampler_tokens
-    return Workload(
-        args.batch_size, 0, *sampling, frozen, args.reward, any_context=bool(args.environment or args.agent)
-    )
+    work = Workload(args.batch_size, 0, args.group_size, args.max_new_tokens, args.sampler_tokens, frozen, args.reward)
+    any_context = bool(args.environment or args.agent)
+    return work._replace(any_context=any_context, staleness=args.max_staleness, engine=bool(args.engine))
 
 
 def build_optimizers(policy: Model, args: Args) -> list[Optimizer]:
@@ -395,6 +409,19 @@ def load(source: ModelSource, args: Args, trainable: bool = True) -> Model:
     return model
 
 
+def build_sampler(source: ModelSource, player: Player, longest: int, run: Run, args: Args) -> Sampler | Engine:
+    """The servers, or else an unsharded copy of the model on each rank. `longest` is the longest prompt."""
+    both: dict[str, Any] = {"temperature": args.temperature, "staleness": args.max_staleness}
+    if args.engine:
+        needs = Needs(args.model, longest + args.max_new_tokens, args.lora_rank, args.engine_sync)
+        limits = {"timeout": args.engine_timeout, "max_gap": args.max_sampler_gap}
+        return Engine(args.engine, source, player.stop_ids, needs, run.dir / "engine", **both, **limits)
+    sizes = {"prompts": math.ceil(args.batch_size / distributed.world()), "samples": args.group_size}
+    sizes |= {"max_prompt_tokens": longest, "max_new_tokens": args.max_new_tokens}
+    copy = build(source, args, trainable=False)
+    return Sampler(copy, player.stop_ids, cache_tokens=args.sampler_tokens, **both, **sizes)
+
+
 def main(args: Args) -> None:
     # Data, and every check that needs no weights.
     _, world, _ = distributed.start()
@@ -417,25 +444,16 @@ def main(args: Args) -> None:
     if run.finished:
         return
 
-    # Models. The sampler has its own whole copy.
+    # Models
     longest = limit - work.new_tokens if work.any_context else int(max(s.lengths.max(initial=0) for s in splits))
-    share = math.ceil(args.batch_size / world)
-    sampler = Sampler(
-        build(source, args, trainable=False),
-        player.stop_ids,
-        temperature=args.temperature,
-        max_new_tokens=args.max_new_tokens,
-        max_prompt_tokens=longest,
-        prompts=share,
-        samples=args.group_size,
-        cache_tokens=args.sampler_tokens,
-    )
-    collector = Collector(sampler, player, scorer, args.seed, at_once=share * args.group_size)
+    sampler = build_sampler(source, player, longest, run, args)
+    at_once = math.ceil(args.batch_size / world) * args.group_size * (1 + args.max_staleness)
+    collector = Collector(sampler, player, scorer, args.seed, at_once)
     policy = load(source, args)
     ref = load(source, args, trainable=False) if work.frozen else policy
     ref.use(policy.route)  # one numerical path, so that the KL starts at exactly 0
     scorer.load_models(policy.dtype, args.pack_tokens)
-    sampler.refresh(policy)
+    sampler.prepare(policy)
 
     # Optimizer. Its state and the costliest pack meet now, so a run that survives this has the memory to finish.
     optimizers = build_optimizers(policy, args)
@@ -443,7 +461,6 @@ def main(args: Args) -> None:
     flat = "train/flat_groups" if ONLY_ADVANTAGES_TEACH else None
     stalls = guards.StallWatch(args.max_stalled_steps, flat=flat, truncated="train/truncated", reward="train/reward")
     watch = guards.WeightWatch(policy, max(rates), grad_norm="train/grad_norm", lr="train/lr")
-    sampler.release()
     run.begin(policy, optimizers, costliest, [watch, stalls], sampler.describe())
     sampler.refresh(policy, run.start_step)
 
@@ -491,29 +508,34 @@ def main(args: Args) -> None:
     # Training
     if run.evaluation_is_due(run.start_step, args.eval_every):
         run.log(run.start_step, evaluate(run.start_step))
+    tickets: dict[int, Ticket] = {}
     for step in run.steps():
-        # Collect
+        # Collect. A step's episodes start --max-staleness steps early, so no token's weights can be older than that.
         collector.reset_perf()
-        rollouts, drawn, metrics = collect(collector.submit(data.train, order.rows(step), args.group_size, step))
+        for later in range(step + len(tickets), min(step + args.max_staleness, order.steps) + 1):
+            tickets[later] = collector.submit(data.train, order.rows(later), args.group_size, later)
+        rollouts, drawn, metrics = collect(tickets.pop(step))
+        lag = max(0, *(step - 1 - episode.version for rollout in rollouts for episode in rollout.episodes))
 
         # Advantages
         rewards = torch.stack([rollout.rewards for rollout in rollouts])  # (P, G)
         batch = make_batch(rollouts, rewards, args)
 
-        # Update, in the sampler's memory, and publish
+        # Update and publish
         sampler.release()
         metrics |= train(step, batch)
         sampler.refresh(policy, step)
 
         # Log
-        metrics |= {"train/samples": order.rows_seen(step) * args.group_size} | collector.perf()
+        metrics |= {"train/samples": order.rows_seen(step) * args.group_size, "train/staleness": lag} | collector.perf()
         run.log_episodes(step, collector.lines(rollouts[: args.logged_groups]))
         run.log(step, metrics | run.perf([rollout.group() for rollout in drawn]))
-        guards.check_sampler_gap(step, metrics.get("train/sampler_gap", 0), args.max_sampler_gap)
+        guards.check_sampler_gap(step, metrics.get("train/sampler_gap", 0), args.max_sampler_gap, lag)
         if run.evaluation_is_due(step, args.eval_every):
             run.log(step, evaluate(step))
         if run.is_due(step, args.save_every):
             run.save(step)
+    sampler.close()
     run.finish(chat)
 
 

@@ -37,6 +37,8 @@ class Workload(NamedTuple):
     rewards: Sequence[str] = ()
     every_turn: bool = False  # as in `load_data`. The script then lets a group split
     any_context: bool = False  # the user's code writes the contexts, so only --max-length bounds them
+    staleness: int = 0  # above 0, the sampler lends training no memory
+    engine: bool = False  # servers sample, so the trainer holds no sampler
 
     @property
     def step_samples(self) -> int:

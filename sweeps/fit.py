@@ -34,7 +34,7 @@ from common.model import head, model
 from common.model.weights import allocate
 from common.records import Workload
 from common.rollouts.decoding import MAX_ROWS, cache_layout
-from common.rollouts.sampler import default_cache_tokens
+from common.rollouts.sampler import BESIDE, default_cache_tokens
 from common.run import checkpoint
 from sweeps.command import errors_exit_with_2, import_script, workload
 
@@ -140,8 +140,9 @@ class Tracer:
             scorers = [ModelSource(spec.removeprefix("model:")) for spec in work.rewards if spec.startswith("model:")]
             others |= {"reward models": policy.dtype.itemsize * sum(map(_parameters, scorers))} if scorers else {}
             held = sum(others.values()) + sum(resident.values())
-            weights, cache, sampling = self._sampler(flags, work, held)
-            others["sampler"] = weights + cache - min(released + cache, activations)  # `Sampler.release` lends these
+            weights, cache, sampling = (0, 0, "") if work.engine else self._sampler(flags, work, held)
+            lent = 0 if work.engine or work.staleness else released + cache  # by `Sampler.release`
+            others["sampler"] = weights + cache - min(lent, activations)
         device = resident | others | {"activations": activations}
         host = self._process_bytes + 2 * largest  # a checkpoint passes through the host tensor by tensor
         return Estimate(device, host, sampling)
@@ -160,7 +161,8 @@ class Tracer:
                 states = [value for layer in cache.layers for value in torch.utils._pytree.tree_leaves(vars(layer))]
                 return weights, _bytes(v for v in states if isinstance(v, Tensor)), f"{work.samples} sequences at once"
             layout = cache_layout(copy, longest := prompt_tokens + work.new_tokens)
-        rows, spare = min(MAX_ROWS, prompts * work.samples), USABLE * self._args.device_gib * GIB - held - weights
+        rows, device = min(MAX_ROWS, prompts * work.samples * (1 + work.staleness)), self._args.device_gib * GIB
+        spare = BESIDE * device if work.staleness else USABLE * device - held - weights
         tokens = default_cache_tokens(copy, layout, rows * longest, rows, spare)
         tokens = min(work.cache_tokens or tokens, rows * longest)
         lengths = sorted({work.new_tokens, self._args.mean_new_tokens or max(1, work.new_tokens // 4)})
@@ -258,7 +260,7 @@ def main(argv: list[str]) -> int:
         return 0
     say(f"It does not fit in {USABLE:.0%} of {args.device_gib:g} GiB.")
     if estimate.device["sampler"] > room:
-        say("The sampler's whole copy of the model is too large for one device, and more ranks will not help.")
+        say("The sampler's whole copy of the model is too large for a device. More ranks will not help: use --engine.")
         return 1
     for changes in remedies(flags, int(lengths.sum(1).max())):
         changed = dataclasses.replace(flags, **changes)

@@ -67,6 +67,7 @@ def record_rollouts():
             for rollout in rollouts
         ]
         record = dict(step=ticket.step, rows=ticket.rows, groups=groups, rewards=[r.rewards.tolist() for r in rollouts])
+        record["versions"] = sorted({episode.version for rollout in rollouts for episode in rollout.episodes})
         if torch.distributed.get_rank() == 0:
             with open(f"{_run_dir()}-rollouts.jsonl", "a") as file:
                 print(json.dumps(record), file=file)
@@ -143,6 +144,50 @@ def _replace_the_draws(write):
         return [sequence]
 
     real, ContinuousBatch.step, ContinuousBatch.checked = ContinuousBatch.step, step, 0
+
+
+def slow_updates():
+    """An update lasts until every episode that has been asked for has ended."""
+    collectors = []
+
+    def wait(*_):
+        while collectors[0]._running:
+            time.sleep(0.01)
+
+    _before("common.rollouts.collector:Collector.submit", lambda self, *_: collectors.append(self))
+    _before("common.run.guards:check_finite", wait)
+
+
+def slow_rank(rank, seconds):
+    if int(os.environ["RANK"]) == rank:
+        _before("common.rollouts.decoding:ContinuousBatch.step", lambda *_: time.sleep(seconds))
+        _before("common.rollouts.player:Player.start", lambda *_: print("[slow start]", flush=True))
+
+
+def keep_the_prefix_cache():
+    """From the second update on."""
+    from common.rollouts.servers import Server
+
+    call, pauses = Server.call, itertools.count()
+
+    def keeping(self, path, *given, **named):
+        keeps = path.startswith("/pause") and next(pauses)
+        return call(self, path.replace("true", "false") if keeps else path, *given, **named)
+
+    Server.call = keeping
+
+
+def leave_out(name):
+    """The export lacks this tensor."""
+    from common.model import export
+
+    as_stored = export._as_stored
+
+    def without(*given):
+        shapes, rows = as_stored(*given)
+        return {key: shape for key, shape in shapes.items() if name not in key}, (r for r in rows if name not in r[0])
+
+    export._as_stored = without
 
 
 def device_memory(size):

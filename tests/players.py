@@ -160,6 +160,14 @@ def rewriter(base_url, prompt):
     return len(post(base_url, [{"role": "system", "content": first["content"][:9]}, user(prompt)])["content"])
 
 
+def stopper(base_url, prompt):
+    messages = [user(prompt)]
+    for _ in range(3):
+        messages += [post(base_url, messages, max_tokens=20, stop=list("aeiost")), user("and then")]
+        assert not set(messages[-2]["content"]) & set("aeiost")
+    return random.random()
+
+
 def endless(base_url, prompt):
     try:
         while True:

@@ -141,6 +141,32 @@ def test_wandb_sweep_files_run_under_torchrun(flags, script):
     assert result.series(spec["metric"]["name"]) and len(list(result.dir.glob("wandb/offline-run-*"))) == 1
 
 
+def as_slurm_would(out, folder, task):
+    """With stand-ins for Slurm's commands. This srun starts one task for each of two nodes."""
+    stubs = {
+        "scontrol": "echo 127.0.0.1; echo 127.0.0.1",
+        "srun": 'shift; SLURM_NODEID=1 "$@" & SLURM_NODEID=0 "$@" && wait $!',
+    }
+    for name, body in stubs.items():
+        (folder / name).write_text(f"#!/bin/bash\n{body}\n")
+        (folder / name).chmod(0o755)
+    slurm = dict(SLURM_JOB_ID=str(os.getpid()), SLURM_ARRAY_TASK_ID=str(task), SLURM_JOB_NUM_NODES="2")
+    slurm |= dict(SLURM_JOB_NODELIST="both", PATH=f"{folder}:{os.environ['PATH']}")
+    subprocess.run(["bash", out / "sweep.sbatch"], env=os.environ | slurm, check=True, timeout=200)
+
+
+def test_a_slurm_job_serves_on_one_node_and_trains_on_the_other(flags, sweep_file, tmp_path):
+    engine = dict(nodes=1, command=["env", f"PYTHONPATH={ROOT}", sys.executable, "tests/standin.py"])
+    spec = dict(script="grpo.py", flags=flags("grpo.py", run_dir=None, max_steps=1), engine=engine)
+    with pytest.raises(Stop, match="leaves none to train"):
+        run.main(run.Args(sweep_file(spec), out=tmp_path / "out", slurm=True))
+    run.main(run.Args(sweep_file(spec | dict(slurm=dict(nodes=2))), out=tmp_path / "out", slurm=True, check=False))
+    as_slurm_would(tmp_path / "out", tmp_path, task=0)
+    (model,) = tmp_path.glob("out/*/model")
+    config = json.loads((model.parent / "config.json").read_text())
+    assert config["world_size"] == 1 and "vLLM on 1 server" in config["kernels"]["sampler"]
+
+
 def test_the_slurm_script_runs_a_trial_and_holds_no_flag_value(flags, sweep_file, tmp_path):
     fixed = flags("reward.py", run_dir=None, seed=None)
     fixed["data"] = shutil.copy(fixed["data"], tmp_path / HOSTILE)
@@ -155,21 +181,7 @@ def test_the_slurm_script_runs_a_trial_and_holds_no_flag_value(flags, sweep_file
         and "pwned" not in script
     )
 
-    # Stand-ins for Slurm's commands. This srun starts one task for each of two nodes.
-    stubs = {
-        "scontrol": "echo 127.0.0.1",
-        "srun": 'shift; SLURM_NODEID=1 "$@" & SLURM_NODEID=0 "$@" && wait $!',
-    }
-    for name, body in stubs.items():
-        (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    slurm = dict(
-        SLURM_JOB_ID=str(os.getpid()),
-        SLURM_ARRAY_TASK_ID="1",
-        SLURM_JOB_NUM_NODES="2",
-        PATH=f"{tmp_path}:{os.environ['PATH']}",
-    )
-    subprocess.run(["bash", out / "sweep.sbatch"], env=os.environ | slurm, check=True, timeout=200)
+    as_slurm_would(out, tmp_path, task=1)
     (model,) = out.glob("*/model")
     config = json.loads((model.parent / "config.json").read_text())
     assert (config["seed"], config["world_size"]) == (1, 2)

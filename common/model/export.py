@@ -4,6 +4,7 @@ import copy
 import math
 import shutil
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -41,24 +42,45 @@ def export_model(model: Model, chat: Chat, folder: Path) -> None:
     """
     writes = distributed.rank() == 0
     partial = _fresh(folder) if writes else folder
-    keys, tensors = KeyMap(model), module_tensors(model)
-    model.hf._weight_conversions = [rule for rule in keys.rules if rule.was_used()]
-    dtype = _precision(model, tensors)
-    shapes = _stored_shapes(model, keys, tensors, dtype)
-    files = _start_files(partial, shapes) if writes else {}
-    for key, first_row, values in _stored_rows(model, keys, tensors):
-        if values.is_floating_point() and not values.sum(dtype=torch.float32).isfinite():
-            raise Stop(f"{key} became non-finite in the last update, so no model was written. Lower --lr.")
-        if writes:
-            files[key].write(values, first_row)
+    _write_weights(model, partial, dtype := _precision(model, module_tensors(model)))
     if model.lora:
-        name = "adapter" if folder.name == "model" else f"{folder.name}-adapter"
-        _export_adapter(model, chat, tensors, folder.with_name(name))
+        export_adapter(model, folder.with_name("adapter" if folder.name == "model" else f"{folder.name}-adapter"), chat)
     if writes:
         _write_configs(model, chat, partial, dtype)
         _write_tokenizer(model, chat, partial)
         publish(partial, folder)
     distributed.barrier()
+
+
+def export_weights(model: Model, folder: Path) -> None:
+    """Only the weights, for an engine to load. Every rank must call this."""
+    if distributed.rank() == 0:
+        folder.mkdir(parents=True)
+        shutil.copyfile(model.source.file("config.json"), folder / "config.json")
+    _write_weights(model, folder, model.dtype)
+
+
+def whole_tensors(model: Model) -> Iterator[tuple[str, Tensor]]:
+    """What `export_weights` would write, one stored tensor at a time. Every rank must take them all."""
+    shapes, rows = _as_stored(model, model.dtype)
+    for key, parts in groupby(rows, lambda part: part[0]):
+        yield key, torch.cat([values.to(shapes[key][0]) for *_, values in parts]).view(shapes[key][1])
+
+
+def _as_stored(model: Model, dtype: torch.dtype) -> tuple[Shapes, Iterator[tuple[str, int, Tensor]]]:
+    keys, tensors = KeyMap(model), module_tensors(model)
+    model.hf._weight_conversions = [rule for rule in keys.rules if rule.was_used()]
+    return _stored_shapes(model, keys, tensors, dtype), _stored_rows(model, keys, tensors)
+
+
+def _write_weights(model: Model, folder: Path, dtype: torch.dtype) -> None:
+    shapes, rows = _as_stored(model, dtype)
+    files = _start_files(folder, shapes) if distributed.rank() == 0 else {}
+    for key, first_row, values in rows:
+        if values.is_floating_point() and not values.sum(dtype=torch.float32).isfinite():
+            raise Stop(f"{key} became non-finite in the last update, so no model was written. Lower --lr.")
+        if files:
+            files[key].write(values, first_row)
 
 
 def _precision(model: Model, tensors: dict[str, Tensor]) -> torch.dtype:
@@ -178,8 +200,10 @@ def _start_files(folder: Path, shapes: Shapes) -> dict[str, Stored]:
     return {key: stored for file in files for key, stored in file.items()}
 
 
-def _export_adapter(model: Model, chat: Chat, tensors: dict[str, Tensor], folder: Path) -> None:
+def export_adapter(model: Model, folder: Path, chat: Chat | None = None) -> None:
+    """For peft, and with a `chat` its tokenizer too. Every rank must call this."""
     assert model.lora
+    tensors = module_tensors(model)
     trained = {name: _whole(tensor) for name, tensor in tensors.items() if ".lora_" in name or name == "score.weight"}
     if distributed.rank() == 0:
         trained = {f"base_model.model.{name.replace('.default.', '.')}": value for name, value in trained.items()}
@@ -190,7 +214,8 @@ def _export_adapter(model: Model, chat: Chat, tensors: dict[str, Tensor], folder
         base = str(model.source.folder.resolve()) if Path(model.source.name).is_dir() else model.source.name
         config = lora.peft_config(list(layers), model.lora, transposed, base_model_name_or_path=base, **task)
         config.save_pretrained(partial)
-        _write_tokenizer(model, chat, partial)
+        if chat:
+            _write_tokenizer(model, chat, partial)
         shutil.rmtree(folder, ignore_errors=True)  # left by an export that was killed before the model was whole
         publish(partial, folder)
 

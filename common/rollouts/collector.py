@@ -17,6 +17,7 @@ from common.data import Rows
 from common.failure import stopping_together
 from common.messages import require
 from common.rollouts.attempts import Attempt
+from common.rollouts.engine import Engine
 from common.rollouts.episodes import Rollout, as_episodes, as_line
 from common.rollouts.player import Player
 from common.rollouts.rewards import Rewards
@@ -40,7 +41,7 @@ class Ticket:
 class Collector:
     """`at_once` is the most episodes that one rank runs side by side. Every rank must make the same calls."""
 
-    def __init__(self, sampler: Sampler, player: Player, scorer: Rewards, seed: int, at_once: int) -> None:
+    def __init__(self, sampler: Sampler | Engine, player: Player, scorer: Rewards, seed: int, at_once: int) -> None:
         self._sampler, self._player, self._scorer, self._seed, self._at_once = sampler, player, scorer, seed, at_once
         self._lock, self._numbers, self._running = threading.RLock(), itertools.count(), 0
         self._unclaimed: list[Ticket] = []
@@ -57,10 +58,7 @@ class Collector:
     def collect(self, ticket: Ticket) -> list[Rollout]:
         began, source = time.perf_counter(), self._player.source
         with stopping_together():
-            while not self._is_done(ticket):
-                self._sampler.serve()
-                if source:  # an episode may outlast the notice, and the signal may have ended a tool's helpers
-                    self._scorer.distrust_after_a_signal()
+            self._sampler.wait(lambda: self._is_done(ticket))
         sampled, indices = time.perf_counter(), sorted(ticket.started)
         groups = [[future.result() for future in ticket.started[index]] for index in indices]
         self._check(ticket, [attempt for group in groups for attempt in group])
@@ -112,6 +110,8 @@ class Collector:
             )
 
     def _is_done(self, ticket: Ticket) -> bool:
+        if self._player.source:  # an episode may outlast the notice, and the signal may have ended a tool's helpers
+            self._scorer.distrust_after_a_signal()
         with self._lock:
             if ticket.error:
                 raise ticket.error

@@ -105,10 +105,29 @@ class ContinuousBatch:
 
     def close(self) -> None:
         """Give all memory back. The graphs go too, because they hold its addresses."""
-        while self.running:
-            self._step_aside()
+        self.forget()
         self._graphs.clear()
         vars(self).pop("_cache", None)
+
+    def forget(self) -> None:
+        """Drop every key and value, as the weights change. Running sequences are computed again."""
+        while self.running:
+            self._step_aside()
+        if hasattr(self, "_cache"):
+            self._cache.forget_all()
+
+    def capture_graphs(self) -> None:
+        """Now, and not when each is first needed, because a capture cannot run beside another thread's work."""
+        with torch.inference_mode():
+            for size in _GRAPH_ROWS[::-1] if self.use_graphs else ():
+                self._graph(size)
+
+    def _graph(self, count: int) -> tuple[int, Callable[[], object]]:
+        size = min(self.rows, next(size for size in _GRAPH_ROWS if size >= count))
+        if size not in self._graphs:
+            self._state.copy_(self._put([(0, self.rows, 0, 0)] * self.rows).T[..., None])
+            self._graphs[size] = capture(functools.partial(self._next_token, size), self._graph_pool)
+        return size, self._graphs[size]
 
     def step(self, version: int) -> list[Sequence]:
         self._grow()
@@ -214,18 +233,11 @@ class ContinuousBatch:
 
     def _decode(self, version: int) -> None:
         sequences, count = [each.sequence for each in self.running], len(self.running)
-        idle, size = (0, self.rows, 0, 0), count
-        step: Callable[[], object] = functools.partial(self._next_token, size)
-        if self.use_graphs:
-            size = min(self.rows, next(size for size in _GRAPH_ROWS if size >= count))
-            if size not in self._graphs:
-                self._state.copy_(self._put([idle] * self.rows).T[..., None])
-                self._graphs[size] = capture(functools.partial(self._next_token, size), self._graph_pool)
-            step = self._graphs[size]
+        size, step = self._graph(count) if self.use_graphs else (count, functools.partial(self._next_token, count))
         last = [(s.tokens or s.request.prompt)[-1] for s in sequences]
         state = [(token, each.row, each.sequence.length - 1, 0) for token, each in zip(last, self.running, strict=True)]
         burst = min(self.burst, *(s.request.limit - len(s.tokens) for s in sequences))
-        self._state[:, :size, 0] = self._put(state + [idle] * (size - count)).T
+        self._state[:, :size, 0] = self._put(state + [(0, self.rows, 0, 0)] * (size - count)).T
         self._burst[0, :count, :burst] = self._put([sequence.uniforms(burst) for sequence in sequences])
         for _ in range(burst):
             step()

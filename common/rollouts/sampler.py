@@ -4,7 +4,7 @@ import dataclasses
 import math
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Literal, NamedTuple
@@ -24,6 +24,7 @@ from common.rollouts.decoding import MAX_ROWS, ContinuousBatch, OwnCache
 from common.rollouts.draws import Reply, Request, Seed, Sequence
 from common.rollouts.kvcache import GROWTH, Layout
 
+BESIDE = 0.15  # of the device, for a cache that training cannot borrow
 _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.08}  # mean gap to the training forward, in nats
 
 
@@ -45,7 +46,8 @@ class Sampler:
     """`model` is an unsharded `Model` without weights; `refresh` fills it. Temperature 0 is greedy.
 
     `prompts` and `samples` give the size of a usual step on one rank, for which the cache is made. More work queues.
-    Any thread may `submit`. The work is done by the thread that calls `serve`.
+    Any thread may `submit`. The work is done by the thread that calls `wait`. With a `staleness`, it is done beside
+    training, by a thread of the sampler's own, and the sampler lends no memory.
     """
 
     def __init__(
@@ -59,15 +61,21 @@ class Sampler:
         prompts: int,
         samples: int,
         cache_tokens: int | None = None,
+        staleness: int = 0,
     ) -> None:
         self._model, self._stop_ids, self._temperature = model, stop_ids, temperature
         self._prompt_tokens, self._new_tokens = max_prompt_tokens, max_new_tokens
         self._samples, self._cache_tokens = samples, cache_tokens
-        self._longest, self._rows = max_prompt_tokens + max_new_tokens, min(prompts * samples, MAX_ROWS)
+        self._longest, self._rows = (
+            max_prompt_tokens + max_new_tokens,
+            min(prompts * samples * (1 + staleness), MAX_ROWS),
+        )
         self._decoder: ContinuousBatch | OwnCache | None = None
         self._copied: list[Tensor] = []  # the weights that training changes
         self._released: list[Tensor] = []
-        self._submitted = threading.Event()
+        self._submitted, self._beside = threading.Event(), staleness > 0
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
         self._tokens, self._ended, self._ended_tokens = 0, 0, 0
         self.most_at_once = 0
         """Sequences, since this was last set to 0."""
@@ -79,7 +87,7 @@ class Sampler:
         require(
             needed < memory.USABLE * available,
             f"Sampling needs a whole copy of {model.source.name} on each device, and its {needed / 2**30:.1f} GiB do "
-            f"not fit in {available / 2**30:.1f} GiB. More ranks will not help: use a smaller model or larger devices.",
+            f"not fit in {available / 2**30:.1f} GiB. More ranks will not help: sample with --engine instead.",
         )
         require(
             (cache_tokens or math.inf) >= self._longest,
@@ -93,10 +101,16 @@ class Sampler:
         yield
         self.refresh(policy)
 
+    def prepare(self, policy: Model) -> None:
+        """Choose the decoder, and hold just the memory that it will hold while the policy trains."""
+        self.refresh(policy)
+        self.release()
+
     @torch.no_grad()
     def refresh(self, policy: Model, version: int = 0) -> None:
         """Copy the policy's weights. Every rank must call this; sampling then needs no other rank."""
         first, self.version, began = self._decoder is None, version, time.perf_counter()
+        self.close()
         with memory.phase("copying weights to the sampler"):
             if first:
                 allocate(self._model)
@@ -116,21 +130,39 @@ class Sampler:
                     buffer.copy_(source)
                 self._model.use(policy.route)
                 self._decoder = self._choose_decoder()
-            if isinstance(decoder := self._decoder, ContinuousBatch):
-                decoder.close()
-                spare, wanted = memory.spare_bytes() // 2**28 * 2**28, self._rows * self._longest
-                tokens = default_cache_tokens(self._model, decoder.layout, wanted, self._rows, spare)
-                self._tokens = min(self._cache_tokens or tokens, wanted)
-                decoder.open(self._tokens)
+            if isinstance(self._decoder, ContinuousBatch):
+                self._open(self._decoder, first)
         self.sync_seconds = time.perf_counter() - began
+        if self._beside:
+            self._thread = threading.Thread(target=self._serve_beside, args=(distributed.device(),), daemon=True)
+            self._thread.start()
 
     def release(self) -> None:
         """Lend the cache and the trained weights' memory to training, until the next `refresh`."""
+        if self._beside:
+            return
         if isinstance(self._decoder, ContinuousBatch):
             self._decoder.close()
         self._released = list(self._copied)
         for tensor in self._released:
             tensor.untyped_storage().resize_(0)
+
+    def close(self) -> None:
+        """Stop sampling beside training, until the next `refresh`."""
+        thread, self._thread = self._thread, None
+        if thread:
+            self._submitted.set()
+            thread.join()
+
+    def wait(self, done: Callable[[], bool]) -> None:
+        while not done():
+            if self._error:
+                raise self._error
+            if self._thread:
+                time.sleep(0.01)
+            else:
+                with memory.phase("sampling"):
+                    self.serve()
 
     def submit(self, request: Request) -> Future[Reply]:
         """A sample's randomness depends on its seed alone."""
@@ -152,7 +184,7 @@ class Sampler:
         if not (self._decoder.waiting or self._decoder.running):
             self._submitted.wait(0.02)
             return
-        with memory.phase("sampling"), torch.inference_mode():
+        with torch.inference_mode():
             ended = self._decoder.step(self.version)
         self.most_at_once = max(self.most_at_once, len(ended) + len(self._decoder.running))
         for sequence in ended:
@@ -175,8 +207,7 @@ class Sampler:
             for prompt, own in zip(prompts, seeds, strict=True)
         ]
         for future in (future for group in groups for future in group):
-            while not future.done():
-                self.serve()
+            self.wait(future.done)
         return [[Sample(*future.result()[:3]) for future in group] for group in groups]
 
     def describe(self) -> dict[str, str]:
@@ -184,6 +215,28 @@ class Sampler:
             graphs = ", CUDA graphs" if self._decoder.use_graphs else ""
             return {"sampler": f"paged cache of {self._tokens:,} tokens, up to {self._rows} sequences at once{graphs}"}
         return {"sampler": "transformers' cache"}
+
+    def _open(self, decoder: ContinuousBatch, first: bool) -> None:
+        if self._beside and not first:
+            return decoder.forget()
+        decoder.close()
+        spare = BESIDE * memory.device_bytes() if self._beside else memory.spare_bytes() // 2**28 * 2**28
+        tokens = default_cache_tokens(
+            self._model, decoder.layout, wanted := self._rows * self._longest, self._rows, spare
+        )
+        self._tokens = min(self._cache_tokens or tokens, wanted)
+        decoder.open(self._tokens)
+        if self._beside:
+            decoder.capture_graphs()
+
+    def _serve_beside(self, device: torch.device) -> None:
+        try:
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            while self._thread:
+                self.serve()
+        except BaseException as error:
+            self._error = error
 
     def _choose_decoder(self) -> ContinuousBatch | OwnCache:
         """The fastest decoder whose log-probs agree with the training forward."""

@@ -5,9 +5,11 @@ import ctypes
 import functools
 import inspect
 import queue
+import resource
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Any
 
 from common.rollouts.usercode import Overdue
@@ -16,6 +18,8 @@ from common.rollouts.usercode import Overdue
 @functools.cache
 def event_loop(name: str) -> asyncio.AbstractEventLoop:
     """One that runs on a thread of its own until the process ends. Ask for it first from the main thread."""
+    with suppress(ValueError):  # every episode may hold a few sockets
+        resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name=name, daemon=True).start()
     return loop

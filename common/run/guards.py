@@ -175,13 +175,14 @@ class StallWatch:
                 warn(f"{message}. The run stops if this lasts for {self._limit} steps (--max-stalled-steps).")
 
 
-def check_sampler_gap(step: int, gap: float, limit: float) -> None:
+def check_sampler_gap(step: int, gap: float, limit: float, lag: int = 0) -> None:
     """`gap` is the mean distance between the sampler's and the trainer's log-probs. A limit of 0 never stops."""
     require(
-        not limit or gap <= limit,
+        not limit or gap <= limit * (1 + lag),
         f"Step {step}: the sampler's and the trainer's log-probs differ by {gap:.3g} nats a token, above "
-        f"--max-sampler-gap {limit}, so the samples are not from the policy being trained. Likely causes: bf16 "
-        "rounding in a sensitive model, or a fork that does not refresh the sampler. Try --precision fp32.",
+        f"--max-sampler-gap {limit}{f' for each of 1 + {lag} steps of lag' * bool(lag)}, so the samples are not from "
+        "the policy being trained. Likely causes: bf16 rounding in a sensitive model, or a fork that does not refresh "
+        f"the sampler. Try --precision fp32{', or a lower --lr or --max-staleness' * bool(lag)}.",
     )
 
 

@@ -3,6 +3,7 @@
     python -m sweeps.bench.rollouts slow-tools --out runs/bench
 
 slow-tools: a step beside its slowest episode. small-cache: sampling in 8,000 tokens beside an ample cache.
+staleness: 1 beside 0, with tools as slow as training.
 trl: the calculator example beside TRL, for which --model is that example's warmed-up model.
 """
 
@@ -34,7 +35,7 @@ EXAMPLE = ROOT / "examples/calculator"
 
 @dataclass
 class Args:
-    case: Positional[Literal["slow-tools", "small-cache", "trl"]]
+    case: Positional[Literal["slow-tools", "small-cache", "staleness", "trl"]]
     out: Path
     """A folder for the models, data and runs."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -120,6 +121,20 @@ def slow_tools(args: Args) -> None:
         )
 
 
+def staleness(args: Args) -> None:
+    def steady(name: str, pause: float, lag: int) -> list[float]:
+        steps = waiting(args, name, 1, pause, f"--max-staleness={lag}", "--updates-per-step=8")[1 : args.steps - 1]
+        return [
+            statistics.fmean(step[f"perf/{part}_seconds"] for step in steps) for part in ("step", "generate", "train")
+        ]
+
+    _, sampling, training = steady("untimed", 0, 0)
+    results = [steady(f"staleness-{lag}", max(0, training - sampling) / 3, lag) for lag in (0, 1)]
+    for lag, (step, waited, trained) in enumerate(results):
+        print(f"staleness {lag}: {step:.1f} s a step, {waited:.1f} waiting, {trained:.1f} training")
+    print(f"{results[0][0] / results[1][0]:.2f}x as fast")
+
+
 def small_cache(args: Args) -> None:
     distributed.start()
     policy = Model(ModelSource(str(small_model(args))), torch.float32, max_length=4096)
@@ -174,4 +189,6 @@ if __name__ == "__main__":
     with errors_exit_with_2():
         chosen = parse(Args, description=__doc__)
         chosen.out.mkdir(parents=True, exist_ok=True)
-        {"slow-tools": slow_tools, "small-cache": small_cache, "trl": beside_trl}[chosen.case](chosen)
+        {"slow-tools": slow_tools, "small-cache": small_cache, "staleness": staleness, "trl": beside_trl}[chosen.case](
+            chosen
+        )

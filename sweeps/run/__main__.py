@@ -19,7 +19,7 @@ from tyro.conf import Positional
 
 from common.files import read_json, write_json
 from common.flags import parse
-from common.messages import Stop, require, say
+from common.messages import Stop, require, say, warn
 from common.run.directory import is_whole
 from sweeps.command import ROOT, errors_exit_with_2
 from sweeps.run import slurm
@@ -139,12 +139,19 @@ def run_here(sweep: Sweep, out: Path, parallel: int | None) -> int:
 
 
 def run_on_this_node(out: Path, index: int) -> None:
-    """Become this node's torchrun for one trial of a Slurm array."""
+    """Become this node's torchrun for one trial of a Slurm array, or keep its server up."""
     plan = read_json(out / "trials.json")
     require(
         plan["format"] == FORMAT, f"{out / 'trials.json'} has format {plan['format']}. Write it again with --slurm."
     )
-    command = [*torchrun(plan["ranks"], *slurm.torchrun_options()), plan["script"], *plan["trials"][index]]
+    words, engine = plan["trials"][index], plan["engines"][index] if plan.get("engines") else {"nodes": 0}
+    options = slurm.torchrun_options(engine["nodes"])
+    servers = slurm.server_addresses(engine["nodes"]) if engine["nodes"] else []
+    if (from_the_end := int(os.environ["SLURM_NODEID"]) - int(os.environ["SLURM_JOB_NUM_NODES"])) >= -len(servers):
+        model = Path(words[-1].removeprefix("--run-dir="), "model")
+        return slurm.serve(engine, *servers[from_the_end], lambda: is_whole(model))
+    urls = [f"--engine=http://{host}:{port}" for host, port in servers]
+    command = [*torchrun(plan["ranks"], *options), plan["script"], *words, *urls]
     os.execve(command[0], command, environment({}))
 
 
@@ -162,13 +169,15 @@ def main(args: Args) -> None:
     commands = [trial.arguments(out / trial.name) for trial in sweep.trials]
     if args.dry_run:
         return say("\n".join(" ".join([sweep.script.name, *words]) for words in commands))
+    if sweep.engine and not args.slurm:
+        warn("Only a Slurm job starts the servers under `engine`. To use some of your own, pass --set engine=URL.")
     if args.check:
         open_inputs(sweep, out)
     out.mkdir(parents=True, exist_ok=True)
     if args.slurm:
-        write_json(
-            out / "trials.json", {"format": FORMAT, "script": sweep.script, "ranks": sweep.ranks, "trials": commands}
-        )
+        plan = {"format": FORMAT, "script": sweep.script, "ranks": sweep.ranks, "trials": commands}
+        engines = [slurm.server_plan(sweep, trial, args.sweep) for trial in sweep.trials if sweep.engine]
+        write_json(out / "trials.json", plan | {"engines": engines})
         (out / "sweep.sbatch").write_text(slurm.script(sweep, args.sweep.resolve(), out))
         return say(f"Wrote {len(commands)} trials. Submit them, again if need be, with: sbatch {out / 'sweep.sbatch'}")
     try:

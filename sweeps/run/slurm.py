@@ -3,16 +3,22 @@
 import os
 import re
 import shlex
+import signal
+import subprocess
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from common.messages import require
-from sweeps.command import ROOT
-from sweeps.run.spec import Sweep
+from common.rollouts import Needs
+from sweeps.command import ROOT, import_script
+from sweeps.run.spec import Sweep, Trial
 
 GRACE_SECONDS = 300
 _CPUS_PER_RANK = 4
+_SERVER_STARTS = 4
 
 _BODY = """
 cd {folder} || exit 1
@@ -65,7 +71,40 @@ def script(sweep: Sweep, path: Path, out: Path) -> str:
     return "\n".join(lines) + "\n" + _BODY.format(**{name: shlex.quote(str(value)) for name, value in paths.items()})
 
 
-def torchrun_options() -> list[str]:
+def server_plan(sweep: Sweep, trial: Trial, path: Path) -> dict[str, Any]:
+    """What trials.json holds about one trial's servers."""
+    args = trial.parse(import_script(sweep.script), path)
+    needs = Needs(args.model, args.max_length or -1, args.lora_rank, args.engine_sync)  # -1 is as long as fits
+    command, flags = (sweep.engine.get(key) or usual for key, usual in (("command", "vllm serve"), ("flags", [])))
+    command, flags = (shlex.split(words) if isinstance(words, str) else words for words in (command, flags))
+    return {
+        "nodes": sweep.engine["nodes"],
+        "command": [*command, args.model, *needs.flags, *flags],
+        "environment": needs.environment,
+    }
+
+
+def server_addresses(count: int) -> list[tuple[str, int]]:
+    """Of the job's last nodes."""
+    names = subprocess.check_output(["scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]], text=True)
+    return [(name, int(os.environ["MASTER_PORT"]) + 1 + index) for index, name in enumerate(names.split()[-count:])]
+
+
+def serve(plan: dict[str, Any], host: str, port: int, finished: Callable[[], bool]) -> None:
+    """Keep a server up until the trial has its model. If the trial fails or is stopped, srun ends this task too."""
+    stopping: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: stopping.append(number))  # or srun would end a trainer that saves
+    command, starts = [*plan["command"], "--host", host, "--port", str(port)], 0
+    server: subprocess.Popen[bytes] | None = None
+    while not finished():
+        if not stopping and starts < _SERVER_STARTS and (server is None or server.poll() is not None):
+            server, starts = subprocess.Popen(command, env=os.environ | plan["environment"]), starts + 1
+        time.sleep(1)
+    if server:
+        server.terminate()
+
+
+def torchrun_options(servers: int) -> list[str]:
     """Where this node stands in its job. The ranks get as long to save as the script gives them."""
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(GRACE_SECONDS))
     names = {
@@ -75,4 +114,5 @@ def torchrun_options() -> list[str]:
         "master_port": "MASTER_PORT",
     }
     require(set(names.values()) <= os.environ.keys(), "--trial is for the Slurm script. Submit sweep.sbatch instead.")
-    return [f"--{option}={os.environ[variable]}" for option, variable in names.items()]
+    values: dict[str, Any] = {option: os.environ[variable] for option, variable in names.items()}
+    return [f"--{option}={value}" for option, value in (values | {"nnodes": int(values["nnodes"]) - servers}).items()]

@@ -19,7 +19,7 @@ from common.flags import parse
 from common.messages import Stop, require, warn
 from sweeps.command import ROOT, import_script, workload
 
-_KEYS = ("script", "flags", "grid", "random", "trials", "search_seed", "seeds", "scale", "ranks", "slurm")
+_KEYS = ("script", "flags", "grid", "random", "trials", "search_seed", "seeds", "scale", "ranks", "slurm", "engine")
 _NULL = ("null", "Null", "NULL", "~", "")
 
 
@@ -62,6 +62,7 @@ class Sweep:
     trials: list[Trial]
     ranks: int = 1  # on each node
     slurm: dict[str, Any] = field(default_factory=dict)
+    engine: dict[str, Any] = field(default_factory=dict)  # the servers that a Slurm job starts
 
 
 def read_sweep(path: Path, overrides: dict[str, Any]) -> Sweep:
@@ -111,7 +112,15 @@ def read_sweep(path: Path, overrides: dict[str, Any]) -> Sweep:
         trials[name] = Trial(name, flags)
     slurm = {name.replace("_", "-"): value for name, value in _flag_table(path, spec, "slurm").items()}
     ranks = int(_number(path, "ranks", spec.get("ranks", 1), int))
-    return Sweep(Path(str(script.__file__)), list(trials.values()), ranks, slurm)
+    if engine := _flag_table(path, spec, "engine"):
+        require(engine.keys() <= {"nodes", "command", "flags"}, f"{path}: `engine` takes nodes, command and flags.")
+        engine["nodes"] = _number(path, "engine: nodes", engine.get("nodes", 1), int)
+        require(
+            engine["nodes"] < _number(path, "slurm: nodes", slurm.get("nodes", 1), int),
+            f"{path}: the engine takes {engine['nodes']} node(s), and leaves none to train. Raise `slurm: {{nodes}}`.",
+        )
+        require(hasattr(script.Args, "engine_sync"), f"{path}: {spec['script']} takes no --engine. Remove `engine`.")
+    return Sweep(Path(str(script.__file__)), list(trials.values()), ranks, slurm, engine)
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:

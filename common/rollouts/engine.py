@@ -1,0 +1,338 @@
+"""Samples from vLLM servers in the built-in sampler's place, and keeps their weights the policy's."""
+
+import asyncio
+import math
+import os
+import shutil
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from common import distributed, memory
+from common.data import Group
+from common.failure import StopTogether, job, stopping_together
+from common.files import digest
+from common.hub import ModelSource
+from common.messages import Stop, require, say, warn
+from common.model import Model, export
+from common.model.selfcheck import probe_ids
+from common.rollouts.broadcast import Broadcast
+from common.rollouts.draws import Reply, Request
+from common.rollouts.servers import Fault, Needs, Server, soon
+from common.rollouts.workers import event_loop
+
+T = TypeVar("T")
+_TRIES = 4
+_PROBE_TOKENS = 136, 8  # a prompt that fills blocks of the prefix cache, and a completion
+_FP32_GAP = 1e-3  # in the mean, in nats
+
+
+class Engine:
+    """Has the methods of `Sampler` that `Collector` and grpo.py use. Making one, on every rank, checks the servers.
+
+    Weights pass through `folder`. A server gets `timeout` seconds to answer, and `max_gap` is --max-sampler-gap.
+    """
+
+    capacity = 2**31
+
+    def __init__(
+        self,
+        urls: list[str],
+        source: ModelSource,
+        stop_ids: Collection[int],
+        needs: Needs,
+        folder: Path,
+        *,
+        temperature: float,
+        staleness: int,
+        timeout: float,
+        max_gap: float,
+    ) -> None:
+        require(timeout <= distributed.PATIENCE / 2, f"--engine-timeout may be {distributed.PATIENCE // 2} at most.")
+        self._servers = list({(server := Server(url, needs)).url: server for url in urls}.values())
+        self._source, self._needs, self._folder = source, needs, folder.resolve()
+        self._sampling: dict[str, Any] = {"temperature": temperature, "stop_token_ids": sorted(stop_ids)}
+        self._staleness, self._timeout, self._max_gap = staleness, timeout, max_gap
+        self._run = f"plaintune-{distributed.gather(os.urandom(4).hex())[0]}-"  # each label goes on: VERSION-NUMBER
+        self._label, self._sent, self._kept = "", 0, deque[str]()
+        self._broadcast: Broadcast | None = None
+        self._fault = "", ""  # the label under which a server last failed, and how
+        self._error: StopTogether | None = None
+        self._running = self.most_at_once = self.version = 0
+        self.sync_seconds = 0.0
+        event_loop("http")
+        self._on_rank_0(self._await_servers)
+        self.close()
+
+    def describe(self) -> dict[str, str]:
+        way = "adapters" if self._needs.lora_rank else "weights"
+        return {"sampler": f"vLLM on {len(self._servers)} server(s), {way} by {self._needs.sync}"}
+
+    def prepare(self, policy: Model) -> None:
+        self._policy = policy
+
+    def release(self) -> None:
+        """It holds no memory here."""
+
+    def close(self) -> None:
+        """Remove what was sent, also by an earlier run in this folder."""
+        if distributed.rank() == 0:
+            while self._kept:
+                self._remove(self._kept.popleft())
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def refresh(self, policy: Model, version: int) -> None:
+        """A failure waits for the next `wait`. By then the script has logged its step, which can so be saved."""
+        began, self._policy, self.version = time.perf_counter(), policy, version
+        try:
+            self._publish()
+        except StopTogether as error:
+            self._error = error
+        self.sync_seconds = time.perf_counter() - began
+
+    def submit(self, request: Request) -> Future[Reply]:
+        return soon(self._sample(request))
+
+    def wait(self, done: Callable[[], bool]) -> None:
+        """Until all ranks are `done`. They go round together, so that they can send the weights again at any time."""
+        if self._error:
+            raise self._error
+        asked = time.monotonic()
+        while True:
+            with stopping_together():
+                if distributed.rank() == 0 and time.monotonic() - asked > min(5, self._timeout):
+                    soon(self._watch())
+                    asked = time.monotonic()
+                state = done(), self._fault[1] * (self._fault[0] == self._label)
+            finished, faults = zip(*distributed.gather(state), strict=True)
+            if all(finished):
+                return
+            if any(faults):
+                warn(
+                    f"{max(faults)}. Its unfinished completions are dropped, and sampled again once it has the weights."
+                )
+                self._publish()
+            time.sleep(0.02)
+
+    async def _sample(self, request: Request) -> Reply:
+        *group, number = request.episode or request.seed  # an episode stays on one server, and a group spreads over all
+        server = self._servers[(int(digest(group), 16) + number) % len(self._servers)]
+        sampling = self._sampling | {"max_tokens": request.limit, "seed": int(digest(request.seed)[:15], 16)}
+        self._running += 1
+        self.most_at_once = max(self.most_at_once, self._running)
+        try:
+            ids, logps, version = await self._insist(server, request.prompt, sampling)
+        finally:
+            self._running -= 1
+        stops = request.stops
+        end = next((n for n in range(1, len(ids) + 1) if stops(ids[:n])), None) if stops else None
+        ended = end or ids[-1] in self._sampling["stop_token_ids"]
+        return Reply(ids[:end], logps[:end], "end" if ended else "length", version)
+
+    async def _insist(
+        self, server: Server, prompt: list[int], sampling: dict[str, Any]
+    ) -> tuple[list[int], list[float], int]:
+        for _ in range(_TRIES):
+            label, restarts = self._label, server.restarts
+            task = asyncio.ensure_future(
+                server.generate(prompt, sampling, self._addressed(label) | {"cache_salt": label})
+            )
+            while not (await asyncio.wait([task], timeout=1))[0] and server.restarts == restarts:
+                pass  # the connection to a machine that went down never ends
+            try:
+                if task.cancel():
+                    raise Fault("went away")
+                ids, logps, labels = task.result()
+                if not all(each.startswith(self._run) for each in labels):
+                    raise Fault("has other weights than this run's, as after a restart")
+                return ids, logps, min(map(self._version, [label] if self._needs.lora_rank else labels))
+            except Fault as fault:
+                cause = f"The server at {server.url} {fault.args[0]}"
+            if label == self._label:
+                self._fault = label, cause
+            while label == self._label:
+                await asyncio.sleep(0.1)
+        raise Stop(f"{cause}, in {_TRIES} tries. Look at its log, and check that no other run uses it.")
+
+    async def _watch(self) -> None:
+        label = self._label
+        for server in self._servers:
+            try:
+                if not await self._is_ours(server):
+                    raise Fault("has other weights than this run's, as after a restart")
+            except Fault as fault:
+                self._fault = (
+                    (label, f"The server at {server.url} {fault.args[0]}") if label == self._label else self._fault
+                )
+
+    async def _is_ours(self, server: Server) -> bool:
+        return self._run in str(await server.call("/weight_info", seconds=min(30, self._timeout)))
+
+    def _addressed(self, label: str) -> dict[str, str]:
+        return {"model": label} if self._needs.lora_rank else {}
+
+    def _version(self, label: str) -> int:
+        return int(label.split("-")[2])
+
+    @memory.phase("sending weights to the engine")
+    @torch.no_grad()
+    def _publish(self) -> None:
+        """A server whose update failed stays paused, so that nothing is sampled from half of it."""
+        for _ in range(_TRIES):
+            settings, new = self._on_rank_0(self._await_servers)
+            for server, is_new in zip(self._servers, new, strict=True):
+                server.restarts += is_new
+            self._sent += 1
+            label = f"{self._run}{self.version}-{self._sent}"
+            try:
+                self._send(label, settings[0]["backend"], new)
+                self._probe(label, settings)
+            except Fault as fault:
+                cause = fault.args[0]
+            else:
+                self._label = label
+                return
+        raise StopTogether(
+            f"{cause}\nThe weights were sent {_TRIES} times. Look at its log, and check that it serves "
+            f"{self._source.name} and can read {self._folder}."
+        )
+
+    def _await_servers(self) -> tuple[list[dict[str, Any]], list[bool]]:
+        """Their settings, and which do not hold weights of this run."""
+        deadline, told = time.monotonic() + self._timeout, False
+
+        async def look(server: Server) -> tuple[dict[str, Any], bool]:
+            return await server.check(self._source, min(30, self._timeout)), not await self._is_ours(server)
+
+        while True:
+            try:
+                settings, new = zip(*self._on_each(look), strict=True)
+                return list(settings), list(new)
+            except Fault as fault:
+                require(job.signalled_at is None, f"{fault.args[0]}, and a signal stopped the run.")
+                require(
+                    time.monotonic() < deadline,
+                    f"{fault.args[0]}, after {self._timeout:g} s. Start it, or raise --engine-timeout.",
+                )
+                if not told:
+                    say(f"{fault.args[0]}. Waiting for it for up to {self._timeout:g} s.")
+                told = True
+                time.sleep(0.5)
+
+    def _send(self, label: str, backend: str, new: list[bool]) -> None:
+        path, needs = self._folder / label, self._needs
+
+        def post(route: str, body: Any) -> None:
+            self._on_each(lambda server: server.call(route, body, self._timeout))
+
+        async def blank(server: Server) -> None:  # a tensor that never arrives would keep values that are nearly right
+            with suppress(Fault):
+                if new[self._servers.index(server)]:
+                    await server.call("/weight_checker", {"action": "reset"}, self._timeout)
+
+        def update() -> None:
+            self._folder.mkdir(exist_ok=True)
+            self._kept.append(label)
+            if needs.lora_rank:
+                post("/v1/load_lora_adapter", {"lora_name": label, "lora_path": str(path)})
+            else:
+                post("/pause?mode=keep&clear_cache=true", {})
+                self._on_each(blank)
+                if needs.sync == "nccl":
+                    group, self._broadcast = self._broadcast, None  # one that failed is not used again
+                    if group and any(new):
+                        group.close()
+                    if not group or any(new):
+                        group = Broadcast(self._servers, backend, path, self._timeout)
+                    group.send(tensors)
+                    self._broadcast = group
+                else:
+                    post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(path)}})
+            post("/update_weight_version", {"new_version": label})
+            post("/resume", {})
+            lag = self._staleness + 1  # a request keeps its adapter until it ends
+            while len(self._kept) > 1 and (not needs.lora_rank or self._version(self._kept[0]) <= self.version - lag):
+                self._remove(self._kept.popleft())
+
+        if needs.sync == "nccl":
+            tensors = export.whole_tensors(self._policy)
+            self._on_rank_0(update, lambda: deque(tensors, 0))  # every rank takes part in gathering them
+        else:
+            (export.export_adapter if needs.lora_rank else export.export_weights)(self._policy, path)
+            self._on_rank_0(update)
+
+    def _remove(self, label: str) -> None:
+        with suppress(Fault):
+            if self._needs.lora_rank:
+                self._on_each(lambda server: server.call("/v1/unload_lora_adapter", {"lora_name": label}, 30))
+        shutil.rmtree(self._folder / label, ignore_errors=True)
+
+    def _probe(self, label: str, settings: list[dict[str, Any]]) -> None:
+        """Each server continues the same prompt twice: as its prefix cache has it, and past that cache."""
+        policy, temperature = self._policy, self._sampling["temperature"]
+        room = min(policy.max_length, *(each["max_model_len"] for each in settings))
+        count = min(_PROBE_TOKENS[1], room - 1)
+        prompt = probe_ids(policy, min(_PROBE_TOKENS[0], room - count))
+        sampling = self._sampling | {"stop_token_ids": [], "max_tokens": count, "seed": self.version}
+
+        async def ask(server: Server) -> list[Any]:
+            ways = (self._addressed(label) | salt for salt in ({}, {"cache_salt": f"{label}-probe"}))
+            return await asyncio.gather(*(server.generate(prompt, sampling, way, self._timeout) for way in ways))
+
+        replies = [reply for pair in self._on_rank_0(lambda: self._on_each(ask)) for reply in pair]
+        size = policy.config.vocab_size
+        group = Group(prompt, [[min(token, size - 1) for token in ids] for ids, *_ in replies])
+
+        def gaps(temperature: float) -> list[list[float]]:
+            found = torch.zeros(len(replies), count, device=distributed.device())
+            for pack in policy.packs([group], split=True):
+                found[pack.responses] = policy(pack, temperature)
+            gap = distributed.sum_over_ranks(found) - torch.tensor([logps for _, logps, _ in replies])
+            return gap.abs().mean(1).view(-1, 2).tolist()
+
+        for at, (cached, fresh) in enumerate(gaps(temperature)):
+            exact = policy.dtype == torch.float32 and "float32" in settings[at]["dtype"]
+            limit = (_FP32_GAP if exact else self._max_gap / 2) / min(temperature, 1) if self._max_gap else math.inf
+            if cached <= limit and fresh <= limit:
+                continue
+            if fresh <= limit:
+                cause = "It has a stale prefix cache. Start it with --no-enable-prefix-caching."
+            elif temperature != 1 and gaps(1.0)[at][1] <= limit:
+                cause = "It gives raw log-probs. Start it with --logprobs-mode processed_logprobs."
+            else:
+                cause = (
+                    f"It did not load every tensor, or serves another model. Start it anew from {self._source.name}. "
+                    "If the gap is only a sensitive model's rounding, raise --max-sampler-gap."
+                )
+            raise StopTogether(
+                f"With the weights of step {self.version}, the log-probs of the server at {self._servers[at].url} are "
+                f"{max(cached, fresh):.2g} nats from the trainer's, where {limit:.2g} is allowed. {cause}"
+            )
+
+    def _on_each(self, work: Callable[[Server], Coroutine[Any, Any, T]]) -> list[T]:
+        futures = [soon(work(server)) for server in self._servers]
+        for server, error in [
+            (server, future.exception()) for server, future in zip(self._servers, futures, strict=True)
+        ]:
+            if isinstance(error, Fault):
+                raise Fault(f"The server at {server.url} {error.args[0]}")
+        return [future.result() for future in futures]
+
+    @staticmethod
+    def _on_rank_0(work: Callable[[], T], meanwhile: Callable[[], object] = str) -> T:
+        """All ranks get its result, its `Fault` or its `Stop`. All do `meanwhile` too, rank 0 afterwards."""
+        result: Any = None
+        try:
+            result = work() if distributed.rank() == 0 else None
+        except (Fault, Stop) as error:
+            result = error
+        meanwhile()
+        if isinstance(result := distributed.gather(result)[0], Fault | Stop):
+            raise result if isinstance(result, Fault) else StopTogether(str(result))
+        return result

@@ -1,0 +1,160 @@
+"""One stock `vllm serve`, over HTTP: the settings that it needs, and replies that are checked before they count."""
+
+import asyncio
+import functools
+import json
+import math
+import shlex
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from common.hub import ModelSource
+from common.messages import Stop, first_line, shorten
+from common.rollouts.workers import event_loop
+
+T = TypeVar("T")
+_SHAPE = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "model_type")
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM takes as a limit
+
+
+class Fault(Exception):
+    """A server did not do as it was asked. Sending it the weights again may mend that."""
+
+
+class Needs(NamedTuple):
+    """What a run asks of its servers."""
+
+    model: str
+    length: int
+    lora_rank: int
+    sync: str
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {"VLLM_SERVER_DEV_MODE": "1"} | ({"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if self.lora_rank else {})
+
+    @property
+    def flags(self) -> list[str]:
+        words = ["--enable-scale-out", "--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
+        if self.lora_rank:
+            rank = min((rank for rank in _LORA_RANKS if rank >= self.lora_rank), default=self.lora_rank)
+            words += ["--enable-lora", "--max-lora-rank", str(rank)]
+        words += ["--weight-transfer-config", '{"backend": "nccl"}'] * (self.sync == "nccl")
+        return [*words, "--max-model-len", str(self.length)]
+
+    def refusal(self, url: str, cause: str) -> Stop:
+        setting = [f"{name}={value}" for name, value in self.environment.items()]
+        command = " ".join([*setting, shlex.join(["vllm", "serve", self.model, *self.flags])])
+        return Stop(
+            f"The server at {url} {cause}. Start it like this, with your own host, port and parallelism:\n  {command}"
+        )
+
+
+def soon(work: Coroutine[Any, Any, T]) -> Future[T]:
+    return asyncio.run_coroutine_threadsafe(work, event_loop("http"))
+
+
+class Server:
+    def __init__(self, url: str, needs: Needs) -> None:
+        self.url, self._needs = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1"), needs
+        self.restarts = 0
+
+    async def call(self, path: str, body: Any = None, seconds: float | None = None) -> Any:
+        """A GET, or with a `body` a POST. Each has a connection of its own, so none can have gone stale."""
+        import aiohttp
+
+        try:
+            method, timeout = "GET" if body is None else "POST", aiohttp.ClientTimeout(seconds)
+            async with aiohttp.request(method, self.url + path, json=body, timeout=timeout) as response:
+                text = await response.text(errors="replace")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise Fault(f"does not answer ({first_line(error) or 'timed out'})") from None
+        if response.status != 200:
+            raise Fault(
+                f"answered {path.partition('?')[0]} with {response.status}: {shorten(text, 300)}", response.status
+            )
+        try:
+            return json.loads(text)
+        except ValueError:
+            return text
+
+    async def check(self, source: ModelSource, seconds: float) -> dict[str, Any]:
+        """Its settings, if they are right."""
+        needs = self._needs
+        try:
+            info = await self.call("/server_info?config_format=json", seconds=seconds)
+            config = info["vllm_config"]
+            model, lora = config["model_config"], config.get("lora_config") or {}
+        except (Fault, LookupError, TypeError) as error:
+            if isinstance(error, Fault) and not any(status < 500 for status in error.args[1:]):
+                raise
+            raise needs.refusal(self.url, "does not show its settings, as vLLM does in development mode") from None
+        backend = (config.get("weight_transfer_config") or {}).get("backend")
+        replicas = (config.get("parallel_config") or {}).get("data_parallel_size", 1)
+        takes_adapters = (info.get("vllm_env") or {}).get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", True)
+        other = next(filter(None, (_other_model(str(model.get(key)), source) for key in ("model", "tokenizer"))), "")
+        wrong = {
+            f"serves another model, {other}": other,
+            f"gives {model['logprobs_mode']}, not those at the temperature": model["logprobs_mode"]
+            != "processed_logprobs",
+            "applies the checkpoint's sampling settings": model["generation_config"] != "vllm"
+            or model.get("override_generation_config"),
+            f"is quantised ({model['quantization']}), so it needs a bf16 export of the model": model["quantization"],
+            f"stops at {model['max_model_len']:,} tokens, short of {needs.length:,}": model["max_model_len"]
+            < needs.length,
+            f"takes no adapters of rank {needs.lora_rank}": needs.lora_rank
+            and not (takes_adapters and lora.get("max_lora_rank", 0) >= needs.lora_rank),
+            "has data parallelism, where an adapter reaches one replica": needs.lora_rank and replicas > 1,
+            "takes no weights over NCCL": needs.sync == "nccl" and backend not in ("nccl", "gloo"),
+        }
+        if causes := [cause for cause, applies in wrong.items() if applies]:
+            raise needs.refusal(self.url, ", and ".join(causes))
+        try:
+            await self.call("/inference/v1/generate", {}, seconds)
+        except Fault as fault:
+            if 404 in fault.args:
+                raise needs.refusal(self.url, "has no route that takes token ids") from None
+        return model | {"backend": backend}
+
+    async def generate(
+        self, prompt: list[int], sampling: dict[str, Any], more: dict[str, Any], seconds: float | None = None
+    ) -> tuple[list[int], list[float], list[str]]:
+        """The ids, their log-probs, and the labels of the weights that wrote them."""
+        parameters = sampling | {"logprobs": 0, "ignore_eos": True, "detokenize": False}
+        reply = await self.call(
+            "/inference/v1/generate", {"token_ids": prompt, "sampling_params": parameters} | more, seconds
+        )
+        try:
+            (choice,) = reply["choices"]
+            ids, reason = choice["token_ids"], choice["finish_reason"]
+            if reason not in ("stop", "length"):
+                raise Fault(f"broke a completion off ({reason})")
+            logps = [float(entry["logprob"]) for entry in choice["logprobs"]["content"]]
+            labels = [str(span["version"]) for span in choice["weight_versions"]]
+        except (LookupError, TypeError, ValueError):
+            raise Fault(f"gave a reply that cannot be read: {shorten(repr(reply))}") from None
+        stops, limit = set(sampling["stop_token_ids"]), sampling["max_tokens"]
+        if not ids or len(ids) > limit or stops.intersection(ids[:-1]) or (ids[-1] not in stops and len(ids) < limit):
+            raise Fault(f"ended a completion after {len(ids)} of {limit} tokens, which is not where it was asked to")
+        if len(logps) != len(ids) or not all(map(math.isfinite, logps)) or not labels:
+            raise Fault("gave tokens without log-probs or without the version of its weights")
+        return ids, logps, labels
+
+
+@functools.cache
+def _other_model(name: str, source: ModelSource) -> str:
+    """If this machine has that model's config, and it has another shape. The probe catches all the others."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        path = Path(name, "config.json") if Path(name).is_dir() else try_to_load_from_cache(name, "config.json")
+        theirs = json.loads(Path(str(path)).read_bytes())
+    except (OSError, ValueError):
+        return ""
+    theirs, ours = theirs.get("text_config") or theirs, source.text_config.to_dict()
+    differences = (
+        f"{name}, whose {key} is {theirs[key]}" for key in _SHAPE if theirs.get(key, ours.get(key)) != ours.get(key)
+    )
+    return next(differences, "")

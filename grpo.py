@@ -205,7 +205,7 @@ class Args:
             "eval_every save_every refill_rounds clip_low clip_high kl_coef mask_ratio_below logged_groups "
             "max_stalled_steps max_sampler_gap reward_timeout tool_timeout max_staleness",
         )
-        require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set both.")
+        require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set options.")
         require(self.engine_sync == "folder" or not self.lora_rank, "Adapters go by folder. Leave --engine-sync out.")
         require(self.group_size > 1, "--group-size must be 2 or more: advantages compare a prompt's completions.")
         require(
@@ -411,15 +411,15 @@ def load(source: ModelSource, args: Args, trainable: bool = True) -> Model:
 
 def build_sampler(source: ModelSource, player: Player, longest: int, run: Run, args: Args) -> Sampler | Engine:
     """The servers, or else an unsharded copy of the model on each rank. `longest` is the longest prompt."""
-    both: dict[str, Any] = {"temperature": args.temperature, "staleness": args.max_staleness}
+    options: dict[str, Any] = {"temperature": args.temperature, "staleness": args.max_staleness}
     if args.engine:
         needs = Needs(args.model, longest + args.max_new_tokens, args.lora_rank, args.engine_sync)
-        limits = {"timeout": args.engine_timeout, "max_gap": args.max_sampler_gap}
-        return Engine(args.engine, source, player.stop_ids, needs, run.dir / "engine", **both, **limits)
+        options |= {"timeout": args.engine_timeout, "max_gap": args.max_sampler_gap}
+        return Engine(args.engine, source, player.stop_ids, needs, run.dir / "engine", **options)
     sizes = {"prompts": math.ceil(args.batch_size / distributed.world()), "samples": args.group_size}
     sizes |= {"max_prompt_tokens": longest, "max_new_tokens": args.max_new_tokens}
     copy = build(source, args, trainable=False)
-    return Sampler(copy, player.stop_ids, cache_tokens=args.sampler_tokens, **both, **sizes)
+    return Sampler(copy, player.stop_ids, cache_tokens=args.sampler_tokens, **options, **sizes)
 
 
 def main(args: Args) -> None:

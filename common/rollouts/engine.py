@@ -279,7 +279,7 @@ class Engine:
         room = min(policy.max_length, *(each["max_model_len"] for each in settings))
         count = min(_PROBE_TOKENS[1], room - 1)
         prompt = probe_ids(policy, min(_PROBE_TOKENS[0], room - count))
-        sampling = self._sampling | {"stop_token_ids": [], "max_tokens": count, "seed": self.version}
+        sampling: dict[str, Any] = self._sampling | {"stop_token_ids": [], "max_tokens": count, "seed": self.version}
 
         async def ask(server: Server) -> list[Any]:
             ways = (self._addressed(label) | salt for salt in ({}, {"cache_salt": f"{label}-probe"}))

@@ -75,8 +75,8 @@ def server_plan(sweep: Sweep, trial: Trial, path: Path) -> dict[str, Any]:
     """What trials.json holds about one trial's servers."""
     args = trial.parse(import_script(sweep.script), path)
     needs = Needs(args.model, args.max_length or -1, args.lora_rank, args.engine_sync)  # -1 is as long as fits
-    command, flags = (sweep.engine.get(key) or usual for key, usual in (("command", "vllm serve"), ("flags", [])))
-    command, flags = (shlex.split(words) if isinstance(words, str) else words for words in (command, flags))
+    given = sweep.engine.get("command") or "vllm serve", sweep.engine.get("flags") or ""
+    command, flags = (shlex.split(words) if isinstance(words, str) else list(words) for words in given)
     return {
         "nodes": sweep.engine["nodes"],
         "command": [*command, args.model, *needs.flags, *flags],

@@ -9,13 +9,13 @@ The reference's log-probs are computed once, before training, so only one model 
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+from torch.nn.utils import clip_grads_with_norm_
 from torch.optim import Optimizer
 
 from common import distributed, memory, stats
@@ -24,7 +24,7 @@ from common.failure import first_error_ends_the_job
 from common.flags import Free, check_ranges, parse
 from common.hub import ModelSource
 from common.messages import require
-from common.model import Model, compute_dtype, load_weights, reference_logps, self_check
+from common.model import Model, compute_dtype, load_weights, parallel, reference_logps, self_check
 from common.run import Run, Workload, guards
 
 
@@ -74,6 +74,10 @@ class Args:
     """Train LoRA adapters of this rank. 0 trains all weights."""
     lora_alpha: float | None = None
     """Adapters are scaled by alpha / rank. Default: twice the rank."""
+    lora_experts: bool = False
+    """Adapt the fused experts of a mixture of experts too."""
+    freeze_router: bool = False
+    """Do not train the routers of a mixture of experts."""
 
     # Data
     eval_data: str | None = None
@@ -103,6 +107,10 @@ class Args:
     """Keep weights, gradients and the optimizer in host memory."""
     shard_size: Free[int | None] = None
     """Shard over this many ranks (one node's, say) and replicate across them. Default: shard over all."""
+    expert_parallel: Free[int] = 1
+    """Ranks that split the experts. Tokens then travel to their experts, which are never gathered all at once."""
+    context_parallel: Free[int] = 1
+    """Ranks that split each pack, for long rows or for more ranks than a batch has rows."""
 
     # Logging and saving
     eval_every: Free[int] = 100
@@ -189,6 +197,8 @@ def build(source: ModelSource, args: Args, trainable: bool = True) -> Model:
         activation_checkpointing=args.activation_checkpointing,
         lora_rank=args.lora_rank,
         lora_alpha=args.lora_alpha,
+        lora_experts=args.lora_experts,
+        freeze_router=args.freeze_router,
         trainable=trainable,
     )
 
@@ -198,8 +208,12 @@ def shard(model: Model, args: Args) -> Model:
     mesh = distributed.device_mesh(args.shard_size)
     precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if args.cpu_offload else OffloadPolicy()
+    options: dict[str, Any] = {"mp_policy": precision, "offload_policy": offload, "reshard_after_forward": True}
+    if holders := parallel.split(model, args.shard_size, args.expert_parallel, args.context_parallel):
+        for experts in model.experts:  # among the ranks that hold the same ones
+            fully_shard(experts.module, mesh=holders, shard_placement_fn=parallel.even_cut(model, holders), **options)
     for module in [*model.blocks, model]:
-        fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload, reshard_after_forward=True)
+        fully_shard(module, mesh=mesh, shard_placement_fn=parallel.even_cut(model, mesh), **options)
     return model
 
 
@@ -271,10 +285,10 @@ def main(args: Args) -> None:
     for step in run.steps():
         rows = order.rows(step)
         results = run_batch(data.train, rows, train_ref)
-        grad_norm = get_total_norm([p.grad for p in policy.parameters() if p.grad is not None])
+        grad_norm = distributed.total_norm(p.grad for p in policy.parameters())
         guards.check_finite(step, policy, grad_norm.item(), results[:, 0], data.train, rows)
         if args.max_grad_norm:
-            clip_grads_with_norm_(policy.parameters(), args.max_grad_norm, grad_norm)
+            clip_grads_with_norm_(policy.parameters(), args.max_grad_norm, grad_norm, foreach=False)
         update(optimizers, rates[step - 1], args)
         if ref_source is source:
             guards.check_reference(step, results[:, 1:] / args.beta)

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+from torch.nn.utils import clip_grads_with_norm_
 from torch.nn.utils.rnn import pad_sequence
 from torch.optim import Optimizer
 
@@ -31,7 +31,7 @@ from common.failure import first_error_ends_the_job
 from common.flags import Free, check_ranges, parse
 from common.hub import ModelSource
 from common.messages import require
-from common.model import Model, Pack, compute_dtype, load_weights, lora, self_check
+from common.model import Model, Pack, compute_dtype, load_weights, lora, parallel, self_check
 from common.rollouts import Collector, Engine, Needs, Player, Rewards, Rollout, Sampler, Ticket
 from common.run import Run, Workload, guards
 
@@ -101,8 +101,8 @@ class Args:
     # GRPO
     loss: Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo"] = "dapo"
     """docs/algorithms.md gives each formula. The whole of Dr. GRPO is dr_grpo with --advantage mean."""
-    advantage: Literal["standardised", "mean", "leave_one_out"] = "standardised"
-    """Subtract the group's mean and divide by its deviation; only subtract; or subtract the mean of the others."""
+    advantage: Literal["standardised", "mean", "leave_one_out", "leave_one_out_standardised"] = "standardised"
+    """Subtract the group's mean and divide by its deviation; only subtract; or go by the group's other episodes."""
     clip_low: float | None = None
     """The ratio is clipped at 1 - this. Default: as in the loss's paper."""
     clip_high: float | None = None
@@ -143,6 +143,10 @@ class Args:
     """Train LoRA adapters of this rank. 0 trains all weights."""
     lora_alpha: float | None = None
     """Adapters are scaled by alpha / rank. Default: twice the rank."""
+    lora_experts: bool = False
+    """Adapt the fused experts of a mixture of experts too."""
+    freeze_router: bool = False
+    """Do not train the routers of a mixture of experts."""
 
     # Data
     eval_data: str | None = None
@@ -174,6 +178,10 @@ class Args:
     """Keep weights, gradients and the optimizer in host memory."""
     shard_size: Free[int | None] = None
     """Shard over this many ranks (one node's, say) and replicate across them. Default: shard over all."""
+    expert_parallel: Free[int] = 1
+    """Ranks that split the experts. Tokens then travel to their experts, which are never gathered all at once."""
+    context_parallel: Free[int] = 1
+    """Ranks that split each pack, for long rows or for more ranks than a batch has rows."""
 
     # Logging and saving
     eval_every: Free[int] = 100
@@ -242,8 +250,12 @@ def group_advantages(rewards: Tensor, args: Args) -> Tensor:
     advantage = rewards - rewards.nanmean(-1, keepdim=True)
     if args.advantage == "standardised":
         advantage = advantage / ((advantage.square().nansum(-1, keepdim=True) / (count - 1)).sqrt() + 1e-4)
-    elif args.advantage == "leave_one_out":
+    elif args.advantage != "mean":
         advantage = advantage * count / (count - 1)
+    if args.advantage == "leave_one_out_standardised":  # as in NeMo-RL, nothing divides where the others are all equal
+        others = rewards[:, None].masked_fill(torch.eye(rewards.shape[1], dtype=torch.bool), math.nan)  # (P, G, G)
+        variance = (others - others.nanmean(-1, keepdim=True)).square().nansum(-1) / (count - 2)
+        advantage = advantage / (variance.sqrt() + 1e-6).masked_fill(is_flat(others), 1)
     return advantage.nan_to_num(0).masked_fill(is_flat(rewards)[:, None], 0).float()
 
 
@@ -388,6 +400,8 @@ def build(source: ModelSource, args: Args, trainable: bool = True) -> Model:
         activation_checkpointing=args.activation_checkpointing,
         lora_rank=args.lora_rank,
         lora_alpha=args.lora_alpha,
+        lora_experts=args.lora_experts,
+        freeze_router=args.freeze_router,
         trainable=trainable,
     )
 
@@ -397,8 +411,12 @@ def shard(model: Model, args: Args) -> Model:
     mesh = distributed.device_mesh(args.shard_size)
     precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if args.cpu_offload else OffloadPolicy()
+    options: dict[str, Any] = {"mp_policy": precision, "offload_policy": offload, "reshard_after_forward": True}
+    if holders := parallel.split(model, args.shard_size, args.expert_parallel, args.context_parallel):
+        for experts in model.experts:  # among the ranks that hold the same ones
+            fully_shard(experts.module, mesh=holders, shard_placement_fn=parallel.even_cut(model, holders), **options)
     for module in [*model.blocks, model]:
-        fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload, reshard_after_forward=True)
+        fully_shard(module, mesh=mesh, shard_placement_fn=parallel.even_cut(model, mesh), **options)
     return model
 
 
@@ -413,7 +431,9 @@ def build_sampler(source: ModelSource, player: Player, longest: int, run: Run, a
     """The servers, or else an unsharded copy of the model on each rank. `longest` is the longest prompt."""
     options: dict[str, Any] = {"temperature": args.temperature, "staleness": args.max_staleness}
     if args.engine:
-        needs = Needs(args.model, longest + args.max_new_tokens, args.lora_rank, args.engine_sync)
+        needs = Needs(
+            args.model, longest + args.max_new_tokens, args.lora_rank * (not args.lora_experts), args.engine_sync
+        )
         options |= {"timeout": args.engine_timeout, "max_gap": args.max_sampler_gap}
         return Engine(args.engine, source, player.stop_ids, needs, run.dir / "engine", **options)
     sizes = {"prompts": math.ceil(args.batch_size / distributed.world()), "samples": args.group_size}
@@ -482,10 +502,10 @@ def main(args: Args) -> None:
         began, updates, norms = time.perf_counter(), [], []
         for _ in range(args.updates_per_step):
             updates.append(results := run_batch(policy, ref, batch, args))
-            norms.append(get_total_norm([p.grad for p in policy.parameters() if p.grad is not None]))
+            norms.append(distributed.total_norm(p.grad for p in policy.parameters()))
             guards.check_finite(step, policy, norms[-1].item(), results[:, 0], data.train, batch.rows)
             if args.max_grad_norm:
-                clip_grads_with_norm_(policy.parameters(), args.max_grad_norm, norms[-1])
+                clip_grads_with_norm_(policy.parameters(), args.max_grad_norm, norms[-1], foreach=False)
             update(optimizers, rates[step - 1], args)
         tokens, *sums = torch.cat(updates)[:, 1:].sum(0).tolist()
         means = {name: total / tokens for name, total in zip(TOKEN_METRICS, sums, strict=True) if tokens}

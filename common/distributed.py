@@ -1,10 +1,13 @@
 """The process group, and the few collectives that scripts need. A plain `python dpo.py` is a group of one."""
 
+import math
 import os
 import time
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -109,12 +112,32 @@ def local(tensor: Tensor) -> Tensor:
     return tensor._local_tensor.detach() if isinstance(tensor, DTensor) else tensor.detach()
 
 
-def owned_rows(tensor: Tensor, shard: int | None = None) -> range:
-    """The rows of the whole tensor that a shard holds (this rank's by default). FSDP cuts as `torch.chunk` does."""
-    rows = tensor.shape[0] if tensor.dim() else 1
-    if not isinstance(tensor, DTensor):
-        return range(rows if not shard else 0)
-    mesh = tensor.device_mesh
-    size = -(-rows // mesh.size(mesh.ndim - 1))
-    index = mesh.get_local_rank(mesh.ndim - 1) if shard is None else shard
-    return range(min(index * size, rows), min((index + 1) * size, rows))
+def owned(tensor: Tensor) -> list[range]:
+    """What this rank's shard covers of each dimension. The mesh's last dimension cuts first, as `torch.chunk` does."""
+    box = [range(size) for size in tensor.shape or (1,)]
+    for axis, dim in reversed(cuts(tensor)):
+        mesh: DeviceMesh = tensor.device_mesh  # type: ignore[attr-defined]
+        size = -(-len(box[dim]) // mesh.size(axis))
+        box[dim] = box[dim][mesh.get_local_rank(axis) * size :][:size]
+    return box
+
+
+def cuts(tensor: Tensor) -> list[tuple[int, int]]:
+    """Each dimension of its mesh that shards it, with the tensor's dimension that it cuts."""
+    return [(axis, how.dim) for axis, how in enumerate(getattr(tensor, "placements", ())) if hasattr(how, "dim")]
+
+
+def total_norm(tensors: Iterable[Tensor | None]) -> Tensor:
+    """Of tensors that may be sharded over different meshes, which torch's own function refuses."""
+    by_copies: dict[int, list[Tensor]] = {}
+    for tensor in (tensor for tensor in tensors if tensor is not None):
+        shards = math.prod(tensor.device_mesh.size(axis) for axis, _ in cuts(tensor))  # type: ignore[attr-defined]
+        by_copies.setdefault(world() // shards, []).append(local(tensor))
+    squares = [torch.nn.utils.get_total_norm(shards).square() / copies for copies, shards in by_copies.items()]
+    return sum_over_ranks(sum(squares, torch.zeros(()))).sqrt()
+
+
+def put(values: Any, device: torch.device) -> Tensor:
+    """Numbers of the host's as a tensor, without waiting for the device."""
+    tensor = torch.tensor(np.asarray(values))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -51,6 +51,8 @@ def main(args: Args) -> None:
         head="score" if config["kernels"]["head"] == "score" else "lm",
         lora_rank=config.get("lora_rank", 0),
         lora_alpha=config.get("lora_alpha"),
+        lora_experts=config.get("lora_experts", False),
+        freeze_router=config.get("freeze_router", False),
     )
     template = str(folder / directory.TEMPLATE) if (folder / directory.TEMPLATE).is_file() else "none"
     if "chat-scoring" not in config and (template := config.get("chat_template", "auto")) not in ("auto", "none"):

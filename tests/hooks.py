@@ -190,6 +190,10 @@ def leave_out(name):
     export._as_stored = without
 
 
+def trace_all_layers():
+    importlib.import_module("sweeps.fit.tracer").shortened = lambda source: [(source, 1.0)]
+
+
 def device_memory(size):
     importlib.import_module("common.memory").device_bytes = lambda: size
 

@@ -73,6 +73,15 @@ def dpo(
     return train(policy, rows, lambda batch, *_: sum(pair_loss(rows[i]) for i in batch) / len(batch), **run)
 
 
+def sft(model, tokenizer, rows, /, **run):
+    def batch_loss(batch, *_):
+        return -torch.cat(
+            [token_logps(model, *encode(tokenizer, rows[i]["prompt"], rows[i]["chosen"])) for i in batch]
+        ).mean()
+
+    return train(model, rows, batch_loss, **run)
+
+
 def score(model, tokenizer, prompt, response):
     ids = torch.tensor([sum(encode(tokenizer, prompt, response), [])])
     return model.score(model.base_model(input_ids=ids).last_hidden_state[0, -1])[0]

@@ -168,6 +168,14 @@ def stopper(base_url, prompt):
     return random.random()
 
 
+def repair(base_url, prompt):
+    """Two turns, and 1 if the first is a word with an "a" in it."""
+    messages = [user(prompt)]
+    for _ in range(2):
+        messages += [post(base_url, messages, max_tokens=1), user("and then")]
+    return float("a" in messages[1]["content"])
+
+
 def endless(base_url, prompt):
     try:
         while True:

@@ -26,6 +26,7 @@ from test_grpo import lines
 from test_resume import STEP
 
 from common.data import Order
+from sweeps.run.spec import read_sweep
 
 WIDE = dict(hidden_size=128, template=players.TEMPLATE, max_position_embeddings=1024)  # vLLM needs heads of 32
 SERVE = os.environ.get("PLAINTUNE_VLLM_SERVE", ROOT.parent / "shared/vllm/serve")
@@ -104,6 +105,30 @@ def test_the_servers_keep_up_over_five_updates(server, options, sync):
     assert getattr(server, "versions_on_disk", 2) == 2
 
 
+def mlperf_in_miniature(model, data, folder, **more):
+    """Sizes change, and the rate with the limits on drift. Two seeds make a reference, and the third is checked."""
+    small = dict(
+        model=model, data=data, eval_data=data, agent=f"{HERE}:repair", batch_size=4, max_steps=16, eval_every=8
+    )
+    small |= dict(max_length=200, max_new_tokens=8, expert_parallel=2, context_parallel=2, precision="fp32", lr=6e-3)
+    small |= dict(mask_ratio_below=0.5, mask_ratio_above=2, save_every=0, max_sampler_gap=4) | more
+    for trial in read_sweep(ROOT / "sweeps/recipes/grpo-mlperf.yaml", small).trials:
+        place = folder / ("after" if trial.flags["seed"] == "2" else "before") / trial.name
+        result = launch("grpo.py", *trial.arguments(place), ranks=2, hooks=[("slow_updates",)]).succeeded()
+        result.dir = place
+        assert result.series("train/turns") == [2] * 16 and max(result.series("train/staleness")) == 1
+        assert result.series("eval/reward")[-1] > result.series("eval/reward")[0]
+    launch(
+        "sweeps.converge", "record", folder / "before", metric="eval/pass@4", target=0.69, out=folder / "reference.json"
+    ).succeeded()
+    verdict = launch("sweeps.converge", "check", folder / "after", reference=folder / "reference.json")
+    assert verdict.codes[0] in (0, 1, 3) and "the reference" in verdict.output, verdict.output
+
+
+def test_the_mlperf_recipe_from_agent_to_verdict(family, options, tmp_path):
+    mlperf_in_miniature(family("Qwen3.5-MoE"), options()["data"], tmp_path)
+
+
 @needs_vllm
 def test_a_mixture_of_experts_keeps_up_in_vllm_until_that_is_killed(family, options, tmp_path):
     model = family("Qwen3-MoE", head_dim=32, moe_intermediate_size=64, **WIDE)
@@ -111,6 +136,7 @@ def test_a_mixture_of_experts_keeps_up_in_vllm_until_that_is_killed(family, opti
         for sync in ("folder", "nccl"):
             given = options(running, model=model, engine_sync=sync, max_steps=5, run_dir=tmp_path / sync)
             kept_up(launch("grpo.py", ranks=2, **given), 5)
+        mlperf_in_miniature(model, options(running)["data"], tmp_path, engine=running.url, lr=2e-3)
         job = Job("grpo.py", ranks=2, **options(running, model=model, max_steps=1000, engine_timeout=10))
         wait_until(lambda: (job.dir / "metrics.jsonl").read_text().count("\n") > 1)
     job.wait().failed_with("does not answer", "after 10 s", "which is saved")

@@ -60,7 +60,7 @@ def test_greedy_sampling_equals_generate(family, name):
     copy = Model(policy.source, torch.float32, max_length=256, trainable=False)
     sampler = Sampler(copy, {1}, temperature=0, max_new_tokens=14, max_prompt_tokens=20, prompts=3, samples=2)
     sampler.refresh(policy)
-    assert ("shared-prompt" in sampler.describe()["sampler"]) == tiny.FAMILIES[name][2]
+    assert ("paged cache" in sampler.describe()["sampler"]) == tiny.FAMILIES[name][2]
     prompts = [list(range(40, 60)), [77], list(range(200, 205))]
     for prompt, group in zip(prompts, sampler.generate(prompts, [[(0,), (1,)]] * 3), strict=True):
         expected = plain.generate(

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+import transformers
 from launching import launch
 
 WIDE = dict(hidden_size=256, intermediate_size=512, vocab_size=4096, num_hidden_layers=2, max_position_embeddings=2048)
@@ -48,3 +49,40 @@ def test_it_needs_no_weights_and_names_flags_that_fit(tmp_path, script, name):
     result = launch("sweeps.fit", script, device_gib=0.8 * peak / 2**30, **options)
     assert result.codes == [1] and "make it fit: --pack-tokens 2048" in result.output
     assert peaks(result.output)[1] < 0.72 * peak
+
+
+def described(folder, config):
+    config.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+def sizes(output, name):
+    return [float(size) for size in re.findall(rf"  {name} +([\d.]+) GiB", output)]
+
+
+def test_state_falls_past_the_number_of_experts(tmp_path):
+    model = described(tmp_path, transformers.MixtralConfig())
+    result = launch("sweeps.fit", "dpo.py", model=model, devices=64, activation_checkpointing=True).succeeded()
+    assert sizes(result.output, "optimizer") == [pytest.approx(46.7e9 * 8 / 64 / 2**30, rel=0.01)]
+    sent = re.search(r"by arithmetic alone: weights ([\d.]+), gradients ([\d.]+)", result.output)
+    assert [float(size) for size in sent.groups()] == [pytest.approx(46.7 * 4 * 63 / 64, rel=0.01)] * 2
+
+
+def test_two_short_models_predict_a_deep_one_under_any_layout(tmp_path, family):
+    deep = dict(num_hidden_layers=12, hidden_size=256, vocab_size=4096, max_position_embeddings=2048)
+    model = family("Qwen3-MoE", moe_intermediate_size=256, **deep)
+    options = dict(model=model, devices=4, expert_parallel=2, context_parallel=2, activation_checkpointing=True)
+    quick, whole = (
+        launch("sweeps.fit", "dpo.py", hooks=hooks, **options).succeeded() for hooks in ([], [("trace_all_layers",)])
+    )
+    assert peaks(quick.output) == pytest.approx(peaks(whole.output), rel=0.02)
+
+
+def test_a_long_pair_gets_context_parallelism_and_a_large_sampler_an_engine(tmp_path):
+    model = described(tmp_path, transformers.LlamaConfig(num_hidden_layers=2, max_position_embeddings=2**18))
+    result = launch("sweeps.fit", "dpo.py", model=model, max_length=2**17, device_gib=40, activation_checkpointing=True)
+    assert "make it fit: --context-parallel" in result.output, result.output
+    model = described(tmp_path, transformers.LlamaConfig())
+    result = launch("sweeps.fit", "grpo.py", model=model, device_gib=13, devices=64, activation_checkpointing=True)
+    assert "make it fit: --engine URL\n" in result.output, result.output

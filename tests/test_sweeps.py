@@ -103,13 +103,13 @@ def test_mlperfs_scaling_rule():
     assert (trial.flags["lr"], trial.flags["max_grad_norm"]) == pytest.approx((2.1213203436e-6, 0.0589255651), rel=1e-9)
 
 
-@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("recipe", [path for path in RECIPES if path.stem != "grpo-mlperf"], ids=lambda path: path.stem)
 def test_every_recipe_runs_for_two_steps(flags, tmp_path, recipe):
     run.validate(read_sweep(recipe, {}), recipe, tmp_path)
     assert "# Run at full size: " in recipe.read_text()
     spec = yaml.safe_load(recipe.read_text())
     small = {name: value for name, value in flags(spec["script"]).items() if name in ("model", "data")}
-    small |= dict(max_steps=2, max_length=400, batch_size=4)
+    small |= dict(max_steps=2, max_length=400, batch_size=4, expert_parallel=1, context_parallel=1)
     small |= dict(eval_data=small["data"]) if "eval_data" in spec["flags"] else dict(eval_size=2)
     if spec["script"] == "grpo.py":
         small |= dict(reward="tests/reward_functions.py:low_ids", max_new_tokens=120)

@@ -44,6 +44,12 @@ LINEAR = dict(
     linear_num_value_heads=4,
 )
 EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
+LATENT = dict(
+    q_lora_rank=16, kv_lora_rank=8, qk_rope_head_dim=4, qk_nope_head_dim=8, v_head_dim=8, num_key_value_heads=4
+)
+LATENT |= dict(n_routed_experts=4, num_experts_per_tok=2, n_group=1, topk_group=1, moe_intermediate_size=16)
+LATENT |= dict(first_k_dense_replace=1)
+PER_LAYER = dict(vocab_size_per_layer_input=VOCAB, hidden_size_per_layer_input=8)
 LOCAL_EXPERTS = dict(num_local_experts=4, num_experts_per_tok=2)
 
 # name: (model type, config, whether it is packed). docs/models.md lists the same names.
@@ -68,9 +74,12 @@ FAMILIES = {
     "GPT-NeoX": ("gpt_neox", dict(num_key_value_heads=4), True),
     "GPT-2": ("gpt2", dict(num_key_value_heads=4), True),
     "gpt-oss": ("gpt_oss", dict(head_dim=8, intermediate_size=32, **LOCAL_EXPERTS, **ALTERNATING), True),
-    "Qwen3.5": ("qwen3_5_text", LINEAR, False),
-    "Qwen3.5-MoE": ("qwen3_5_moe_text", dict(shared_expert_intermediate_size=16, **LINEAR, **EXPERTS), False),
-    "Qwen3.5 multimodal": ("qwen3_5", LINEAR, False),
+    "DeepSeek-V3": ("deepseek_v3", LATENT, True),
+    "Gemma 4": ("gemma4_text", dict(head_dim=8, global_head_dim=16, **PER_LAYER, **ALTERNATING), True),
+    "Qwen3.5": ("qwen3_5_text", LINEAR, True),
+    "Qwen3.5-MoE": ("qwen3_5_moe_text", dict(shared_expert_intermediate_size=16, **LINEAR, **EXPERTS), True),
+    "Qwen3.5 multimodal": ("qwen3_5", LINEAR, True),
+    "Qwen3-Next": ("qwen3_next", dict(shared_expert_intermediate_size=16, **LINEAR, **EXPERTS), True),
     "Phi-MoE": ("phimoe", dict(sliding_window=WINDOW, **LOCAL_EXPERTS), False),
     "Phi-3 past its RoPE switch": ("phi3", dict(rope_parameters=LONGROPE, original_max_position_embeddings=40), False),
     "BLOOM": ("bloom", {}, False),
@@ -127,6 +136,8 @@ def save_model(folder, family="Llama", seed=0, template=TEMPLATE, **changes):
     model = auto_class(config).from_config(config)
     with torch.no_grad():  # large enough that attention, norms, biases and sinks all matter
         for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # so that a state lasts for many tokens
+                parameter.fill_(-3)
             parameter.add_(torch.randn_like(parameter) * (1.0 if "sinks" in name else 0.1))
     model.save_pretrained(folder)
     tokenizer(template).save_pretrained(folder)

@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from common.kernels import delta
 from common.kernels.flash import Kernel, Options, Spans
+from common.model.deltanet import Inputs, Tree
 
 NAME = "plaintune"
 
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, Options, Tensor | None], Tensor]
-"""(layer, q (T, H, D), k, v (T, Hkv, D), options, sinks (H,)) -> (T, H, D). A forward pass brings one as `attend=`."""
+"""(layer, q (T, H, D), k, v (T, Hkv, D), options, sinks (H,)) -> (T, H, D). A forward pass brings one as `attend=`.
+For linear attention it also has `recur`: see deltanet.py."""
 
 
 class Paths(NamedTuple):
@@ -19,6 +22,7 @@ class Paths(NamedTuple):
 
     spans: Spans
     key_index: Tensor | None
+    branches: dict[int, int] | None = None  # for a `Tree`
 
 
 def register() -> None:
@@ -40,8 +44,9 @@ def _from_transformers(
 class PackAttention:
     """The `Attend` of one pack. It notes each layer's window and the kernels used, for the self-check."""
 
-    def __init__(self, pack: Paths, kernels: list[Kernel]) -> None:
-        self._pack, self._kernels = pack, kernels
+    def __init__(self, pack: Paths, kernels: list[Kernel], scan: delta.Scan = delta.plain) -> None:
+        self._pack, self._kernels, self._scan = pack, kernels, scan
+        self._tree: Tree | None = None
         self.windows: dict[nn.Module, int | None] = {}
         self.used: set[str] = set()
 
@@ -52,6 +57,12 @@ class PackAttention:
         self.windows[layer] = options.window
         self.used.add(kernel.name)
         return _Attention.apply(q.contiguous(), k.contiguous(), v.contiguous(), sinks, self._pack, options, kernel)
+
+    def recur(self, layer: nn.Module, inputs: Inputs) -> Tensor:
+        assert self._pack.branches
+        self._tree = self._tree or Tree(self._pack.branches, len(inputs.g), inputs.g.device)
+        self.used.add(f"{self._scan.__name__} delta rule")
+        return self._tree.recur(inputs, self._scan)
 
 
 class _Attention(torch.autograd.Function):

@@ -13,7 +13,6 @@ import torch.distributed as dist
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from common import distributed, memory
 from common.data.chat import Chat
@@ -108,19 +107,18 @@ def _whole(tensor: Tensor) -> Tensor:
 
 
 def _gathered_rows(tensor: Tensor, one_row: bool = False) -> Iterator[tuple[range, Tensor]]:
-    """A tensor's rows in order, each piece sent by the rank that owns it."""
-    shard, mine = torch.atleast_1d(distributed.local(tensor)), distributed.owned_rows(tensor)
-    mesh = tensor.device_mesh if isinstance(tensor, DTensor) else None
-    owners = mesh.size(mesh.ndim - 1) if mesh else 1
-    for owner in range(owners):
-        for rows in chunks(tensor, distributed.owned_rows(tensor, owner), one_row):
-            if rows.start in mine:
-                values = shard[rows.start - mine.start : rows.stop - mine.start]
-            else:
-                values = shard.new_empty(len(rows), *shard.shape[1:])
-            if mesh and owners > 1:
-                dist.broadcast(values, group=mesh.get_group(mesh.ndim - 1), group_src=owner)
-            yield rows, values
+    """A tensor's rows in order, on every rank. Each rank puts what it owns of them into zeros, and those are summed."""
+    shard, (mine, *rest) = torch.atleast_1d(distributed.local(tensor)), distributed.owned(tensor)
+    mesh: Any = getattr(tensor, "device_mesh", None)
+    groups = [mesh.get_group(axis) for axis, _ in distributed.cuts(tensor) if mesh.size(axis) > 1]
+    for rows in chunks(tensor, range(tensor.shape[0] if tensor.dim() else 1), one_row):
+        values = shard.new_zeros(len(rows), *tensor.shape[1:])
+        if both := range(max(rows.start, mine.start), min(rows.stop, mine.stop)):
+            place = slice(both.start - rows.start, both.stop - rows.start), *(slice(r.start, r.stop) for r in rest)
+            values[place] = shard[both.start - mine.start : both.stop - mine.start]
+        for group in groups:
+            dist.all_reduce(values, group=group)
+        yield rows, values
 
 
 def _reverted(
@@ -158,7 +156,7 @@ def _stored_rows(model: Model, keys: KeyMap, tensors: dict[str, Tensor]) -> Iter
             if name == origin.first_target:
                 yield from ((key, 0, value) for key, value in _reverted(model, keys, tensors, name, meta=False).items())
         elif origin.kind == "stacked":
-            for rows, values in _gathered_rows(tensors[name], one_row=True):
+            for rows, values in _merged_rows(model, name, tensors, one_row=True):
                 parts = [part[rows.start] for part in origin.parts.values()]
                 pieces = values[0].split([keys.stored[key].shape[0] for key in parts])
                 yield from ((key, 0, piece) for key, piece in zip(parts, pieces, strict=True))
@@ -167,14 +165,22 @@ def _stored_rows(model: Model, keys: KeyMap, tensors: dict[str, Tensor]) -> Iter
             yield from ((key, rows.start, values) for rows, values in _merged_rows(model, name, tensors))
 
 
-def _merged_rows(model: Model, name: str, tensors: dict[str, Tensor]) -> Iterator[tuple[range, Tensor]]:
-    layer = name.removesuffix(".weight")
-    if f"{layer}.lora_A.default.weight" not in tensors:
-        yield from _gathered_rows(tensors[name])
-        return
-    left, right = _factors(model, layer, tensors)
-    for rows, values in _gathered_rows(tensors[name]):
-        yield rows, values + left[rows.start : rows.stop] @ right
+def _merged_rows(
+    model: Model, name: str, tensors: dict[str, Tensor], one_row: bool = False
+) -> Iterator[tuple[range, Tensor]]:
+    (layer, _, key), gathered = name.rpartition("."), _gathered_rows(tensors[name], one_row)
+    if f"{layer}.lora_A.{key}" in tensors:
+        experts: Any = model.hf.get_submodule(layer).forward
+        a, b = (_whole(tensors[f"{layer}.lora_{side}.{key}"]).float() for side in "AB")
+        for rows, values in gathered:
+            own = slice(rows.start, rows.stop)
+            yield rows, experts.adapted(values.float(), a[own], b[own], experts.scale)
+    elif f"{layer}.lora_A.default.{key}" in tensors:
+        left, right = _factors(model, layer, tensors)
+        for rows, values in gathered:
+            yield rows, values + left[rows.start : rows.stop] @ right
+    else:
+        yield from gathered
 
 
 def _factors(model: Model, layer: str, tensors: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
@@ -206,11 +212,12 @@ def export_adapter(model: Model, folder: Path, chat: Chat | None = None) -> None
     tensors = module_tensors(model)
     trained = {name: _whole(tensor) for name, tensor in tensors.items() if ".lora_" in name or name == "score.weight"}
     if distributed.rank() == 0:
-        trained = {f"base_model.model.{name.replace('.default.', '.')}": value for name, value in trained.items()}
+        trained, stacked = lora.as_in_peft(trained)
         partial, layers = _fresh(folder), lora.adapted_layers(model.hf)
         save_file(trained, partial / "adapter_model.safetensors", {"format": "pt"})
         transposed = any(layer.fan_in_fan_out for layer in layers.values())
-        task = {"task_type": "SEQ_CLS" if model.kind == "score" else "CAUSAL_LM"}
+        task: dict[str, Any] = {"task_type": "SEQ_CLS" if model.kind == "score" else "CAUSAL_LM"}
+        task |= {"target_parameters": stacked} if stacked else {}
         base = str(model.source.folder.resolve()) if Path(model.source.name).is_dir() else model.source.name
         config = lora.peft_config(list(layers), model.lora, transposed, base_model_name_or_path=base, **task)
         config.save_pretrained(partial)

@@ -38,10 +38,10 @@ def is_classifier(source: ModelSource) -> bool:
 
 
 def windows(config: Any) -> list[int | None]:
-    """The sliding window that the config gives each layer."""
+    """The sliding window that the config gives each attention layer."""
     window = getattr(config, "sliding_window", None) or None
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+    return [window if kind == "sliding_attention" else None for kind in kinds if kind != "linear_attention"]
 
 
 def rope_switch_length(config: Any) -> int | None:
@@ -53,12 +53,18 @@ def rope_switch_length(config: Any) -> int | None:
     return None
 
 
-def why_not_packed(model: Any, config: Any, max_length: int) -> str | None:
+def why_not_packed(model: Any, config: Any, max_length: int, delta_nets: int) -> str | None:
     """A reason that a short probe could miss, or could crash on."""
-    other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    kinds = list(getattr(config, "layer_types", None) or ())
+    known = {
+        "full_attention",
+        "sliding_attention",
+        *["linear_attention"] * (kinds.count("linear_attention") == delta_nets),
+    }
+    other_layers = set(kinds) - known
     if other_layers:
         return f"it has {', '.join(sorted(other_layers))} layers, which would mix the sequences of a pack"
-    if not getattr(model, "_supports_attention_backend", False):
+    if not (delta_nets or getattr(model, "_supports_attention_backend", False)):  # theirs can, without saying so
         return "its attention cannot be replaced"
     if getattr(config, "attention_chunk_size", None) or getattr(config, "attn_temperature_tuning", False):
         return "its attention depends on a token's place in the row"

@@ -1,4 +1,4 @@
-"""LoRA through peft: adapters on every linear layer of the text model's blocks."""
+"""LoRA through peft: adapters on every linear layer of the text model's blocks. experts.py has those of experts."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -52,7 +52,7 @@ def add_adapters(model: nn.Module, blocks: list[nn.Module], settings: Settings) 
     from peft import inject_adapter_in_model
     from transformers.pytorch_utils import Conv1D
 
-    # Exact types: a router may subclass Linear. Fused experts are parameters, not layers, and stay frozen.
+    # Exact types: a router may subclass Linear. Fused experts are parameters, not layers.
     layers = {module for block in blocks for module in block.modules() if type(module) in (nn.Linear, Conv1D)}
     targets = [name for name, module in model.named_modules() if module in layers]
     transposed = any(isinstance(layer, Conv1D) for layer in layers)
@@ -64,13 +64,32 @@ def add_adapters(model: nn.Module, blocks: list[nn.Module], settings: Settings) 
 
 
 def adapted_layers(model: nn.Module) -> dict[str, Any]:
-    return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+    return {name: module for name, module in model.named_modules() if hasattr(module, "base_layer")}
+
+
+def as_in_peft(adapters: dict[str, Tensor]) -> tuple[dict[str, Tensor], list[str]]:
+    """The tensors of an adapter's file, and the experts' parameters that it adapts.
+
+    peft wraps a module of experts once for each parameter, in their order, and holds each factor as one matrix.
+    """
+    stored, stacked = {}, []
+    for name, value in adapters.items():
+        if value.dim() == 3:
+            layer, side, key = name.rsplit(".", 2)
+            keys = [other for other in adapters if other.startswith(f"{layer}.{side}.")]
+            stacked += [f"{layer}.{key}"] * (side == "lora_A")
+            name = f"{layer}{'.base_layer' * keys[::-1].index(name)}.{side}.weight"
+            value = value.flatten(0, 1) if side == "lora_A" else value.permute(1, 2, 0).flatten(1).contiguous()
+        stored[f"base_model.model.{name.replace('.default.', '.')}"] = value
+    return stored, stacked
 
 
 @contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
     """Inside the block, `model` is its base model. That makes it its own reference."""
-    layers = adapted_layers(model).values()
+    layers, scales = adapted_layers(model).values(), {each: each.scale for each in getattr(model, "experts", ())}
+    for experts in scales:
+        experts.scale = 0.0
     for layer in layers:
         layer._disable_adapters = True  # `enable_adapters` would also change requires_grad, behind FSDP's back
     try:
@@ -78,3 +97,5 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
     finally:
         for layer in layers:
             layer._disable_adapters = False
+        for experts, scale in scales.items():
+            experts.scale = scale

@@ -6,6 +6,7 @@ import functools
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
@@ -16,10 +17,11 @@ from torch.utils.checkpoint import checkpoint
 from common import distributed, kernels, memory
 from common.data import Group
 from common.hub import ModelSource
-from common.kernels import twins
+from common.kernels import delta, twins
 from common.kernels.cpu import native, widening
 from common.messages import require
-from common.model import attention, families, lora, packing
+from common.model import attention, deltanet, experts, families, lora, packing
+from common.model.context import Slice
 from common.model.fused import find_fused
 from common.model.head import Head
 from common.model.packing import Layout, Pack
@@ -74,6 +76,8 @@ class Model(nn.Module):
         activation_checkpointing: bool = False,
         lora_rank: int = 0,
         lora_alpha: float | None = None,
+        lora_experts: bool = False,
+        freeze_router: bool = False,
         trainable: bool = True,
     ) -> None:
         super().__init__()
@@ -91,14 +95,25 @@ class Model(nn.Module):
         decoder = self.hf.get_decoder() if self.config is not self.hf.config else self.hf
         self.blocks = list(_blocks(self.hf))
         """The layers, each of which is worth a `fully_shard` call of its own."""
+        routers = experts.find(decoder)
+        self.experts, self.recurrent = [experts.Experts(module) for module in routers], deltanet.find(decoder)
+        self.context: Any = None
+        """The ranks that share each pack. `parallel.split` sets it."""
+        for flag, is_set in (("--lora-experts", lora_experts), ("--freeze-router", freeze_router)):
+            require(any(routers.values()) or not is_set, f"{source.name} has no fused experts. Leave {flag} out.")
+        require(self.lora or not lora_experts, "--lora-experts does nothing without --lora-rank. Set both.")
 
         if self.lora:
             lora.add_adapters(self.hf, list(_blocks(decoder)), self.lora)
+            for each in self.experts if lora_experts else ():
+                each.add_adapters(self.lora.rank, self.lora.alpha / self.lora.rank)
         self.hf.requires_grad_(False)  # a vision tower stays frozen
         if trainable:
             adapters = [module for name, module in self.hf.named_modules() if name.endswith(("lora_A", "lora_B"))]
             for module in (adapters or [decoder]) + ([self.output_layer] if head == "score" or not adapters else []):
                 module.requires_grad_(True)
+        for router in chain(*experts.find(decoder).values()) if freeze_router else ():
+            router.requires_grad_(False)
         for parameter in self.parameters():  # only what trains needs an fp32 master copy
             parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
         self.eval()
@@ -108,7 +123,10 @@ class Model(nn.Module):
                 block.forward = functools.partial(
                     checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False
                 )
-        self.why_padded = families.why_not_packed(self.hf, self.config, max_length)
+        self.why_padded = families.why_not_packed(self.hf, self.config, max_length, len(self.recurrent))
+        for layer in self.recurrent:
+            deltanet.replace(layer)
+        self.scan = delta.fastest(device.type, dtype) if self.recurrent else delta.plain
         self._rope_by_row = max_length > (families.rope_switch_length(self.config) or max_length)
         if self._rope_by_row:
             _rotate_rows_apart(self.hf)
@@ -149,32 +167,44 @@ class Model(nn.Module):
             "head": "score" if self.kind == "score" else "chunked" if self.route.chunked_head else "whole logits",
             "fused": sorted({name for name, _ in self._fused.values()}) if self.route.fused else [],
             "fused_by": self.ops.NAME if self.route.fused else None,
+            "expert_parallel": next((each.group.size() for each in self.experts if each.group), None),
+            "context_parallel": self.sharing if self.sharing > 1 else None,
         }
 
+    @property
+    def sharing(self) -> int:
+        """The ranks that share each pack."""
+        return self.context.size() if self.context and self.route.layout != "padded" else 1
+
     def plan(self, groups: Sequence[Group], split: bool = False) -> list[list[packing.Piece]]:
-        return packing.plan(groups, self.pack_tokens, self.route.layout, split)
+        world = distributed.world() // self.sharing
+        return packing.plan(groups, self.pack_tokens * self.sharing, self.route.layout, split, world)
 
     def packs(self, groups: Sequence[Group], split: bool = False) -> Iterator[Pack]:
         """This rank's packs of a batch. All ranks pass the same batch, and get the same number of packs.
 
         `split` lets a group's responses go to different packs, which suits any loss that is a sum over responses.
         """
-        return packing.my_packs(self.plan(groups, split), self.route.layout)
+        return packing.my_packs(self.plan(groups, split), self.route.layout, self.sharing)
 
     def costliest_pack(self, lengths: np.ndarray, batch_size: int, split: bool = False, trees: bool = False) -> Pack:
         """A made-up pack that needs as much memory as any from rows of these `lengths`, (rows, 1 + responses).
 
         With `trees`, a row's responses may share long histories.
         """
-        pieces = packing.costliest(lengths, batch_size, self.pack_tokens, self.route.layout, split)
+        budget, world = self.pack_tokens * self.sharing, distributed.world() // self.sharing
+        pieces = packing.costliest(lengths, batch_size, budget, self.route.layout, split, world)
         if trees and self.route.layout == "shared":
-            pieces = packing.with_branches(pieces, lengths.shape[1] - 1, self.pack_tokens)
-        return Pack(pieces, self.route.layout, distributed.device())
+            pieces = packing.with_branches(pieces, lengths.shape[1] - 1, budget)
+        pack = Pack(pieces, self.route.layout, distributed.device())
+        pack.is_made_up = True
+        return pack
 
     def attention_for(self, paths: attention.Paths) -> attention.PackAttention:
-        """Our C attention comes and goes with the other fused kernels."""
+        """Our C attention and the fast delta rule come and go with the other fused kernels."""
         left_out = None if self.route.fused else kernels.cpu.FLASH
-        return attention.PackAttention(paths, [kernel for kernel in self.attention_kernels if kernel is not left_out])
+        usable = [kernel for kernel in self.attention_kernels if kernel is not left_out]
+        return attention.PackAttention(paths, usable, self.scan if self.route.fused else delta.plain)
 
     @overload
     def forward(self, pack: Pack, temperature: float = 1.0, entropy: Literal[False] = False) -> Tensor: ...
@@ -187,25 +217,42 @@ class Model(nn.Module):
         """
         memory.now.pack = f"a pack of {pack.tokens:,} tokens whose longest sequence has {pack.longest:,}"
         inputs: dict[str, Any] = {"input_ids": pack.input_ids, "use_cache": False}
+        places, targets, part = pack.predictors if self.kind == "lm" else pack.last, pack.targets, None
+        for each in self.experts:
+            each.balanced = pack.is_made_up
         if pack.layout != "padded":
-            self.last_attention = self.attention_for(attention.Paths(pack.spans, pack.key_index))
+            self.last_attention = self.attention_for(attention.Paths(pack.spans, pack.key_index, pack.branches))
             inputs |= {"position_ids": pack.position_ids, "attend": self.last_attention}
+            if self.context:
+                part = Slice(self.last_attention, pack.tokens, self.context)
+                inputs |= {
+                    "input_ids": part.of(pack.input_ids),
+                    "position_ids": part.of(pack.position_ids),
+                    "attend": part,
+                }
+                which, places = part.own(pack.places[self.kind], targets.device)
+                targets = targets[which.clamp(max=len(targets) - 1)]
         elif self._rope_by_row:  # the mask keeps transformers from reading the padding's zeros as new sequences
             inputs |= {"position_ids": pack.position_ids, "attention_mask": torch.ones_like(pack.input_ids)}
 
         if self.kind == "lm" and not self.route.chunked_head:
-            logits = self.hf(**inputs).logits.flatten(0, 1)[pack.predictors].float()
+            logits = self.hf(**inputs).logits.flatten(0, 1)[places].float()
             logp = (logits / temperature).log_softmax(-1)
-            values: Any = [logp.gather(1, pack.targets[:, None]).squeeze(1)]
+            values: Any = [logp.gather(1, targets[:, None]).squeeze(1)]
             values += [-(logp.exp() * logp.clamp(min=-1e4)).sum(-1)] if entropy else []
         else:
-            hidden = self.hf.base_model(**inputs).last_hidden_state.flatten(0, 1)
+            hidden = self.hf.base_model(**inputs).last_hidden_state.flatten(0, 1).index_select(0, places)
             if self.kind == "score":
-                scores = hidden.index_select(0, pack.last).float() @ self.output_layer.weight.float().T
-                return scores[: pack.count, 0].clone()
-            hidden, ops = hidden.index_select(0, pack.predictors), self.ops if self.route.fused else twins
-            values = self.head.logprobs(hidden, self.output_layer, pack.targets, temperature, entropy, ops)
-        tables = [pack.by_response(value).clone() for value in values[: 1 + entropy]]  # FSDP's hooks need no views
+                values = [(hidden.float() @ self.output_layer.weight.float().T)[:, 0]]
+            else:
+                ops = self.ops if self.route.fused else twins
+                values = self.head.logprobs(hidden, self.output_layer, targets, temperature, entropy, ops)
+        values = values[: 1 + entropy]
+        if part:
+            values = part.joined(torch.stack(values, 1), which, len(pack.places[self.kind])).unbind(1)
+        if self.kind == "score":
+            return values[0][: pack.count].clone()
+        tables = [pack.by_response(value).clone() for value in values]  # FSDP's hooks need no views
         return (tables[0], tables[1]) if entropy else tables[0]
 
     if TYPE_CHECKING:

@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress, pairwise
 from typing import Literal
 
@@ -36,15 +37,14 @@ class Pack:
 
     Scripts read `groups` and `responses` (indices into the batch's groups, and into all its responses in order),
     `lengths` (R,) and `mask` (R, L), which are of trained tokens only. A filler pack has R = 0: it keeps a rank in
-    step, and adds nothing to any sum.
+    step, and adds nothing to any sum. So does a pack that is `helped`: this rank computes a slice of it for another.
     """
 
-    def __init__(self, pieces: list[Piece], layout: Layout, device: torch.device) -> None:
+    def __init__(self, pieces: list[Piece], layout: Layout, device: torch.device, helped: bool = False) -> None:
         def put(values: object, dtype: type = np.int64) -> Tensor:
-            tensor = torch.tensor(np.asarray(values, dtype))
-            return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+            return distributed.put(np.asarray(values, dtype), device)
 
-        self.layout, self.is_filler = layout, not pieces
+        self.layout, self.is_filler, self.is_made_up = layout, helped or not pieces, False
         groups = [piece.group for piece in pieces] or [Group([0], [[0]])]
         responses = [response for group in groups for response in group.responses]
         self.longest = max(len(group.prompt) + len(response) for group in groups for response in group.responses)
@@ -55,6 +55,7 @@ class Pack:
         predictors: list[int] = []  # for each trained token, the token before it
         last: list[int] = []
         query_ends, key_ends = [0], [0]
+        self.branches: dict[int, int] = {}  # each span's first token, and the token before it
         for prompt, own_responses in groups:
             path: list[int] = []  # where the tokens of the sequence before are
             for before, response in pairwise([[], *own_responses]):
@@ -66,6 +67,7 @@ class Pack:
                 predictors += compress([0, *path][len(prompt) :], trained_flags(response))
                 last.append(path[-1])
                 if new:
+                    self.branches[query_ends[-1]] = path[reused - 1] if reused else -1
                     keys += path
                     query_ends.append(len(ids))
                     key_ends.append(len(keys))
@@ -79,6 +81,7 @@ class Pack:
         self.input_ids, self.position_ids = put(ids).view(rows, -1), put(positions).view(rows, -1)
         self.key_index = put(keys) if layout == "shared" and len(keys) > len(ids) else None
         self.spans = Spans(query_ends, key_ends, put(query_ends, np.int32), put(key_ends, np.int32))
+        self.places = {"lm": np.array(predictors), "score": np.array(last)}  # where each head reads
         self.predictors, self.last = put(predictors), put(last)
         self.targets = put([token for response in responses for token in compress(response, trained_flags(response))])
 
@@ -87,6 +90,7 @@ class Pack:
         self._shape, self._slots = mask.shape, put(np.flatnonzero(mask))
         self.count = 0 if self.is_filler else len(responses)
         self.lengths, self.mask = put(lengths[: self.count]), put(mask[: self.count], np.bool_)
+        pieces = [] if helped else pieces
         self.groups = put([piece.index for piece in pieces])
         self.responses = put([p.first_response + i for p in pieces for i in range(len(p.group.responses))])
 
@@ -97,14 +101,14 @@ class Pack:
 
 
 def plan(
-    groups: Sequence[Group], budget: int, layout: Layout, split: bool = False, alone: bool = False
+    groups: Sequence[Group], budget: int, layout: Layout, split: bool = False, world: int | None = None
 ) -> list[list[Piece]]:
     """The packs of all ranks; pack i runs on rank i % world. Some may be empty.
 
     A group over the budget is divided by response if `split`, and otherwise gets a pack to itself. Groups without
-    responses are left out. With `alone`, this rank runs them all.
+    responses are left out. `world` counts ranks that share their packs as one.
     """
-    world = 1 if alone else distributed.world()
+    world = world or distributed.world()
     pieces = list(_pieces(groups, min(budget, _fair_share(groups, layout, world)) if split else None, layout))
     if not pieces:
         return []
@@ -113,21 +117,30 @@ def plan(
     return packs + [[] for _ in range(-len(packs) % world)]
 
 
-def my_packs(packs: list[list[Piece]], layout: Layout) -> Iterator[Pack]:
-    """This rank's share of a plan. On CUDA, a thread builds the next pack while this one runs."""
-    device, mine = distributed.device(), packs[distributed.rank() :: distributed.world()]
+def my_packs(packs: list[list[Piece]], layout: Layout, sharing: int = 1) -> Iterator[Pack]:
+    """This rank's share of a plan. Of the ranks `sharing` a pack, the first gets its results.
+
+    On CUDA, a thread builds the next pack while this one runs.
+    """
+    device, (first, helps) = distributed.device(), divmod(distributed.rank(), sharing)
+    mine, build = (
+        packs[first :: distributed.world() // sharing],
+        partial(Pack, layout=layout, device=device, helped=helps > 0),
+    )
     if device.type != "cuda" or len(mine) < 2:
-        yield from (Pack(pieces, layout, device) for pieces in mine)
+        yield from map(build, mine)
         return
     with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,)) as builder:
-        upcoming = builder.submit(Pack, mine[0], layout, device)
+        upcoming = builder.submit(build, mine[0])
         for pieces in mine[1:]:
-            ready, upcoming = upcoming.result(), builder.submit(Pack, pieces, layout, device)
+            ready, upcoming = upcoming.result(), builder.submit(build, pieces)
             yield ready
         yield upcoming.result()
 
 
-def costliest(lengths: np.ndarray, batch_size: int, budget: int, layout: Layout, split: bool = False) -> list[Piece]:
+def costliest(
+    lengths: np.ndarray, batch_size: int, budget: int, layout: Layout, split: bool = False, world: int | None = None
+) -> list[Piece]:
     """A made-up pack that holds as many tokens as any that `plan` can make from these rows, and the largest row.
 
     `lengths` is (rows, 1 + responses). Row i holds the lengths of a prompt and of its responses.
@@ -147,7 +160,9 @@ def costliest(lengths: np.ndarray, batch_size: int, budget: int, layout: Layout,
         if layout == "padded"
         else int(np.sort(sizes)[-batch_size:].sum())
     )
-    room = min(budget, in_batch // distributed.world() + int(sizes.max()), in_batch) - _tokens(pieces[0].group, layout)
+    room = min(budget, in_batch // (world or distributed.world()) + int(sizes.max()), in_batch) - _tokens(
+        pieces[0].group, layout
+    )
     while room > 0:  # fill up with shrunken copies
         scale = min(1.0, room / _tokens(largest, layout))
         copy = Group(

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from common import distributed, memory
 from common.data.groups import Group, shared_length
+from common.kernels import delta
 from common.messages import first_line, require, warn
 from common.model import families
+from common.model.deltanet import Inputs, Tree
 from common.model.model import Model, Route
 from common.model.packing import Pack, Piece
 
@@ -159,7 +161,10 @@ def _probe(model: Model, route: Route, jitter: int = 0) -> _Result:
             parameter.grad = None
     # In exact arithmetic and in floating point alike, tokens that the loss cannot see get a gradient of exactly zero.
     unseen = [*range(8), *range(19 + shared_length(*group.responses), 24)]
-    leaks = route.layout == "shared" and any(bool(grad[0, unseen].any()) for grad in embedded)
+    leaks = False
+    for grad in embedded if route.layout == "shared" else ():
+        start = distributed.rank() % model.sharing * grad.shape[1]
+        leaks |= bool(grad[0, [at - start for at in unseen if 0 <= at - start < grad.shape[1]]].any())
     values = values.detach()[pack.mask] if values.dim() == 2 else values.detach()
     return _Result(values.cpu(), {kind: torch.cat(parts) for kind, parts in samples.items()}, leaks)
 
@@ -169,6 +174,8 @@ def _structural_problem(model: Model, result: _Result) -> str:
         return "the sequences of a pack influence one another"
     if model.route.layout == "padded" or model.last_attention is None:
         return ""
+    if model.recurrent and distributed.any_rank(not _carries_its_state(model)):
+        return "linear attention does not carry its state, or that state's gradient, across a fork"
 
     def reachable(windows: Any) -> list[int | None]:
         return [window if window and window < model.max_length else None for window in windows]
@@ -179,6 +186,21 @@ def _structural_problem(model: Model, result: _Result) -> str:
     if reachable(passed) != reachable(configured):
         return "its layers do not pass on the sliding window that its config sets"
     return ""
+
+
+@torch.enable_grad()
+def _carries_its_state(model: Model) -> bool:
+    """On made-up inputs that are never forgotten. A real model's states may fade too fast for rounding to show this."""
+    layer, device, generator = model.recurrent[0], distributed.device(), torch.Generator().manual_seed(0)
+    widths, results = (layer.head_k_dim, layer.head_k_dim, layer.head_v_dim), []
+    qkv = [torch.randn(12, 1, width, generator=generator).to(device, model.dtype).requires_grad_() for width in widths]
+    filters = [part.new_ones(1, width, 2) for part, width in zip(qkv, widths, strict=True)]
+    for branches, tokens in (({0: -1, 10: 7}, [*range(12)]), ({0: -1}, [*range(8), 10, 11])):
+        g = torch.zeros(len(tokens), 1, device=device)
+        inputs = Inputs([part[tokens] for part in qkv], filters, g, g + 0.5)
+        out = Tree(branches, len(tokens), device).recur(inputs, model.scan if model.route.fused else delta.plain)[-2:]
+        results.append([out.float(), torch.autograd.grad(out.sum(), qkv[2])[0][:7].float()])
+    return all((forked - straight).norm() < 0.1 * straight.norm() for forked, straight in zip(*results, strict=True))
 
 
 def _differences(result: _Result, plain: _Result) -> tuple[float, float]:

@@ -31,8 +31,9 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     offset: int = 0  # known only in a file that we write
 
-    def read(self, rows: range | None = None) -> Tensor:
-        part = slice(rows.start, rows.stop) if rows and self.shape else ...
+    def read(self, *box: range) -> Tensor:
+        """All of it, or these ranges of its first dimensions."""
+        part = tuple(slice(each.start, each.stop) for each in box) if box and self.shape else ...
         if self.path.suffix == ".bin":
             return unpickled(self.path)[self.key][part]
         with safe_open(self.path, "pt") as file:

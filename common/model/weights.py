@@ -28,10 +28,10 @@ def load_weights(model: Model, seed: int = 0, cpu_offload: bool = False) -> None
     tensors, broken, rounding = module_tensors(model), [], Rounding(model.dtype)
     for name, origin in keys.origins.items():
         tensor = tensors[name]
-        shard, mine = torch.atleast_1d(distributed.local(tensor)), distributed.owned_rows(tensor)
+        shard, (mine, *rest) = torch.atleast_1d(distributed.local(tensor)), distributed.owned(tensor)
         _check_shape(model, keys, name, origin, tensor)
         for rows in chunks(tensor, mine, one_row=origin.kind == "stacked"):
-            values = _read(keys, name, origin, tensor, rows, seed)
+            values = _read(keys, name, origin, tensor, [rows, *rest], seed)
             if name in keys.deltas:
                 values = rounding.add(values, torch.stack([delta.read(rows) for delta in keys.deltas[name]]).sum(0))
             target = shard[rows.start - mine.start : rows.stop - mine.start].copy_(values)
@@ -99,19 +99,28 @@ def _check_shape(model: Model, keys: KeyMap, name: str, origin: Origin, tensor: 
     )
 
 
-def _read(keys: KeyMap, name: str, origin: Origin, tensor: Tensor, rows: range, seed: int) -> Tensor:
+def _read(keys: KeyMap, name: str, origin: Origin, tensor: Tensor, box: list[range], seed: int) -> Tensor:
     if origin.kind == "same":
-        return keys.stored[origin.keys[0]].read(rows)
+        return keys.stored[origin.keys[0]].read(*box)
     if origin.kind == "stacked":
-        return torch.cat([keys.stored[part[rows.start]].read() for part in origin.parts.values()])[None]
-    if origin.kind == "mxfp4":
+        parts, start = [], 0
+        for stored in (keys.stored[part[box[0].start]] for part in origin.parts.values()):
+            if rows := range(max(0, box[1].start - start), min(stored.shape[0], box[1].stop - start)):
+                parts.append(stored.read(rows, *box[2:]))
+            start += stored.shape[0]
+        return torch.cat(parts)[None]
+    if origin.kind == "mxfp4":  # stored as (experts, outputs, blocks of 32 inputs)
         from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-        return convert_moe_packed_tensors(*(keys.stored[key].read(rows) for key in sorted(origin.keys)))
+        blocks = range(box[1].start // 32, -(-box[1].stop // 32))
+        values = convert_moe_packed_tensors(
+            *(keys.stored[key].read(box[0], box[2], blocks) for key in sorted(origin.keys))
+        )
+        return values.narrow(1, box[1].start % 32, len(box[1]))
     whole = (
         keys.convert(origin.first_target)[name] if origin.kind == "converted" else _initial(name, tensor.shape, seed)
     )
-    return whole[rows.start : rows.stop]
+    return whole[tuple(slice(each.start, each.stop) for each in box)]
 
 
 def _initial(name: str, shape: torch.Size, seed: int) -> Tensor:
@@ -120,6 +129,6 @@ def _initial(name: str, shape: torch.Size, seed: int) -> Tensor:
     if ".lora_B." in name:
         return torch.zeros(shape)
     if ".lora_A." in name:  # as peft does
-        return (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(shape[1])
+        return (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(shape[-1])
     # Final hidden states can have a norm in the hundreds. At this size, scores start near 0 and the loss near ln 2.
     return torch.randn(shape, generator=generator) / (shape[1] + 1)

@@ -66,7 +66,9 @@ class _Gloo:
         self.meeting, self._timeout = {"store_file": str(file)}, timedelta(seconds=seconds)
 
     def join(self, size: int) -> None:
-        self._group: Any = dist.ProcessGroupGloo(dist.FileStore(self.meeting["store_file"], size), 0, size, self._timeout)
+        self._group: Any = dist.ProcessGroupGloo(
+            dist.FileStore(self.meeting["store_file"], size), 0, size, self._timeout
+        )
 
     def send(self, tensor: Tensor) -> None:
         self._group.broadcast(tensor.cpu(), 0).wait()

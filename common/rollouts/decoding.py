@@ -17,11 +17,12 @@ import torch
 from torch import Tensor, nn
 
 from common import distributed
-from common.kernels import cpu, twins
+from common.kernels import cpu, delta, twins
 from common.kernels.cpu import rowwise
 from common.kernels.flash import Options, Spans
 from common.model import Model
 from common.model.attention import Attend, Paths
+from common.model.deltanet import Inputs
 from common.rollouts.draws import Sequence, draw
 from common.rollouts.kvcache import GROWTH, Kind, KVCache, Layout, PagedAttention, Pages
 
@@ -52,19 +53,25 @@ def capture(step: Callable[[], None], pool: Any) -> Callable[[], None]:
 
 
 def cache_layout(model: Model, longest: int) -> Layout:
-    """Finds the attention layers by running one token."""
+    """Finds the layers that need a cache by running one token."""
     layers: dict[nn.Module, Kind] = {}
+    states: dict[nn.Module, list[Tensor]] = {}
 
     def note(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options, sinks: Tensor | None) -> Tensor:
-        if k.shape != v.shape:
-            raise ValueError("its keys and values differ in shape")
         window = options.window if (options.window or longest) < longest else None
-        layers[layer] = Kind(window, k.shape[1], k.shape[2], k.dtype)
-        return torch.zeros_like(q)
+        layers[layer] = Kind(window, k.shape[1], max(k.shape[2], v.shape[2]), k.dtype)
+        return q.new_zeros(*q.shape[:2], v.shape[2])
 
+    def recur(layer: nn.Module, inputs: Inputs) -> Tensor:
+        (_, k, v), x = inputs.qkv, inputs.joined()
+        history = torch.empty(inputs.filters[0].shape[2] - 1, x.shape[1], dtype=x.dtype, device="meta")
+        states[layer] = [history, torch.empty(v.shape[1], k.shape[2], v.shape[2], device="meta")]
+        return torch.zeros_like(v)
+
+    note.recur = recur  # type: ignore[attr-defined]
     zero = torch.zeros(1, dtype=torch.int64, device=distributed.device())
     _hidden(model, zero, zero, note)
-    return Layout(layers, longest)
+    return Layout(layers, states, longest)
 
 
 def _hidden(model: Model, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
@@ -83,7 +90,8 @@ class ContinuousBatch:
     """Up to `rows` sequences run at once. When pages run out, the youngest steps aside, and is computed again later.
 
     The host looks at the tokens once in a `burst` of them. With the CPU's kernels, every token is computed alike
-    whatever runs beside it, and whether it is read or written, so timing and the cache's size change no bit.
+    whatever runs beside it, and whether it is read or written, so timing and the cache's size change no bit. Only
+    linear attention rounds otherwise when it reads.
     """
 
     def __init__(self, model: Model, longest: int, rows: int, temperature: float) -> None:
@@ -93,13 +101,14 @@ class ContinuousBatch:
         self._device = device = distributed.device()
         self.burst, self.use_graphs = GROWTH if device.type == "cuda" else 1, False
         self.running: list[_Running] = []
-        self._free_rows = list(range(rows))
         self._unwritten: list[tuple[int, int, Pages]] = []  # for the table: a row, a position, and the pages from there
         self._state = torch.zeros(4, rows, 1, dtype=torch.int64, device=device)  # token, row, position, place in burst
         self._burst = torch.zeros(3, rows, GROWTH, dtype=torch.float64, device=device)  # uniforms, tokens, log-probs
         self._graphs: dict[int, Callable[[], object]] = {}
 
-    def open(self, tokens: int) -> None:
+    def open(self, tokens: int, rows: int) -> None:
+        """With at most the rows that it was made for."""
+        self.rows, self._free_rows = rows, list(range(rows))
         self._cache = KVCache(self.layout, tokens, self.rows, self._device)
         self._graph_pool = torch.cuda.graph_pool_handle() if self._state.is_cuda else None
 
@@ -125,26 +134,28 @@ class ContinuousBatch:
     def _graph(self, count: int) -> tuple[int, Callable[[], object]]:
         size = min(self.rows, next(size for size in _GRAPH_ROWS if size >= count))
         if size not in self._graphs:
-            self._state.copy_(self._put([(0, self.rows, 0, 0)] * self.rows).T[..., None])
+            self._state[:, :size, 0] = self._put([(0, self.rows, 0, 0)] * size).T
             self._graphs[size] = capture(functools.partial(self._next_token, size), self._graph_pool)
         return size, self._graphs[size]
 
     def step(self, version: int) -> list[Sequence]:
         self._grow()
-        entering = list(self._admit())
-        if not self.running:
-            return []
-        self._write_table()
         with rowwise.row_by_row(self._matrices if self.ops is cpu else []):
-            self._prefill([chunk for chunk, _ in entering])
-            for (_, start, ids), held in entering:
-                for pages in held:
-                    self._cache.keep_windows(pages, start + len(ids))
-            self._decode(version)
+            # A state can be shared only once it is computed, so recurrent models let sequences in one at a time.
+            for entering in ([one] for one in self._admit()) if self._cache.states else [list(self._admit())]:
+                self._write_table()
+                self._prefill([(row, start, ids[start:]) for (row, start, ids), _ in entering])
+                for (row, start, ids), held in entering:
+                    self._cache.save_state(row, ids if start < len(ids) else [])
+                    for pages in held:
+                        self._cache.keep_windows(pages, len(ids))
+            if self.running:
+                self._write_table()
+                self._decode(version)
         ended = [each for each in self.running if each.sequence.stop]
         self.running = [each for each in self.running if not each.sequence.stop]
         for each in ended:
-            if each.sequence.request.episode:
+            if each.sequence.request.episode and not self._cache.states:  # which may have run on past its end
                 self._cache.remember(each.sequence.request.prompt + each.sequence.tokens[:-1], each.pages)
             self._leave(each)
         return [each.sequence for each in ended]
@@ -165,8 +176,8 @@ class ContinuousBatch:
             each.pages = np.concatenate([each.pages, pages], 1)
             self._unwritten.append((each.row, held, pages))
 
-    def _admit(self) -> Iterator[tuple[Chunk, list[Pages]]]:
-        """For each that enters: what is still to be computed before its last token, and the holders of those pages."""
+    def _admit(self) -> Iterator[tuple[tuple[int, int, list[int]], list[Pages]]]:
+        """For each that enters: its row, the tokens that are cached, all its ids but the last, and who holds them."""
         while self.waiting and self._free_rows:
             sequence = self.waiting[0]
             ids = (sequence.request.prompt + sequence.tokens)[:-1]
@@ -181,8 +192,9 @@ class ContinuousBatch:
             each = _Running(self.waiting.popleft(), self._free_rows.pop(), np.concatenate([known, new], 1))
             self.running.append(each)
             self._unwritten.append((each.row, 0, each.pages))
+            self._cache.load_state(each.row, ids[: known.shape[1]])
             shared = [] if sequence.tokens else [self._cache.remember(ids, each.pages)]
-            yield (each.row, known.shape[1], ids[known.shape[1] :]), [each.pages, *shared]
+            yield (each.row, known.shape[1], ids), [each.pages, *shared]
 
     def _step_aside(self) -> _Running:
         self._leave(youngest := self.running.pop())
@@ -194,8 +206,7 @@ class ContinuousBatch:
         self._free_rows.append(each.row)
 
     def _put(self, values: Any) -> Tensor:
-        tensor = torch.from_numpy(np.asarray(values))
-        return tensor.pin_memory().to(self._device, non_blocking=True) if self._state.is_cuda else tensor
+        return distributed.put(values, self._device)
 
     def _write_table(self) -> None:
         if self._unwritten:
@@ -229,7 +240,8 @@ class ContinuousBatch:
             spans = Spans(queries, keys, *self._put(np.array([queries, keys], np.int32)))
             paths = torch.cat([self._cache.table[:, row, : start + len(ids)] for row, start, ids in chunks], 1)
             flash += (self._model.attention_for(Paths(spans, pages)) for pages in paths)
-        _hidden(self._model, ids, positions, PagedAttention(self._cache, self.ops, rows, positions, flash))
+        scan = self._model.scan if self._model.route.fused else delta.plain
+        _hidden(self._model, ids, positions, PagedAttention(self._cache, self.ops, rows, positions, flash, scan))
 
     def _decode(self, version: int) -> None:
         sequences, count = [each.sequence for each in self.running], len(self.running)

@@ -1,17 +1,25 @@
-"""The sampler's keys and values, in pages of one token. Sequences that start alike hold the same pages."""
+"""The sampler's keys and values, in pages of one token. Sequences that start alike hold the same pages.
+
+Linear attention has a state in place of keys. Each running sequence has its own, and a remembered one a copy.
+"""
 
 import bisect
 from collections import defaultdict
+from itertools import chain
 from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.kernels import delta
 from common.kernels.flash import Options
 from common.model.attention import Attend
+from common.model.deltanet import Inputs
 
+_CPU_CACHE = 2**22  # bytes of states that a CPU works on at a time
 GROWTH = 16  # tokens for which a sequence takes pages at a time
 
 Pages = np.ndarray
@@ -30,8 +38,10 @@ class Kind(NamedTuple):
 class Layout:
     """How many pages each pool gets. `layers` are the attention modules, and `longest` is a sequence's limit."""
 
-    def __init__(self, layers: dict[nn.Module, Kind], longest: int) -> None:
-        self.longest = longest
+    def __init__(self, layers: dict[nn.Module, Kind], states: dict[nn.Module, list[Tensor]], longest: int) -> None:
+        """`states` has an example of each recurrent layer's."""
+        self.longest, self.states = longest, states
+        self.row_bytes = 2 * sum(part.nbytes for state in states.values() for part in state)
         self.kinds: dict[Kind, list[nn.Module]] = defaultdict(list)
         for layer, kind in layers.items():
             self.kinds[kind].append(layer)
@@ -43,7 +53,9 @@ class Layout:
 
     def bytes(self, tokens: int, rows: int) -> int:
         sizes = (2 * len(layers) * k.heads * k.width * k.dtype.itemsize for k, layers in self.kinds.items())
-        return sum(size * pages for size, pages in zip(sizes, self.pages(tokens, rows), strict=True))
+        return rows * self.row_bytes + sum(
+            size * pages for size, pages in zip(sizes, self.pages(tokens, rows), strict=True)
+        )
 
     def tokens_within(self, size: float, wanted: int, rows: int) -> int:
         """The most, up to `wanted`, that `size` bytes hold. It is never less than one sequence."""
@@ -67,6 +79,13 @@ class KVCache:
         self._free, self._free_count = [np.arange(size, 0, -1, dtype=np.int32) for size in sizes], list(sizes)
         self._remembered: dict[bytes, Pages] = {}  # by ids, oldest first
         self._sorted: list[bytes] = []
+        self.states = {
+            layer: [torch.zeros(2 * rows + 1, *part.shape, dtype=part.dtype, device=device) for part in state]
+            for layer, state in layout.states.items()
+        }
+        """By layer: the convolution's last inputs and the delta rule's state, for each row, and then copies."""
+        self._copies: dict[bytes, int] = {}
+        self._free_copies = list(range(rows + 1, 2 * rows + 1))
 
     def take(self, count: int, spare: int = 0) -> Pages | None:
         """New pages for `count` tokens, if `spare` more are then left."""
@@ -93,21 +112,45 @@ class KVCache:
         """Hold the pages of `ids` for later sequences."""
         key = np.array(ids, np.int32).tobytes()
         if key and key not in self._remembered:
+            if self.states:
+                if not self._free_copies:
+                    self._forget(next(iter(self._remembered)))
+                self._copies[key] = self._free_copies.pop()
             self._remembered[key] = self._held(pages[:, : len(ids)].copy())
             bisect.insort(self._sorted, key)
         return self._remembered.get(key, pages[:, :0])
 
     def recall(self, ids: list[int]) -> Pages:
-        """Hold the pages of the longest start of `ids` that is remembered. It is beside `ids` in sorted order."""
-        wanted, best = np.array(ids, np.int32), np.zeros((len(self._windows), 0), np.int32)
-        at = bisect.bisect(self._sorted, wanted.tobytes())
-        for key in self._sorted[max(0, at - 1) : at + 1]:
-            known, pages = np.frombuffer(key, np.int32)[: len(ids)], self._remembered[key]
-            count = int(np.append(known != wanted[: len(known)], True).argmax())
-            starts = (max(0, count - window + 1) if window else 0 for window in self._windows)
-            if count > best.shape[1] and all(own[start:count].all() for own, start in zip(pages, starts, strict=True)):
-                best = pages[:, :count]
-        return self._held(best.copy())
+        """Hold the pages of the longest start of `ids` that one can go on from. In sorted order it is close by."""
+        wanted = np.array(ids, np.int32)
+        while len(wanted):
+            at, counts = bisect.bisect(self._sorted, wanted.tobytes()), {}
+            for key in self._sorted[max(0, at - 1) : at + 1]:
+                known = np.frombuffer(key, np.int32)[: len(wanted)]
+                counts[key] = int(np.append(known != wanted[: len(known)], True).argmax())
+            for key, count in counts.items():
+                if count == max(counts.values()) and self._goes_on(key, count):
+                    return self._held(self._remembered[key][:, :count].copy())
+            wanted = wanted[: max((count for count in counts.values() if count < len(wanted)), default=0)]
+        return np.zeros((len(self._windows), 0), np.int32)
+
+    def load_state(self, row: int, ids: list[int]) -> None:
+        """Give a row the state after `ids`, which `recall` has found, or the first state if there are none."""
+        for part in chain(*self.states.values()):
+            part[row] = part[self._copies[np.array(ids, np.int32).tobytes()]] if ids else 0
+
+    def save_state(self, row: int, ids: list[int]) -> None:
+        """For `ids`, if they are remembered."""
+        if copy := self._copies.get(np.array(ids, np.int32).tobytes()):
+            for part in chain(*self.states.values()):
+                part[copy] = part[row]
+
+    def _goes_on(self, key: bytes, count: int) -> bool:
+        """A state holds only for a sequence's end, and a window may have been let go."""
+        pages = self._remembered[key]
+        starts = (max(0, count - window + 1) if window else 0 for window in self._windows)
+        has_windows = all(own[start:count].all() for own, start in zip(pages, starts, strict=True))
+        return has_windows and (not self.states or count == pages.shape[1])
 
     def forget_all(self) -> bool:
         """Whether anything was remembered."""
@@ -118,6 +161,7 @@ class KVCache:
 
     def _forget(self, key: bytes) -> None:
         self.release(self._remembered.pop(key))
+        self._free_copies += [self._copies.pop(key)] if self.states else []
         del self._sorted[bisect.bisect_left(self._sorted, key)]
 
     def _held(self, pages: Pages) -> Pages:
@@ -139,12 +183,19 @@ class PagedAttention:
 
     It stores their keys and values first, so a token may attend to another in the same call. Each query goes to the
     decoding kernel alone, unless `flash` has an `Attend` over each pool's pages. Nothing here reads a value back, so a
-    CUDA graph can hold it.
+    CUDA graph can hold it. With a `scan`, the tokens are of one sequence; otherwise recurrent layers take one of each.
     """
 
     def __init__(
-        self, cache: KVCache, ops: ModuleType, rows: Tensor, positions: Tensor, flash: list[Attend] | None = None
+        self,
+        cache: KVCache,
+        ops: ModuleType,
+        rows: Tensor,
+        positions: Tensor,
+        flash: list[Attend] | None = None,
+        scan: delta.Scan | None = None,
     ) -> None:
+        self._scan = scan
         self._cache, self._ops, self._rows, self._ends, self._flash = cache, ops, rows, positions + 1, flash
         self._pages = cache.table[:, rows, positions].long()
 
@@ -152,6 +203,9 @@ class PagedAttention:
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options, sinks: Tensor | None
     ) -> Tensor:
         pool, keys, values = self._cache.stores[layer]
+        if q.shape[2] != v.shape[2]:  # the kernels take one width, and zeros change no product
+            padded = (F.pad(x, (0, keys.shape[2] - x.shape[2])) for x in (q, k, v))
+            return self(layer, *padded, options, sinks)[..., : v.shape[2]]  # type: ignore[call-arg, arg-type]
         keys.index_copy_(0, self._pages[pool], k)
         values.index_copy_(0, self._pages[pool], v)
         if self._flash:
@@ -163,3 +217,22 @@ class PagedAttention:
         logits = lse if sinks is None else torch.cat([lse, sinks.float().expand_as(lse[:1])])  # (parts, B, H)
         shares = logits.movedim(0, -1).softmax(-1).movedim(-1, 0)
         return (out * shares[: len(out), :, :, None]).sum(0).to(q.dtype)
+
+    def recur(self, layer: nn.Module, inputs: Inputs) -> Tensor:
+        (history, states), x = self._cache.states[layer], inputs.joined()
+        if self._scan:
+            row = self._rows[:1]
+            x = torch.cat([history[row][0], x])
+            history[row] = x[None, -history.shape[1] :]
+            q, k, v, g, beta = inputs.convolved(x.unfold(0, len(inputs.g), 1).mT)
+            out, states[row] = self._scan(q, k, v, g, beta, states[row], [len(g)])
+            return out
+        taps = torch.cat([history[self._rows], x[:, None]], 1)
+        history[self._rows] = taps[:, 1:]
+        size, outputs = len(x) if x.is_cuda else max(1, _CPU_CACHE // states[0].nbytes), []
+        for rows, *given in zip(
+            *(part.split(size) for part in (self._rows, *inputs.convolved(taps.unbind(1)))), strict=True
+        ):
+            outputs.append(delta.one_token(*given, own := states.index_select(0, rows)))  # type: ignore[call-arg]
+            states.index_copy_(0, rows, own)
+        return torch.cat(outputs)

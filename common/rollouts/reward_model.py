@@ -52,7 +52,7 @@ class RewardModel:
         groups, model, device = [self._sequences(group) for group in batch.groups()], self._model, distributed.device()
         if isinstance(model, Model):
             scores, layout = torch.zeros(len(groups) * batch.size, device=device), model.route.layout
-            for pieces in plan(list(map(self._as_group, groups)), model.pack_tokens, layout, split=True, alone=True):
+            for pieces in plan(list(map(self._as_group, groups)), model.pack_tokens, layout, split=True, world=1):
                 pack = Pack(pieces, layout, device)
                 scores[pack.responses] = model(pack)
         else:

@@ -36,10 +36,13 @@ class Sample(NamedTuple):
     stop: Literal["end", "length"]
 
 
-def default_cache_tokens(model: Model, layout: Layout, wanted: int, rows: int, spare: float) -> int:
-    """Up to `wanted`, in what `spare` bytes leave beside the logits of `rows` and the activations of one prefill."""
-    working = 16 * rows * model.config.vocab_size + 48 * model.pack_tokens * model.config.hidden_size
-    return layout.tokens_within(spare - working, wanted, rows)
+def cache_size(model: Model, layout: Layout, rows: int, spare: float, tokens: int | None) -> tuple[int, int]:
+    """Its tokens and rows, up to what `rows` sequences can need, in what `spare` bytes leave beside their logits and
+    the activations of one prefill. States get half of that at most. `tokens` is the user's choice."""
+    spare -= 16 * rows * model.config.vocab_size + 48 * model.pack_tokens * model.config.hidden_size
+    rows = max(1, min(rows, int(spare / 2 / layout.row_bytes))) if layout.row_bytes else rows
+    wanted = rows * layout.longest
+    return min(tokens or layout.tokens_within(spare, wanted, rows), wanted), rows
 
 
 class Sampler:
@@ -118,12 +121,21 @@ class Sampler:
                 tensor = self._released.pop()
                 tensor.untyped_storage().resize_(tensor.nbytes)
             ours = self._model.state_dict(keep_vars=True)
-            self._copied = [ours[name] for name, tensor in policy.named_parameters() if tensor.requires_grad]
+            adapted = {each: list(getattr(each.module, "lora_A", ())) for each in self._model.experts}
+            merged = {getattr(each.module, name) for each, names in adapted.items() for name in names}
+            self._copied = [
+                ours[name] for name, p in policy.named_parameters() if p.requires_grad or ours[name] in merged
+            ]
             for name, tensor in policy.named_parameters():
-                if first or tensor.requires_grad:
+                if first or tensor.requires_grad or ours[name] in merged:
                     if isinstance(tensor, DTensor) and distributed.world() > 1:
                         tensor = tensor.to(ours[name].device, ours[name].dtype).full_tensor()  # type: ignore[attr-defined]
                     ours[name].copy_(distributed.local(tensor))
+            for (each, names), theirs in zip(adapted.items(), policy.experts, strict=True):
+                each.scale = 0.0  # merged once, and not at every token
+                for name in names:
+                    weights, a, b = getattr(each.module, name), each.module.lora_A[name], each.module.lora_B[name]
+                    weights.copy_(each.adapted(weights, a, b, theirs.scale))
         with memory.phase("sampling"):
             if first:
                 for buffer, source in zip(self._model.buffers(), policy.buffers(), strict=True):
@@ -196,9 +208,8 @@ class Sampler:
         """The sequences that keep it busy, if they are as long as those so far."""
         if isinstance(self._decoder, OwnCache):
             return self._decoder.rows
-        return self._samples + min(
-            self._rows, self._tokens * self._ended // self._ended_tokens if self._ended else self._rows
-        )
+        fitting = self._tokens * self._ended // self._ended_tokens if self._ended else MAX_ROWS
+        return self._samples + min(self._decoder.rows if self._decoder else 0, fitting)
 
     def generate(self, prompts: list[list[int]], seeds: list[list[Seed]]) -> list[list[Sample]]:
         """For each prompt, one sample for each of its seeds."""
@@ -213,7 +224,8 @@ class Sampler:
     def describe(self) -> dict[str, str]:
         if isinstance(self._decoder, ContinuousBatch):
             graphs = ", CUDA graphs" if self._decoder.use_graphs else ""
-            return {"sampler": f"paged cache of {self._tokens:,} tokens, up to {self._rows} sequences at once{graphs}"}
+            at_once = f"up to {self._decoder.rows} sequences at once"
+            return {"sampler": f"paged cache of {self._tokens:,} tokens, {at_once}{graphs}"}
         return {"sampler": "transformers' cache"}
 
     def _open(self, decoder: ContinuousBatch, first: bool) -> None:
@@ -221,11 +233,8 @@ class Sampler:
             return decoder.forget()
         decoder.close()
         spare = BESIDE * memory.device_bytes() if self._beside else memory.spare_bytes() // 2**28 * 2**28
-        tokens = default_cache_tokens(
-            self._model, decoder.layout, wanted := self._rows * self._longest, self._rows, spare
-        )
-        self._tokens = min(self._cache_tokens or tokens, wanted)
-        decoder.open(self._tokens)
+        self._tokens, rows = cache_size(self._model, decoder.layout, self._rows, spare, self._cache_tokens)
+        decoder.open(self._tokens, rows)
         if self._beside:
             decoder.capture_graphs()
 
@@ -251,7 +260,7 @@ class Sampler:
         if not problem:
             try:
                 fast = ContinuousBatch(model, self._longest, self._rows, self._temperature)
-                fast.open(self._longest + 8 * GROWTH)
+                fast.open(self._longest + 8 * GROWTH, min(self._rows, 4))
                 gap, limit = self._gap(fast), _TOLERANCES[model.dtype]
             except Exception as error:
                 if memory.is_out_of_memory(error):

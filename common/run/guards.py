@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from common import distributed
 from common.data import Rows
 from common.messages import Stop, require, warn
+from common.model import Model, parallel
 from common.model.selfcheck import gives_finite_outputs
 
 History = list[dict[str, Any]]
@@ -38,6 +39,16 @@ def check_schedule(rates: Sequence[float], warmup_steps: int) -> None:
             f"The warm-up ({warmup_steps} steps) is longer than the run ({len(rates)}), so the learning rate reaches "
             f"only {max(rates):.3g}. Lower --warmup-steps if that is not what you want."
         )
+
+
+def warn_of_filler(model: Model, samples: int | None) -> None:
+    """`samples` are the most pieces that a step's batch can be dealt out in."""
+    world = distributed.world()
+    if samples and 2 * (busy := samples * model.sharing) < world:
+        sizes = parallel.sizes(model, None)[1]
+        better = next((size for size in sizes if size * samples >= world), sizes[-1])
+        remedy = f", or pass --context-parallel {better}" * (better > model.sharing)
+        warn(f"A step has work for {busy} of the {world} ranks, and the others run filler. Raise --batch-size{remedy}.")
 
 
 def check_finite(

@@ -23,7 +23,7 @@ from common.flags import as_config
 from common.messages import Stop, require, say, warn
 from common.model import Model, Pack, export_model
 from common.run import checkpoint, directory, signals
-from common.run.guards import StallWatch, WeightWatch
+from common.run.guards import StallWatch, WeightWatch, warn_of_filler
 from common.run.tracker import Wandb
 
 
@@ -118,6 +118,7 @@ class Run:
         for name in (name for name, p in model.named_parameters() if p.requires_grad and p not in owned):
             raise Stop(f"{name} is in none of the optimizers that `run.begin` got. Pass them all, or freeze it.")
         self.describe(model.describe() | (kernels or {}))
+        warn_of_filler(model, self._config["step-samples"])
         with memory.phase("the memory rehearsal"):
             checkpoint.allocate_state(model, *optimizers)
             model(costliest).sum().backward()

@@ -74,7 +74,8 @@ def script(sweep: Sweep, path: Path, out: Path) -> str:
 def server_plan(sweep: Sweep, trial: Trial, path: Path) -> dict[str, Any]:
     """What trials.json holds about one trial's servers."""
     args = trial.parse(import_script(sweep.script), path)
-    needs = Needs(args.model, args.max_length or -1, args.lora_rank, args.engine_sync)  # -1 is as long as fits
+    rank = args.lora_rank * (not args.lora_experts)
+    needs = Needs(args.model, args.max_length or -1, rank, args.engine_sync)  # -1 is as long as fits
     given = sweep.engine.get("command") or "vllm serve", sweep.engine.get("flags") or ""
     command, flags = (shlex.split(words) if isinstance(words, str) else list(words) for words in given)
     return {

@@ -1,0 +1,1 @@
+"""Whether a run fits in memory, and what to change if not."""

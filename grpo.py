@@ -26,9 +26,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.optim import Optimizer
 
 from common import distributed, memory, stats
-from common.data import Chat, Group, Order, load_data, show_examples
+from common.data import Chat, Group, load_data, order_of, show_examples
 from common.failure import first_error_ends_the_job
-from common.flags import Free, check_ranges, parse
+from common.flags import Free, Sources, check_ranges, parse
 from common.hub import ModelSource
 from common.messages import require
 from common.model import Model, Pack, compute_dtype, load_weights, lora, parallel, self_check
@@ -48,10 +48,16 @@ EPISODE_METRICS = ("length", "truncated", "turns", "out_of_turns", "tool_calls",
 class Args:
     model: str
     """A Hugging Face model: its name on the Hub, or a folder."""
-    data: str = "openai/gsm8k"
-    """Prompts: a file, a folder, a pattern, a Hub data set (NAME[:CONFIG][@SPLIT]), or `demo`."""
+    data: Sources = field(default_factory=lambda: ["openai/gsm8k"])
+    """Prompts: a file, a folder, a pattern, a Hub data set (NAME[:CONFIG][@SPLIT]), or `demo`. Or several."""
     run_dir: Free[str | None] = None
     """Where logs, checkpoints and the model go. The same command resumes there. Default: runs/, named by the flags."""
+    config: Free[str | None] = None
+    """An earlier run's config.json, or a YAML file of flags. Flags on the command line win."""
+    init_from: str | None = None
+    """A checkpoint whose weights and optimizer state this run starts from. --model stays what it was."""
+    eval_only: bool = False
+    """Evaluate, and train nothing."""
 
     # Rollouts
     reward: list[str] = field(default_factory=list)
@@ -71,6 +77,8 @@ class Args:
     """Dynamic sampling: replace groups with equal rewards by new prompts, in up to this many more rounds."""
     eval_samples: int = 4
     """Completions for each evaluation prompt: the largest k in pass@k."""
+    eval_greedy: bool = False
+    """Evaluate on one episode for each prompt, of the likeliest tokens."""
     pass_reward: float = 1.0
     """The reward at which a completion counts as a pass."""
 
@@ -111,6 +119,8 @@ class Args:
     """Optimizer updates on each step's rollouts."""
     kl_coef: float = 0.0
     """Weight of the KL to the starting model. At 0, no reference is loaded."""
+    ref_model: str | None = None
+    """The reference of that KL. Default: --model as it was before training."""
     mask_truncated: bool = False
     """Do not train on completions that were cut off."""
     importance_cap: float | None = None
@@ -149,8 +159,10 @@ class Args:
     """Do not train the routers of a mixture of experts."""
 
     # Data
-    eval_data: str | None = None
-    """Rows to evaluate on, in any form that --data takes."""
+    data_weights: list[float] = field(default_factory=list)
+    """Each source's share of the rows. Default: by its size."""
+    eval_data: Sources = field(default_factory=list)
+    """Rows to evaluate on, in any form that --data takes. Several sources are logged together and apart."""
     eval_size: int | None = None
     """Without --eval-data: rows to hold out, by prompt. 0 is none. Default: 5%, at most 512."""
     max_length: int | None = None
@@ -190,6 +202,12 @@ class Args:
     """Steps between checkpoints. The last step gets one too. With 0, only a run that is stopped saves one."""
     keep_checkpoints: Free[int] = 2
     """How many of the newest checkpoints stay on disk."""
+    keep_best: Free[str | None] = None
+    """Also keep, as best/, the model of the evaluation with the best value of this metric."""
+    profile: Free[bool] = False
+    """Write a torch profile of one step."""
+    log_to: Free[list[Literal["tensorboard", "mlflow"]]] = field(default_factory=list)
+    """Also log to these."""
     wandb_project: Free[str | None] = None
     """Also log to this Weights & Biases project."""
     logged_groups: Free[int] = 1
@@ -201,6 +219,8 @@ class Args:
     each step of lag. 0 never stops."""
 
     def __post_init__(self) -> None:
+        if self.eval_only and self.eval_data:  # nothing else need be read
+            self.data, self.data_weights = self.eval_data, []
         self.reward = self.reward or ([] if self.environment or self.agent else ["math"])
         if self.max_staleness and self.importance_cap is None:
             self.importance_cap = 2.0
@@ -215,6 +235,7 @@ class Args:
         )
         require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set options.")
         require(self.engine_sync == "folder" or not self.lora_rank, "Adapters go by folder. Leave --engine-sync out.")
+        require(self.kl_coef or not self.ref_model, "--ref-model does nothing without --kl-coef. Set both.")
         require(self.group_size > 1, "--group-size must be 2 or more: advantages compare a prompt's completions.")
         require(
             self.mask_ratio_below < 1 < (self.mask_ratio_above or 2),
@@ -352,7 +373,6 @@ def summarise(rollouts: list[Rollout], scorer: Rewards, prefix: str) -> dict[str
     metrics = {
         "reward": rewards.nanmean().item(),
         **{f"reward/{name}": mean for name, mean in zip(scorer.names, by_source, strict=True)},
-        **scorer.metrics,
         "unscored": rewards.isnan().double().mean().item(),
         "flat_groups": is_flat(rewards).double().mean().item(),
         **{name: sum(getattr(episode, name) for episode in episodes) / len(episodes) for name in EPISODE_METRICS},
@@ -370,7 +390,7 @@ def learning_rate(step: int, steps: int, args: Args) -> float:
 
 def workload(args: Args) -> Workload:
     """What a step holds, for `main` and for tools such as sweeps.fit."""
-    frozen = [args.model] if args.kl_coef and not args.lora_rank else []  # with LoRA, the base is the reference
+    frozen = [args.ref_model or args.model] if args.kl_coef and (args.ref_model or not args.lora_rank) else []
     work = Workload(args.batch_size, 0, args.group_size, args.max_new_tokens, args.sampler_tokens, frozen, args.reward)
     any_context = bool(args.environment or args.agent)
     return work._replace(any_context=any_context, staleness=args.max_staleness, engine=bool(args.engine))
@@ -454,13 +474,15 @@ def main(args: Args) -> None:
     data = load_data(chat, args.data, args.eval_data, args.eval_size, limit, args.columns, responses=0, **prompts)
     if args.dry_run:
         return show_examples(chat, data.train, 3)
-    order = Order(len(data.train), args.batch_size, args.seed, args.epochs, args.max_steps)
+    order = order_of(data.train, args.data_weights, args.batch_size, args.seed, args.epochs, args.max_steps)
     rates = [learning_rate(step, order.steps, args) for step in range(1, order.steps + 1)]
     guards.check_schedule(rates, args.warmup_steps)
     fingerprints = {"model": source.fingerprint, "precision": str(compute_dtype(args.precision))}
+    ref_source = source.reference(args.ref_model, limit)
+    fingerprints |= {"ref_model": ref_source.fingerprint} if args.ref_model else {}
     splits, needed = [data.train, data.eval], ONLY_ADVANTAGES_TEACH
     scorer = Rewards(args.reward, args.reward_weights, chat, splits, order, needed, args.reward_timeout, player)
-    run = Run(__file__, args, data, order.steps, fingerprints | scorer.fingerprints, scorer.files, work)
+    run = Run(__file__, args, data, order.steps, fingerprints | scorer.fingerprints, scorer.files, work, rates)
     if run.finished:
         return
 
@@ -470,8 +492,8 @@ def main(args: Args) -> None:
     at_once = math.ceil(args.batch_size / world) * args.group_size * (1 + args.max_staleness)
     collector = Collector(sampler, player, scorer, args.seed, at_once)
     policy = load(source, args)
-    ref = load(source, args, trainable=False) if work.frozen else policy
-    ref.use(policy.route)  # one numerical path, so that the KL starts at exactly 0
+    ref = load(ref_source, args, trainable=False) if work.frozen else policy  # with LoRA, its base serves
+    ref.use(policy.route if ref_source is source else ref.route)  # one numerical path: the KL starts at exactly 0
     scorer.load_models(policy.dtype, args.pack_tokens)
     sampler.prepare(policy)
 
@@ -487,7 +509,7 @@ def main(args: Args) -> None:
     def collect(ticket: Ticket) -> tuple[list[Rollout], list[Rollout], dict[str, float]]:
         """The groups to train on, all that were drawn, and their metrics. Refills take the place of flat groups."""
         drawn = collector.collect(ticket)
-        wanted, metrics = len(drawn), summarise(drawn, scorer, "train")  # before a refill can flatter the reward
+        wanted, metrics = len(drawn), summarise(drawn, scorer, "train") | scorer.logged("train")  # before any refill
         spare = order.spare_rows(ticket.step, args.refill_rounds * wanted)
         while spare and sum(not is_flat(rollout.rewards) for rollout in drawn) < wanted:
             drawn += collector.collect(collector.submit(data.train, spare[:wanted], args.group_size, ticket.step))
@@ -516,14 +538,22 @@ def main(args: Args) -> None:
     @memory.phase("evaluation")
     def evaluate(step: int) -> dict[str, float]:
         # Step 0's seeds each time, so that two evaluations differ only by the model.
-        rollouts = collector.collect(collector.submit(data.eval, list(range(len(data.eval))), args.eval_samples, 0))
+        count = 1 if args.eval_greedy else args.eval_samples
+        rollouts = collector.collect(
+            collector.submit(data.eval, list(range(len(data.eval))), count, 0, args.eval_greedy)
+        )
         run.log_episodes(step, collector.lines(rollouts[: args.logged_groups]), evaluation=True)
         rewards = torch.stack([rollout.rewards for rollout in rollouts])
-        metrics, by_prompt = summarise(rollouts, scorer, "eval"), rewards.nanmean(-1)
-        metrics |= stats.mean_with_interval("eval/reward", by_prompt[by_prompt.isfinite()])
-        for k in sorted({args.eval_samples, *(2**power for power in range(args.eval_samples.bit_length()))}):
-            metrics |= stats.proportion(f"eval/pass@{k}", stats.pass_at_k(rewards >= args.pass_reward, k))
-        return metrics | {"eval/count": len(rollouts)}
+        sizes = sorted({count, *(2**power for power in range(count.bit_length()))})
+        passes = {f"eval/pass@{k}": stats.pass_at_k(rewards >= args.pass_reward, k) for k in sizes}
+
+        def measure(rows: slice) -> dict[str, float]:
+            metrics, by_prompt = summarise(rollouts[rows], scorer, "eval"), rewards[rows].nanmean(-1)
+            for name, values in passes.items():
+                metrics |= stats.proportion(name, values[rows])
+            return metrics | stats.mean_with_interval("eval/reward", by_prompt[by_prompt.isfinite()])
+
+        return run.evaluation(measure, passes | {"eval/reward": rewards.nanmean(-1)}) | scorer.logged("eval")
 
     # Training
     if run.evaluation_is_due(run.start_step, args.eval_every):

@@ -20,9 +20,9 @@ from torch.nn.utils import clip_grads_with_norm_
 from torch.optim import Optimizer
 
 from common import distributed, memory, stats
-from common.data import Chat, Order, Rows, in_batches, load_data, show_examples
+from common.data import Chat, Rows, in_batches, load_data, order_of, show_examples
 from common.failure import first_error_ends_the_job
-from common.flags import Free, check_ranges, parse
+from common.flags import Free, Sources, check_ranges, parse
 from common.hub import ModelSource
 from common.messages import require
 from common.model import Model, compute_dtype, load_weights, parallel, self_check
@@ -33,10 +33,16 @@ from common.run import Run, Workload, guards
 class Args:
     model: str
     """A Hugging Face model: its name on the Hub, or a folder."""
-    data: str = "trl-lib/ultrafeedback_binarized"
-    """Preference pairs: a file, a folder, a pattern, a Hub data set (NAME[:CONFIG][@SPLIT]), or `demo`."""
+    data: Sources = field(default_factory=lambda: ["trl-lib/ultrafeedback_binarized"])
+    """Preference pairs: a file, a folder, a pattern, a Hub data set (NAME[:CONFIG][@SPLIT]), or `demo`. Or several."""
     run_dir: Free[str | None] = None
     """Where logs, checkpoints and the model go. The same command resumes there. Default: runs/, named by the flags."""
+    config: Free[str | None] = None
+    """An earlier run's config.json, or a YAML file of flags. Flags on the command line win."""
+    init_from: str | None = None
+    """A checkpoint whose weights and optimizer state this run starts from. --model stays what it was."""
+    eval_only: bool = False
+    """Evaluate, and train nothing."""
 
     # Reward modelling
     center_weight: float = 0.0
@@ -71,8 +77,10 @@ class Args:
     """Do not train the routers of a mixture of experts."""
 
     # Data
-    eval_data: str | None = None
-    """Rows to evaluate on, in any form that --data takes."""
+    data_weights: list[float] = field(default_factory=list)
+    """Each source's share of the rows. Default: by its size."""
+    eval_data: Sources = field(default_factory=list)
+    """Rows to evaluate on, in any form that --data takes. Several sources are logged together and apart."""
     eval_size: int | None = None
     """Without --eval-data: rows to hold out, by prompt. 0 is none. Default: 5%, at most 512."""
     max_length: int | None = None
@@ -110,10 +118,18 @@ class Args:
     """Steps between checkpoints. The last step gets one too. With 0, only a run that is stopped saves one."""
     keep_checkpoints: Free[int] = 2
     """How many of the newest checkpoints stay on disk."""
+    keep_best: Free[str | None] = None
+    """Also keep, as best/, the model of the evaluation with the best value of this metric."""
+    profile: Free[bool] = False
+    """Write a torch profile of one step."""
+    log_to: Free[list[Literal["tensorboard", "mlflow"]]] = field(default_factory=list)
+    """Also log to these."""
     wandb_project: Free[str | None] = None
     """Also log to this Weights & Biases project."""
 
     def __post_init__(self) -> None:
+        if self.eval_only and self.eval_data:  # nothing else need be read
+            self.data, self.data_weights = self.eval_data, []
         check_ranges(
             vars(self),
             positive="batch_size max_length pack_tokens lora_alpha shard_size keep_checkpoints",
@@ -216,11 +232,11 @@ def main(args: Args) -> None:
     )
     if args.dry_run:
         return show_examples(chat, data.train, 3)
-    order = Order(len(data.train), args.batch_size, args.seed, args.epochs, args.max_steps)
+    order = order_of(data.train, args.data_weights, args.batch_size, args.seed, args.epochs, args.max_steps)
     rates = [learning_rate(step, order.steps, args) for step in range(1, order.steps + 1)]
     guards.check_schedule(rates, args.warmup_steps)
     fingerprints = {"model": source.fingerprint, "precision": str(compute_dtype(args.precision))}
-    run = Run(__file__, args, data, order.steps, fingerprints, work=work)
+    run = Run(__file__, args, data, order.steps, fingerprints, work=work, rates=rates)
     if run.finished:
         return
 
@@ -250,13 +266,21 @@ def main(args: Args) -> None:
     @memory.phase("evaluation")
     def evaluate() -> dict[str, float]:
         results = torch.cat([run_batch(data.eval, rows) for rows in eval_batches])
-        accuracy = stats.proportion("eval/accuracy", stats.wins(results[:, 1], results[:, 2]))
-        lengths = torch.tensor(data.eval.lengths[:, 1:])  # a model no better than these two has only learnt length
-        by_length = {
-            "eval/length_correlation": stats.correlation(results[:, 1:], lengths),
-            "eval/longer_wins_accuracy": stats.wins(lengths[:, 0], lengths[:, 1]).mean().item(),
+        by_row = {
+            "eval/accuracy": stats.wins(results[:, 1], results[:, 2]),
+            "eval/margin": results[:, 1] - results[:, 2],
         }
-        return summarise(results, "eval") | accuracy | by_length | {"eval/count": len(results)}
+
+        def measure(rows: slice) -> dict[str, float]:
+            lengths = torch.tensor(data.eval.lengths[rows, 1:])  # a model no better than these two only learnt length
+            by_length = {
+                "eval/length_correlation": stats.correlation(results[rows, 1:], lengths),
+                "eval/longer_wins_accuracy": stats.wins(lengths[:, 0], lengths[:, 1]).mean().item(),
+            }
+            accuracy = stats.proportion("eval/accuracy", by_row["eval/accuracy"][rows])
+            return summarise(results[rows], "eval") | accuracy | by_length
+
+        return run.evaluation(measure, by_row | {"eval/loss": results[:, 0]})
 
     # Training
     if run.evaluation_is_due(run.start_step, args.eval_every):

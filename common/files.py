@@ -8,6 +8,7 @@ import json
 import os
 import pickle
 import re
+import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -98,8 +99,13 @@ def publish(partial: Path, final: Path) -> None:
     """Give a finished file or folder its real name, in one step that survives a power cut."""
     for path in [*partial.rglob("*"), partial]:
         sync(path)
+    earlier = final.with_name(f".{final.name}.earlier")
+    if final.is_dir() and any(final.iterdir()):  # a folder takes two steps, between which both are whole
+        shutil.rmtree(earlier, ignore_errors=True)
+        final.replace(earlier)
     partial.replace(final)
     sync(final.parent)
+    shutil.rmtree(earlier, ignore_errors=True)
 
 
 @contextmanager

@@ -8,15 +8,20 @@ import sys
 import time
 import typing
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from common import records
+from common.files import read_json
 from common.messages import Stop, require, warn
 
 T = TypeVar("T")
 
 Free = Annotated[T, "free"]
 """The type of a flag that leaves the objective alone, and so may change when a run resumes: `eval_every: Free[int]`."""
+
+Sources = Annotated[list[str], "sources"]
+"""The type of --data. A run stores one source as a string and none as null, as the first release did."""
 
 _BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
 _NEVER_OVERRIDDEN = ("--data", "--eval-data")
@@ -31,7 +36,8 @@ def parse(schema: type[T], argv: Sequence[str] | None = None, description: str |
     import tyro
 
     _parsed.append(schema)
-    words = _normalise(sys.argv[1:] if argv is None else argv, typing.get_type_hints(schema))
+    types = typing.get_type_hints(schema)
+    words = _normalise(_with_file(list(sys.argv[1:] if argv is None else argv), types), types)
     speaks = os.environ.get("LOCAL_RANK", "0") == "0"
     try:
         return tyro.cli(schema, args=words, description=description, console_outputs=speaks)
@@ -56,8 +62,42 @@ def as_config(args: Any) -> dict[str, Any]:
         for item in dataclasses.fields(schema):
             default = item.default_factory() if callable(item.default_factory) else item.default
             defaults |= {} if default is dataclasses.MISSING else {item.name: default}
+        for name in (name for name, hint in hints.items() if hint == Sources):
+            for table in (values, defaults):
+                if isinstance(table.get(name), list) and len(table[name]) < 2:
+                    table[name] = [*table[name], None][0]
     free += [] if "run_dir" in free else records.FIRST_FREE_FLAGS
     return json.loads(json.dumps(values | {"free-flags": free, "flag-defaults": defaults}, default=str))
+
+
+def _with_file(words: list[str], types: dict[str, Any]) -> list[str]:
+    """With the flags of --config that the command line does not set. An earlier run's directory is not one of them."""
+    import yaml
+
+    names = [word.partition("=")[0].replace("_", "-") for word in words]
+    if "config" not in types or "--config" not in names:
+        return words
+    at = names.index("--config")
+    path = Path(words[at].partition("=")[2] or [*words, ""][at + 1]).expanduser()
+    path = path / "config.json" if path.is_dir() else path
+    require(path.is_file(), f"--config: there is no file {path}. Pass a run's config.json, or a YAML file of flags.")
+    try:
+        values = read_json(path) if path.suffix == ".json" else yaml.load(path.read_bytes(), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise Stop(f"{path} is not valid YAML: {' '.join(str(error).split())}. Correct it.") from None
+    require(isinstance(values, dict), f"{path} must map flags to values, as in `lr: 1e-5`.")
+    if "format" in values:
+        values = records.flags_of(values) | {"run_dir": None}
+    for name, value in values.items():
+        flag, key = f"--{name.replace('_', '-')}", name.replace("-", "_")
+        require(key in types, f"{path}: this script has no flag {flag}. Remove it, or run the script that has.")
+        items = value if isinstance(value, list) else [value] * (value not in (None, "null", "~", ""))
+        require(
+            not any(isinstance(item, dict | list) for item in items), f"{path}: {name} is nested. Put JSON in quotes."
+        )
+        if key != "config" and not {flag, f"--no-{flag[2:]}"} & set(names):
+            words += [f"{flag}={item}" for item in items]
+    return words
 
 
 def _normalise(argv: Sequence[str], types: dict[str, Any]) -> list[str]:
@@ -88,7 +128,7 @@ def _normalise(argv: Sequence[str], types: dict[str, Any]) -> list[str]:
                 raise Stop(f"{name} is on or off, but got {values[0]!r}. Write {name} or {name}=False.")
             words.append(name if _BOOLEANS[values[0].lower()] else f"--no-{name[2:]}")
         elif typing.get_origin(kind) in (list, tuple):
-            lists.setdefault(name, []).extend(values)
+            lists.setdefault(name, []).extend(values * (values != ["None"]))  # as a wandb agent spells none
         elif len(values) == 1:
             words.append(f"{name}={values[0]}")  # joined, because a value may start with a dash
         else:

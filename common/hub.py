@@ -31,7 +31,8 @@ def weight_paths(folder: Path, name: str = _WEIGHTS[0]) -> list[Path]:
 class ModelSource:
     """A model's config and tokenizer, and where its weights are. Nothing in the model's folder is ever executed.
 
-    As in transformers, a peft adapter applies to the weights beside it, or else to the model that it names.
+    NAME@REVISION pins a model on the Hub. As in transformers, a peft adapter applies to the weights beside it, or else
+    to the model that it names.
     """
 
     @memory.no_garbage_collection()
@@ -92,6 +93,16 @@ class ModelSource:
         )
         return requested
 
+    @property
+    def note(self) -> dict[str, Any]:
+        """What plaintune wrote beside this model, if it exported it."""
+        return read_json(self.file(EXPORT_NOTE)) if self.file(EXPORT_NOTE).is_file() else {}
+
+    @property
+    def place(self) -> str:
+        """A name that finds it from any folder."""
+        return str(self.folder.resolve()) if self._local else self.name
+
     def reference(self, name: str | None, max_length: int) -> "ModelSource":
         """The model `name`, checked to read the same token ids as this one. Without a name, this one."""
         if name is None:
@@ -126,7 +137,7 @@ class ModelSource:
         name = adapter.get("base_model_name_or_path")
         try:
             require(name and Path(name).resolve() != self.folder.resolve(), "It names no other model.")
-            return ModelSource(str(name))
+            return ModelSource(f"{name}@{adapter['revision']}" if adapter.get("revision") else str(name))
         except Stop as error:
             raise Stop(
                 f"{self.name} is an adapter, and its base model cannot be read. {error}\n"
@@ -153,7 +164,10 @@ class ModelSource:
 
         (enable_progress_bars if revision and distributed.rank() == 0 else disable_progress_bars)()  # weights only
         try:
-            folder = snapshot_download(self.name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"])
+            name, _, pinned = self.name.partition("@")
+            folder = snapshot_download(
+                name, revision=revision or pinned or None, allow_patterns=patterns, ignore_patterns=["*/*"]
+            )
         except errors.GatedRepoError:
             raise Stop(
                 f"The model {self.name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."

@@ -14,6 +14,7 @@ NOT_FLAGS = (
     *("format", "script", "steps", "versions", "kernels", "world_size", "inputs", "code", "wandb_id"),
     # With a dash, so that no fork can have a flag of that name:
     *("free-flags", "flag-defaults", "step-samples", "common-code", "earlier-code", "chat-scoring"),
+    "extended",
 )
 """The keys of config.json that describe the run. All others are flags."""
 
@@ -23,6 +24,9 @@ FIRST_FREE_FLAGS = (
     *("max_stalled_steps", "max_sampler_gap"),
 )
 """The free flags of the first release's scripts and runs, which do not name their own."""
+
+LENGTH_FLAGS = ("max_steps", "epochs")
+"""A run may go on with larger values of these."""
 
 
 class Workload(NamedTuple):
@@ -88,6 +92,27 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
         elif line.strip(b"\xef\xbb\xbf \t"):
             require(number == len(lines), f"{path} line {number}: not a JSON object with a step. Remove the line.")
     return records
+
+
+def read_forwards(path: Path) -> Iterator[dict[str, Any]]:
+    """The same, read only as far as is asked."""
+    if path.is_file():
+        with path.open("rb") as file:
+            yield from filter(None, map(_record, file))
+
+
+def has_last_model(run_dir: Path, config: dict[str, Any]) -> bool:
+    """Whether model/ is that of the run's last step. A run that was extended keeps the earlier one until then."""
+    note = run_dir / "model/plaintune.json"
+    if config.get("extended") and note.is_file():
+        return read_json(note).get("step") == config["steps"]
+    return (run_dir / "model").is_dir()
+
+
+def should_fall(metric: str, goal: str) -> bool:
+    """`goal` is "min", "max", or "auto", which minimises losses, errors and the like."""
+    bad = ("loss", "error", "seconds", "truncated", "unscored", "flat_groups", "out_of_turns")
+    return goal == "min" or (goal == "auto" and any(word in metric.rpartition("/")[2] for word in bad))
 
 
 def read_backwards(path: Path) -> Iterator[tuple[dict[str, Any], int, int]]:

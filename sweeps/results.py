@@ -1,12 +1,13 @@
 """Finds run directories and reads their curves, for the report and the convergence check."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from common import records
-from common.files import digest
+from common.files import digest, read_json
 from common.messages import Stop, require
 from sweeps.command import first_release_workload
 
@@ -16,13 +17,14 @@ class Result:
     path: Path
     config: dict[str, Any]
     metrics: list[dict[str, Any]]
+    _having: dict[str, list[dict[str, Any]]] = field(default_factory=dict, repr=False)
 
     @property
     def finished(self) -> bool:
         """By the log, so that a run still counts once its model has been moved away."""
         first, last = (self.metrics[0], self.metrics[-1]) if self.metrics else ({}, {"step": -1})
         evaluated = "eval/count" in last or "eval/count" not in first
-        return (self.path / "model").is_dir() or (last["step"] >= self.config["steps"] and evaluated)
+        return records.has_last_model(self.path, self.config) or (last["step"] >= self.config["steps"] and evaluated)
 
     @property
     def versions(self) -> dict[str, str]:
@@ -35,7 +37,7 @@ class Result:
         """Those that can change the result, and the script."""
         return {"script": self.config["script"], **records.fixed_flags(self.config)}
 
-    @property
+    @cached_property
     def batch_samples(self) -> int:
         """Samples in a step: pairs, or for GRPO, completions."""
         return self.config.get("step-samples") or first_release_workload(self.config).step_samples
@@ -44,7 +46,17 @@ class Result:
         return record.get("train/samples", record["step"] * self.batch_samples)
 
     def having(self, metric: str) -> list[dict[str, Any]]:
-        return [r for r in self.metrics if isinstance(r.get(metric), int | float) and math.isfinite(r[metric])]
+        if metric not in self._having:
+            found = (record for record in self.metrics if isinstance(record.get(metric), (int, float)))
+            self._having[metric] = [record for record in found if math.isfinite(record[metric])]
+        return self._having[metric]
+
+    @cached_property
+    def by_row(self) -> dict[str, Any]:
+        """evaluation.json, if it is of the last evaluation in the log."""
+        path, last = self.path / "evaluation.json", self.having("eval/count")[-1:]
+        found = read_json(path) if path.is_file() and last else {}
+        return found if found and found.get("step") == last[0]["step"] else {}
 
 
 def find_results(paths: list[Path]) -> list[Result]:
@@ -75,8 +87,3 @@ def require_metric(results: list[Result], metric: str) -> None:
         raise Stop(
             f"No run logged {metric}. Pass one of these as --metric: {', '.join(logged) or 'nothing was logged'}."
         )
-
-
-def should_fall(metric: str, goal: str) -> bool:
-    """`goal` is "min", "max", or "auto", which minimises losses and errors."""
-    return goal == "min" or (goal == "auto" and any(word in metric for word in ("loss", "error", "seconds")))

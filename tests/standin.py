@@ -113,7 +113,7 @@ class Standin:
                 logits = now(torch.tensor([(token_ids + ids)[BLOCK * bool(past) :]]), past_key_values=past).logits[
                     0, -1
                 ]
-                tempered = (logits / sampling_params["temperature"]).log_softmax(-1)
+                tempered = (logits / (sampling_params["temperature"] or 1e-6)).log_softmax(-1)
                 ids.append(int(torch.multinomial(tempered.exp(), 1, generator=generator)))
                 logps.append(
                     {"logprob": float((logits.log_softmax(-1) if "raw" in self.faults else tempered)[ids[-1]])}

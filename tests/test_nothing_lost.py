@@ -62,9 +62,9 @@ def test_wandb_keeps_replayed_steps_and_may_fail_at_any_time(tmp_path, monkeypat
         return SimpleNamespace(step=5, log=log, define_metric=lambda *_, **__: None)
 
     monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(init=init))
-    wandb = tracker.Wandb({"wandb_project": "p", "wandb_id": "1"}, tmp_path)
+    wandb = tracker.Tracker("wandb", {"wandb_project": "p", "wandb_id": "1"}, tmp_path, 0)
     for step in range(3, 12):
-        wandb.log({"step": step})
+        wandb.log({"step": step}, [])
     wandb.finish()
     assert kept == [3, 4, 5, 6, 7, 8] and capsys.readouterr().out.count("warning: wandb") == 2
 

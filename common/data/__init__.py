@@ -2,5 +2,5 @@
 
 from common.data.chat import Chat
 from common.data.groups import Group, Response
-from common.data.order import Order, in_batches
+from common.data.order import Order, in_batches, order_of
 from common.data.rows import Data, Rows, load_data, show_examples

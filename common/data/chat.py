@@ -15,7 +15,7 @@ from common.data.shapes import is_empty
 from common.data.template import Template
 from common.data.turns import Malformed, Message, Text, Unusable, as_messages
 from common.files import digest, read_json
-from common.hub import EXPORT_NOTE, ModelSource
+from common.hub import ModelSource
 from common.messages import Stop, require, warn
 
 _SPEAKERS = {"user": "Human", "assistant": "Assistant", "system": "System", "developer": "System"}
@@ -74,10 +74,10 @@ class Chat:
             )
 
     @classmethod
-    def as_trained(cls, source: ModelSource) -> "Chat":
+    def as_trained(cls, source: ModelSource, scoring: bool = True) -> "Chat":
         """The rendering that an exported model was trained with."""
-        note = read_json(source.file(EXPORT_NOTE)) if source.file(EXPORT_NOTE).is_file() else {}
-        return cls(source, "none" if note.get("raw_text") else "auto", json.dumps(note.get("template_args", {})), True)
+        template = "none" if source.note.get("raw_text") else "auto"
+        return cls(source, template, json.dumps(source.note.get("template_args", {})), scoring)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -1,14 +1,19 @@
 """Which rows each step trains on: a function of (seed, step), so a resumed run needs no data-loader state."""
 
 import math
+from fractions import Fraction
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
+from common.data.rows import Rows
+from common.messages import require, say
 
-@lru_cache(maxsize=2)
-def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(count)
+
+@lru_cache(maxsize=64)
+def _shuffled(count: int, *seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).permutation(count)
 
 
 class Order:
@@ -45,6 +50,76 @@ class Order:
         if self.steps > self.steps_per_epoch:
             after = 0
         return [self.rows(step) for step in range(after + 1, min(self.steps, self.steps_per_epoch) + 1)]
+
+
+class Weighted(Order):
+    """Sources of these `sizes` give their shares of every run of steps, to within a row. Each goes round on its own.
+
+    An epoch has as many rows as all the sources, and every batch is full.
+    """
+
+    def __init__(self, sizes: list[int], weights: list[float], *rest: Any) -> None:
+        super().__init__(sum(sizes), *rest)
+        self._sizes, self._weights = sizes, [Fraction(str(weight)) for weight in weights]
+
+    def taken(self, step: int) -> list[int]:
+        """The rows that each source has given once `step` is done."""
+        left, counts = step * self._batch_size, []
+        for at, weight in enumerate(self._weights):
+            counts.append(int(left * weight / sum(self._weights[at:]) + Fraction(1, 2)) if weight else 0)
+            left -= counts[-1]
+        return counts
+
+    def rows(self, step: int) -> list[int]:
+        spans = enumerate(map(range, self.taken(step - 1), self.taken(step)))
+        return [self._row(source, place) for source, places in spans for place in places]
+
+    def spare_rows(self, step: int, count: int) -> list[int]:
+        chances = np.repeat(
+            [float(weight) / max(1, n) for weight, n in zip(self._weights, self._sizes, strict=True)], self._sizes
+        )
+        chances[self.rows(step)] = 0
+        count, generator = min(count, int(np.count_nonzero(chances))), np.random.default_rng([self.seed, step, 1])
+        return generator.choice(self._rows, count, replace=False, p=chances / chances.sum()).tolist() if count else []
+
+    def rows_seen(self, step: int) -> int:
+        return step * self._batch_size
+
+    def used_rows(self) -> list[int]:
+        """A row that a batch can hold several times is here as often."""
+        counts = (
+            min(n, max(size, self._batch_size)) for n, size in zip(self.taken(self.steps), self._sizes, strict=True)
+        )
+        return [self._row(source, place) for source, count in enumerate(counts) for place in range(count)]
+
+    def first_batches(self, after: int = 0) -> list[list[int]]:
+        def is_new(step: int) -> bool:
+            return any(
+                a < min(b, size) for a, b, size in zip(self.taken(step - 1), self.taken(step), self._sizes, strict=True)
+            )
+
+        return [self.rows(step) for step in range(1, self.steps + 1) if is_new(step)]
+
+    def _row(self, source: int, place: int) -> int:
+        epoch, index = divmod(place, self._sizes[source])
+        return sum(self._sizes[:source]) + int(_shuffled(self._sizes[source], self.seed, epoch, 2 + source)[index])
+
+
+def order_of(data: Rows, weights: list[float], *rest: Any) -> Order:
+    """`rest` is as for `Order`. Without `weights`, the sources are shuffled as one."""
+    if not weights:
+        return Order(len(data), *rest)
+    require(
+        len(weights) == len(data.sizes) and all(0 <= weight < math.inf for weight in weights) and any(weights),
+        f"--data-weights needs a number of 0 or more for each of the {len(data.sizes)} sources, not all 0, "
+        f"but got {weights}.",
+    )
+    for name, size, weight in zip(data.names, data.sizes, weights, strict=True):
+        require(size or not weight, f"All rows of {name} are held out. Lower --eval-size, or pass --eval-data.")
+    order = Weighted(data.sizes, weights, *rest)
+    for name, size, count in zip(data.names, data.sizes, order.taken(order.steps), strict=True):
+        say(f"mixture: {name} gives {count:,} rows, which is {count / max(1, size):.3g} passes over its {size:,}")
+    return order
 
 
 def in_batches(count: int, batch_size: int) -> list[list[int]]:

@@ -2,8 +2,10 @@
 
 import itertools
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from common import distributed
 from common.data.chat import Chat
 from common.data.columns import parse_columns
 from common.data.groups import Group, trained_flags
+from common.data.mixture import Mixture
 from common.data.sources import data_files
 from common.data.tokenised import Tokenised
 from common.data.turns import Malformed, as_number
@@ -31,8 +34,14 @@ _REMEDIES = {
 class Rows:
     """Usable rows, numbered from 0."""
 
-    def __init__(self, table: Tokenised, indices: np.ndarray) -> None:
+    def __init__(self, table: Mixture, indices: np.ndarray, specs: Sequence[str]) -> None:
         self._table, self._indices = table, indices
+        stems = [re.sub(r"[^\w-]+", "_", Path(spec).name.partition(".")[0]) or "data" for spec in specs]
+        self.names = [
+            stem + f"_{stems[: at + 1].count(stem)}" * (stems.count(stem) > 1) for at, stem in enumerate(stems)
+        ]
+        self.sizes: list[int] = np.bincount(table.sources(indices), minlength=len(specs)).tolist()
+        """The rows of each source. They are numbered in that order."""
         self.columns_fingerprint, self.unused_columns = table.columns_fingerprint, list(table.unused)
 
     def __len__(self) -> int:
@@ -81,6 +90,32 @@ class Rows:
         """The row's file and line."""
         return self._table.where(self._indices[row])
 
+    def together_and_apart(self, measure: Callable[[slice], dict[str, float]]) -> dict[str, float]:
+        """`measure` of all rows, and with several sources, of each one's too: eval/loss is then eval/SOURCE/loss."""
+        metrics, starts = measure(slice(None)), [0, *itertools.accumulate(self.sizes)]
+        for name, rows in zip(self.names, itertools.starmap(slice, itertools.pairwise(starts)), strict=True):
+            if self.names[1:] and rows.stop > rows.start:
+                metrics |= {key.replace("/", f"/{name}/", 1): value for key, value in measure(rows).items()}
+        return metrics
+
+    @property
+    def files(self) -> list[Path]:
+        return [path for table in self._table.tables for path in table.files]
+
+    def why_dropped(self) -> list[str]:
+        """For every row of the files, or "" for one of these. Of rows that were loaded with none held out."""
+        labels = [
+            ["too long", *table.labels][number] for table in self._table.tables for number in table.records["dropped"]
+        ]
+        for index in self._indices:
+            labels[index] = ""
+        return labels
+
+    @property
+    def prompts_fingerprint(self) -> str:
+        """The same under any tokenizer."""
+        return digest(self._table.records["prompt_hash"][self._indices].tobytes())
+
     @property
     def fingerprint(self) -> str:
         return digest(self._table.fingerprint, self._indices.tobytes()) if len(self) else ""
@@ -96,8 +131,8 @@ class Data:
 
 def load_data(
     chat: Chat,
-    data: str,
-    eval_data: str | None,
+    data: str | Sequence[str],
+    eval_data: str | Sequence[str] | None,
     eval_size: int | None,
     max_length: int,
     columns: list[str],
@@ -119,33 +154,48 @@ def load_data(
     """
     require(not (eval_data and eval_size), "--eval-size holds rows out of --data, so it cannot go with --eval-data.")
 
-    def read(spec: str, role: str) -> tuple[Tokenised, np.ndarray, dict[str, Any]]:
-        reading = responses, parse_columns(columns), every_turn, list(tools), may_be_blank
-        table = Tokenised(data_files(spec, role, responses), chat, *reading)
-        kept, report = _filter(table, spec, max_length - reserve)
-        _check_vocabulary(table, kept, chat)
-        report["unused_columns"] = {name: n for name, n in table.unused.items() if column_key(name) not in uses}
-        require(
-            len(set(distributed.gather(table.fingerprint))) == 1,
-            f"The ranks read different rows from {spec}. Give every node the same files, and leave them unchanged.",
-        )
-        return table, kept, report
+    def read(specs: list[str], role: str) -> tuple[Mixture, np.ndarray, list[dict[str, Any]]]:
+        require(len(set(specs)) == len(specs), f"A source is given twice in {' '.join(specs)}. Use --data-weights.")
+        tables, kept, reports = [], [], []
+        for spec in specs:
+            reading = responses, parse_columns(columns), every_turn, list(tools), may_be_blank
+            tables.append(table := Tokenised(data_files(spec, role, responses), chat, *reading))
+            own, report = _filter(table, spec, max_length - reserve)
+            _check_vocabulary(table, own, chat)
+            report["unused_columns"] = {name: n for name, n in table.unused.items() if column_key(name) not in uses}
+            require(
+                len(set(distributed.gather(table.fingerprint))) == 1,
+                f"The ranks read different rows from {spec}. Give every node the same files, and leave them unchanged.",
+            )
+            kept.append(own + sum(len(earlier.records) for earlier in tables[:-1]))
+            reports.append(report)
+        return Mixture(tables), np.concatenate(kept), reports
 
-    table, kept, report = read(data, "train")
-    if eval_data:
-        eval_table, eval_kept, eval_report = read(eval_data, "eval")
-        leaked = np.isin(eval_table.records["prompt_hash"][eval_kept], table.records["prompt_hash"][kept])
-        _count(eval_report, "notes", "prompt also occurs in the training data", eval_table, eval_kept[leaked])
+    specs, eval_specs = ([given] if isinstance(given, str) else list(given) for given in (data, eval_data or ()))
+    require(specs, "--data needs a source: a file, a folder, a Hub data set or `demo`.")
+    table, kept, reports = read(specs, "train")
+    if data is eval_data and isinstance(data, list):  # --eval-only, where nothing is trained on
+        evaluated, eval_reports = Rows(table, kept, specs), reports
+    elif eval_specs:
+        eval_table, eval_kept, eval_reports = read(eval_specs, "eval")
+        leaked = eval_kept[np.isin(eval_table.records["prompt_hash"][eval_kept], table.records["prompt_hash"][kept])]
+        for source, report in enumerate(eval_reports):
+            own = leaked[eval_table.sources(leaked) == source]
+            _count(report, "notes", "prompt also occurs in the training data", eval_table, own)
+        evaluated = Rows(eval_table, eval_kept, eval_specs)
     else:
-        held = _hold_out(table.records["prompt_hash"][kept], eval_size, data)
-        eval_table, eval_kept, kept = table, kept[held], kept[~held]
-        eval_report = _blank_report(f"held out of {data} by prompt", len(eval_kept))
-        report["rows"] -= len(eval_kept)
-        report["kept"] -= len(eval_kept)
+        held = _hold_out(table.records["prompt_hash"][kept], eval_size, ", ".join(specs))
+        evaluated, kept = Rows(table, kept[held], specs), kept[~held]
+        eval_reports = [
+            _blank_report(f"held out of {s} by prompt", n) for s, n in zip(specs, evaluated.sizes, strict=True)
+        ]
+        for report, count in zip(reports, evaluated.sizes, strict=True):
+            report["rows"] -= count
+            report["kept"] -= count
 
-    loaded = Data(Rows(table, kept), Rows(eval_table, eval_kept), {"train": report, "eval": eval_report}, chat)
-    for role, part in loaded.report.items():
-        say(_describe(role, part, sampled=not responses))
+    for role, parts in (("train", reports), ("eval", eval_reports)):
+        say("\n".join(dict.fromkeys(_describe(role, part, sampled=not responses) for part in parts)))
+    loaded = Data(Rows(table, kept, specs), evaluated, {"train": _total(reports), "eval": _total(eval_reports)}, chat)
     loaded.report["format"] = REPORT_FORMAT
     show_examples(chat, loaded.train, 1, limit=400)
     return loaded
@@ -166,11 +216,20 @@ def show_examples(chat: Chat, rows: Rows, count: int, limit: int = 4000) -> None
         say("\n".join(lines))
 
 
+def _total(reports: list[dict[str, Any]]) -> dict[str, Any]:
+    if not reports[1:]:
+        return reports[0]
+    total = _blank_report(", ".join(report["source"] for report in reports), sum(report["rows"] for report in reports))
+    for kind in ("dropped", "notes"):
+        total[kind] = dict(sum((Counter(report[kind]) for report in reports), Counter()))
+    return total | {"kept": sum(report["kept"] for report in reports), "sources": reports}
+
+
 def _blank_report(source: str, rows: int) -> dict[str, Any]:
     return {"source": source, "rows": rows, "kept": rows, "dropped": {}, "notes": {}, "examples": {}}
 
 
-def _count(report: dict[str, Any], kind: str, label: str, table: Tokenised, rows: np.ndarray) -> None:
+def _count(report: dict[str, Any], kind: str, label: str, table: Tokenised | Mixture, rows: np.ndarray) -> None:
     if len(rows):
         report[kind][label] = report[kind].get(label, 0) + len(rows)
         report["examples"].setdefault(label, [table.where(row) for row in rows[:3]])

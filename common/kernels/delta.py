@@ -74,8 +74,8 @@ def plain(
         states = torch.addcmul(keys.mT @ written[-1], states, kept)
     out = (torch.cat(read) + seen @ torch.cat(written)).transpose(1, 2).flatten(0, 1)
     places = np.flatnonzero(is_real)[np.argsort(tokens.ravel()[is_real])]
-    finals = torch.cat([states, *finals[::-1]]).index_select(0, put(np.argsort(order), q.device))
-    return out.index_select(0, put(places, q.device)).to(dtype), finals
+    states = torch.cat([states, *finals[::-1]]).index_select(0, put(np.argsort(order), q.device))
+    return out.index_select(0, put(places, q.device)).to(dtype), states
 
 
 @functools.cache

@@ -34,10 +34,11 @@ Shapes = dict[str, tuple[torch.dtype, tuple[int, ...]]]
 
 @memory.phase("the export")
 @torch.no_grad()
-def export_model(model: Model, chat: Chat, folder: Path) -> None:
-    """Write `folder`, which appears only when whole. Every rank must call this; rank 0 writes.
+def export_model(model: Model, chat: Chat, folder: Path, note: dict[str, Any] | None = None, card: str = "") -> None:
+    """Write `folder`, which appears only when whole, in place of any earlier one. Every rank must call this.
 
-    LoRA is merged into the weights, and the adapter alone goes into `adapter` beside `folder`.
+    LoRA is merged into the weights, and the adapter alone goes into `adapter` beside `folder`. `note` goes into
+    our own file there, and `card` is the README.
     """
     writes = distributed.rank() == 0
     partial = _fresh(folder) if writes else folder
@@ -46,7 +47,9 @@ def export_model(model: Model, chat: Chat, folder: Path) -> None:
         export_adapter(model, folder.with_name("adapter" if folder.name == "model" else f"{folder.name}-adapter"), chat)
     if writes:
         _write_configs(model, chat, partial, dtype)
-        _write_tokenizer(model, chat, partial)
+        if card:
+            (partial / "README.md").write_text(card, "utf-8")
+        _write_tokenizer(model, chat, partial, note)
         publish(partial, folder)
     distributed.barrier()
 
@@ -218,12 +221,14 @@ def export_adapter(model: Model, folder: Path, chat: Chat | None = None) -> None
         transposed = any(layer.fan_in_fan_out for layer in layers.values())
         task: dict[str, Any] = {"task_type": "SEQ_CLS" if model.kind == "score" else "CAUSAL_LM"}
         task |= {"target_parameters": stacked} if stacked else {}
-        base = str(model.source.folder.resolve()) if Path(model.source.name).is_dir() else model.source.name
+        base, _, revision = (
+            (model.source.place, "", "") if Path(model.source.place).is_dir() else model.source.name.partition("@")
+        )
+        task["revision"] = revision or None
         config = lora.peft_config(list(layers), model.lora, transposed, base_model_name_or_path=base, **task)
         config.save_pretrained(partial)
         if chat:
             _write_tokenizer(model, chat, partial)
-        shutil.rmtree(folder, ignore_errors=True)  # left by an export that was killed before the model was whole
         publish(partial, folder)
 
 
@@ -246,7 +251,7 @@ def _write_configs(model: Model, chat: Chat, folder: Path, dtype: torch.dtype) -
         write_json(folder / path.name, own)
 
 
-def _write_tokenizer(model: Model, chat: Chat, folder: Path) -> None:
+def _write_tokenizer(model: Model, chat: Chat, folder: Path, more: dict[str, Any] | None = None) -> None:
     tokenizer, template = copy.deepcopy(chat.tokenizer), chat.template
     if model.kind == "score":
         tokenizer.pad_token, tokenizer.padding_side = tokenizer.convert_ids_to_tokens(scoring_pad_id(chat)), "right"
@@ -258,7 +263,10 @@ def _write_tokenizer(model: Model, chat: Chat, folder: Path) -> None:
         tokenizer.chat_template["default"] = template
     tokenizer.save_pretrained(folder)
     note = {"format": FORMAT, "raw_text": chat.template is None, "template_args": chat.arguments}
-    write_json(folder / EXPORT_NOTE, note | {"files": sorted(path.name for path in folder.iterdir())})
+    write_json(
+        folder / EXPORT_NOTE,
+        note | (more or {}) | {"files": sorted({p.name for p in folder.iterdir()} - {"README.md"})},
+    )
 
 
 def scoring_pad_id(chat: Chat) -> int:

@@ -54,7 +54,8 @@ def reference_logps(model: Model, rows: Rows, batches: list[list[int]]) -> Tenso
             cached = distributed.sum_over_ranks(seq_logp).numpy()
             if can_write and not (can_write := bool(folder and _write(folder / name, cached.tobytes()))):
                 warn("The cache cannot be written, so the reference's log-probs are not kept. See PLAINTUNE_CACHE.")
-        table[batch] = torch.tensor(cached).view(-1, width)
+        known = table[batch]  # of a row that a mixture repeats
+        table[batch] = torch.where(known.isnan(), torch.tensor(cached).view(-1, width), known)
     return table
 
 

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from common.data import Rows
 from common.failure import stopping_together
 from common.messages import require
 from common.rollouts.attempts import Attempt
+from common.rollouts.draws import Reply, Request
 from common.rollouts.engine import Engine
 from common.rollouts.episodes import Rollout, as_episodes, as_line
 from common.rollouts.player import Player
@@ -32,6 +34,7 @@ class Ticket:
     rows: list[int]
     count: int
     step: int
+    greedy: bool
     claims: Iterator[int]  # indices into `rows`, each of which is this rank's once it is drawn
     started: dict[int, list[Future[Attempt]]] = field(default_factory=dict)
     running: int = 0
@@ -47,9 +50,9 @@ class Collector:
         self._unclaimed: list[Ticket] = []
         self._seconds: dict[str, float] = defaultdict(float)
 
-    def submit(self, data: Rows, rows: list[int], count: int, step: int) -> Ticket:
+    def submit(self, data: Rows, rows: list[int], count: int, step: int, greedy: bool = False) -> Ticket:
         """Start `count` episodes of each row. Their randomness comes from (seed, step, row, episode)."""
-        ticket = Ticket(data, rows, count, step, self._claims(next(self._numbers), len(rows), count))
+        ticket = Ticket(data, rows, count, step, greedy, self._claims(next(self._numbers), len(rows), count))
         with self._lock:
             self._unclaimed.append(ticket)
             self._top_up()
@@ -138,10 +141,13 @@ class Collector:
                 continue
             row = ticket.rows[index]
             seeds = [(self._seed, ticket.step, row, episode) for episode in range(ticket.count)]
-            ticket.started[index] = [self._player.start(self._sampler.submit, ticket.data, row, s) for s in seeds]
+            ticket.started[index] = [self._player.start(partial(self._ask, ticket), ticket.data, row, s) for s in seeds]
             ticket.running, self._running = ticket.running + ticket.count, self._running + ticket.count
             for future in ticket.started[index]:
                 future.add_done_callback(lambda done, ticket=ticket: self._ended(ticket, done))  # type: ignore[misc]
+
+    def _ask(self, ticket: Ticket, request: Request) -> Future[Reply]:
+        return self._sampler.submit(request._replace(greedy=ticket.greedy))
 
     def _room(self) -> int:
         """A rank takes no more single turns than its cache holds, so that the others can take the rest."""

@@ -250,7 +250,9 @@ class ContinuousBatch:
         state = [(token, each.row, each.sequence.length - 1, 0) for token, each in zip(last, self.running, strict=True)]
         burst = min(self.burst, *(s.request.limit - len(s.tokens) for s in sequences))
         self._state[:, :size, 0] = self._put(state + [(0, self.rows, 0, 0)] * (size - count)).T
-        self._burst[0, :count, :burst] = self._put([sequence.uniforms(burst) for sequence in sequences])
+        self._burst[0, :count, :burst] = self._put(
+            [sequence.uniforms(burst, not self.temperature) for sequence in sequences]
+        )
         for _ in range(burst):
             step()
         for sequence, tokens, logps in zip(sequences, *self._burst[1:, :count, :burst].tolist(), strict=True):
@@ -264,7 +266,7 @@ class ContinuousBatch:
         hidden = _hidden(model, token[:, 0], position[:, 0], attend)
         with rowwise.Tiles() if self.ops is cpu else nullcontext():
             logits = model.head.logits(hidden, model.output_layer, self.temperature or 1, self.ops)
-        drawn, logp = draw(logits, uniforms.gather(1, place), greedy=not self.temperature)
+        drawn, logp = draw(logits, uniforms := uniforms.gather(1, place), logits.is_cuda or bool(uniforms.min() < 0))
         tokens.scatter_(1, place, drawn.double())
         logps.scatter_(1, place, logp.double())
         token.copy_(drawn)
@@ -291,8 +293,10 @@ class OwnCache:
 
         def choose(input_ids: Tensor, logits: Tensor) -> Tensor:
             """Draws the tokens, and answers with logits that leave greedy search no other choice."""
-            uniforms = torch.tensor(np.stack([sequence.uniforms(1) for sequence in group]), device=device)
-            tokens, logps = draw(logits.float() / (self.temperature or 1), uniforms, greedy=not self.temperature)
+            uniforms = torch.tensor(
+                np.stack([sequence.uniforms(1, not self.temperature) for sequence in group]), device=device
+            )
+            tokens, logps = draw(logits.float() / (self.temperature or 1), uniforms, any_greedy=True)
             for sequence, (token,), (logp,) in zip(group, tokens.tolist(), logps.tolist(), strict=True):
                 sequence.add(token, logp, version)
             return torch.zeros_like(logits).scatter_(1, tokens, 1.0)

@@ -21,6 +21,7 @@ class Request(NamedTuple):
     limit: int  # of new tokens
     stops: Callable[[list[int]], bool] | None = None  # whether these tokens end it early, as a stop string does
     episode: Seed | None = None  # of a call that later ones may go on from
+    greedy: bool = False
 
 
 class Reply(NamedTuple):
@@ -43,7 +44,11 @@ class Sequence:
     stop: Literal["end", "length", ""] = ""
 
     def __post_init__(self) -> None:
-        self.uniforms = np.random.default_rng(self.request.seed).random  # call it with the number wanted
+        self._generator = np.random.default_rng(self.request.seed)
+
+    def uniforms(self, count: int, greedy: bool) -> np.ndarray:
+        """For its next tokens. -1 asks for the likeliest."""
+        return np.full(count, -1.0) if greedy or self.request.greedy else self._generator.random(count)
 
     @property
     def length(self) -> int:
@@ -65,18 +70,18 @@ class Sequence:
         self.future.set_result(Reply(self.tokens, self.logps, self.stop, self.version))
 
 
-def draw(logits: Tensor, uniforms: Tensor, greedy: bool) -> tuple[Tensor, Tensor]:
+def draw(logits: Tensor, uniforms: Tensor, any_greedy: bool) -> tuple[Tensor, Tensor]:
     """A token from each row's softmax, by its inverse distribution function, and its log-prob. All three are (B, 1)."""
     count, size = logits.shape
     probabilities = logits.softmax(-1)
-    if greedy:
-        tokens = logits.argmax(-1, keepdim=True)
-    else:  # first a block of the vocabulary, then a token in it: two short sums in fp64 instead of a long one
-        blocks = F.pad(probabilities, (0, -size % _BLOCK)) if size % _BLOCK else probabilities
-        blocks = blocks.view(count, -1, _BLOCK)
-        block, rest = _invert(blocks.sum(-1), 1 - uniforms)
-        within, _ = _invert(blocks.take_along_dim(block[..., None], 1)[:, 0], rest)
-        tokens = (block * _BLOCK + within).clamp(max=size - 1)
+    # First a block of the vocabulary, then a token in it: two short sums in fp64 instead of a long one.
+    blocks = F.pad(probabilities, (0, -size % _BLOCK)) if size % _BLOCK else probabilities
+    blocks = blocks.view(count, -1, _BLOCK)
+    block, rest = _invert(blocks.sum(-1), 1 - uniforms)
+    within, _ = _invert(blocks.take_along_dim(block[..., None], 1)[:, 0], rest)
+    tokens = (block * _BLOCK + within).clamp(max=size - 1)
+    if any_greedy:
+        tokens = torch.where(uniforms < 0, logits.argmax(-1, keepdim=True), tokens)
     return tokens, probabilities.gather(1, tokens).log()
 
 

@@ -4,6 +4,7 @@ from os.path import commonprefix
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from common import distributed
 from common.data import Chat, Group
@@ -32,33 +33,14 @@ class RewardModel:
         self._model: Any = None
 
     def load(self, dtype: torch.dtype, pack_tokens: int | None) -> None:
-        options: dict[str, Any] = {"max_length": self._context, "pack_tokens": pack_tokens, "trainable": False}
-        try:
-            self._model = Model(self.source, dtype, head="score", **options)
-        except Stop:  # an encoder, or a head of several layers
-            from transformers import AutoModelForSequenceClassification as Classifier
-
-            self._model = Classifier.from_pretrained(self.source.folder, dtype=dtype, trust_remote_code=False)
-            self._model.to(distributed.device()).eval()
+        self._model = load_scorer(self.source, dtype, self._context, pack_tokens)
+        if not isinstance(self._model, Model):
             self._context = min(self._context, self.source.tokenizer.model_max_length)
-        else:
-            load_weights(self._model)
-            self_check(self._model)
 
-    @torch.no_grad()
     def score(self, batch: Batch) -> Scores:
-        """It needs no other rank."""
         require(self._model, "Call `load_models` on the rewards before `score`.")
-        groups, model, device = [self._sequences(group) for group in batch.groups()], self._model, distributed.device()
-        if isinstance(model, Model):
-            scores, layout = torch.zeros(len(groups) * batch.size, device=device), model.route.layout
-            for pieces in plan(list(map(self._as_group, groups)), model.pack_tokens, layout, split=True, world=1):
-                pack = Pack(pieces, layout, device)
-                scores[pack.responses] = model(pack)
-        else:
-            scores = torch.tensor(
-                [model(torch.tensor([ids], device=device)).logits.item() for g in groups for ids in g]
-            )
+        groups = [self._sequences(group) for group in batch.groups()]
+        scores = scores_of(self._model, groups, self.source.text_config.pad_token_id)
         problem = f"Step {batch.step}: --reward {self.spec} gave a non-finite score. Try --precision fp32."
         require(scores.isfinite().all(), problem)
         return Scores(scores.tolist())
@@ -84,12 +66,41 @@ class RewardModel:
             return self._chat.whole(turns[:-1], [first | {"content": turns[-1]["content"] + first["content"]}, *later])
         return self._chat.whole(prompt, completion)
 
-    def _as_group(self, sequences: list[list[int]]) -> Group:
-        """transformers reads the last token that is not padding, also where the pad token is EOS."""
-        for ids in sequences:
-            while len(ids) > 2 and ids[-1] == self.source.text_config.pad_token_id:
-                ids.pop()
-        shared = min(len(commonprefix(sequences)), min(map(len, sequences)) - 1)
-        with_a_prompt = f"--reward {self.spec} needs a prompt of two tokens or more. Remove shorter ones."
-        require(shared, with_a_prompt)
-        return Group(sequences[0][:shared], [ids[shared:] for ids in sequences])
+
+def load_scorer(source: ModelSource, dtype: torch.dtype, max_length: int, pack_tokens: int | None) -> Any:
+    """Whole on this rank. Every rank must call this."""
+    try:
+        model = Model(source, dtype, head="score", max_length=max_length, pack_tokens=pack_tokens, trainable=False)
+    except Stop:  # an encoder, or a head of several layers
+        from transformers import AutoModelForSequenceClassification as Classifier
+
+        own = Classifier.from_pretrained(source.folder, dtype=dtype, trust_remote_code=False)
+        return own.to(distributed.device()).eval()
+    load_weights(model)
+    self_check(model)
+    return model
+
+
+@torch.no_grad()
+def scores_of(model: Any, groups: list[list[list[int]]], pad: int | None) -> Tensor:
+    """One for each sequence of each group. It needs no other rank."""
+    device = distributed.device()
+    if not isinstance(model, Model):
+        return torch.tensor(
+            [model(torch.tensor([ids], device=device)).logits.item() for each in groups for ids in each]
+        )
+    scores, layout = torch.zeros(sum(map(len, groups)), device=device), model.route.layout
+    for pieces in plan([_as_group(each, pad) for each in groups], model.pack_tokens, layout, split=True, world=1):
+        pack = Pack(pieces, layout, device)
+        scores[pack.responses] = model(pack)
+    return scores
+
+
+def _as_group(sequences: list[list[int]], pad: int | None) -> Group:
+    """transformers reads the last token that is not padding, also where the pad token is EOS."""
+    for ids in sequences:
+        while len(ids) > 2 and ids[-1] == pad:
+            ids.pop()
+    shared = min(len(commonprefix(sequences)), min(map(len, sequences)) - 1)
+    require(shared, "A reward model needs a prompt of two tokens or more. Remove shorter ones.")
+    return Group(sequences[0][:shared], [ids[shared:] for ids in sequences])

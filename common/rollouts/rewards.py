@@ -95,6 +95,9 @@ class Rewards:
         if played:
             played.check(data[0])
 
+    def logged(self, prefix: str) -> dict[str, float]:
+        return {f"{prefix}/{name}": value for name, value in self.metrics.items()}
+
     def load_models(self, dtype: torch.dtype, pack_tokens: int | None = None) -> None:
         for source in self._sources:
             if isinstance(source, RewardModel):

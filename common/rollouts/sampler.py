@@ -111,11 +111,14 @@ class Sampler:
 
     @torch.no_grad()
     def refresh(self, policy: Model, version: int = 0) -> None:
-        """Copy the policy's weights. Every rank must call this; sampling then needs no other rank."""
+        """Copy the policy's weights. Every rank must call this; sampling then needs no other rank.
+
+        Where nothing trains, the policy may be the sampler's own model.
+        """
         first, self.version, began = self._decoder is None, version, time.perf_counter()
         self.close()
         with memory.phase("copying weights to the sampler"):
-            if first:
+            if first and policy is not self._model:
                 allocate(self._model)
             while self._released:
                 tensor = self._released.pop()
@@ -132,10 +135,10 @@ class Sampler:
                         tensor = tensor.to(ours[name].device, ours[name].dtype).full_tensor()  # type: ignore[attr-defined]
                     ours[name].copy_(distributed.local(tensor))
             for (each, names), theirs in zip(adapted.items(), policy.experts, strict=True):
-                each.scale = 0.0  # merged once, and not at every token
+                scale, each.scale = theirs.scale, 0.0  # merged once, and not at every token
                 for name in names:
                     weights, a, b = getattr(each.module, name), each.module.lora_A[name], each.module.lora_B[name]
-                    weights.copy_(each.adapted(weights, a, b, theirs.scale))
+                    weights.copy_(each.adapted(weights, a, b, scale))
         with memory.phase("sampling"):
             if first:
                 for buffer, source in zip(self._model.buffers(), policy.buffers(), strict=True):

@@ -37,7 +37,9 @@ class Needs(NamedTuple):
 
     @property
     def flags(self) -> list[str]:
-        words = ["--enable-scale-out", "--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
+        name, _, revision = (self.model, "", "") if Path(self.model).exists() else self.model.partition("@")
+        words = [name, *["--revision", revision] * bool(revision)]
+        words += ["--enable-scale-out", "--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
         if self.lora_rank:
             rank = min((rank for rank in _LORA_RANKS if rank >= self.lora_rank), default=self.lora_rank)
             words += ["--enable-lora", "--max-lora-rank", str(rank)]
@@ -46,7 +48,7 @@ class Needs(NamedTuple):
 
     def refusal(self, url: str, cause: str) -> Stop:
         setting = [f"{name}={value}" for name, value in self.environment.items()]
-        command = " ".join([*setting, shlex.join(["vllm", "serve", self.model, *self.flags])])
+        command = " ".join([*setting, shlex.join(["vllm", "serve", *self.flags])])
         return Stop(
             f"The server at {url} {cause}. Start it like this, with your own host, port and parallelism:\n  {command}"
         )

@@ -76,13 +76,13 @@ def save(
         if memory.is_out_of_memory(cause):
             raise cause from None
         shutil.rmtree(partial, ignore_errors=True)
-        earlier = _listed(root)
+        earlier = listed(root)
         raise Stop(
             f"Step {step}: the checkpoint could not be written to {root} ({cause.__context__ or cause}). "
             f"The likely cause is a full disk or quota. Free space and run the same command: it continues from "
             f"{earlier[0] if earlier else 'the start'}."
         ) from None
-    for old in _listed(root)[keep:] if first else ():
+    for old in listed(root)[keep:] if first else ():
         shutil.rmtree(old.replace(root / f".{old.name}.partial"))  # renamed first, so that no half of it stays visible
     distributed.barrier()
 
@@ -92,7 +92,7 @@ def latest(root: Path) -> tuple[int, Path | None]:
     first = distributed.rank() == 0
     for leftover in root.glob(".*.partial") if first else ():
         shutil.rmtree(leftover)
-    for folder in distributed.gather(_listed(root))[0]:
+    for folder in distributed.gather(listed(root))[0]:
         if not (problem := damage(folder)):
             return int(folder.name.removeprefix("step-")), folder
         aside = root / f"damaged-{folder.name}"
@@ -151,7 +151,7 @@ class _SafeReader(dcp.FileSystemReader):
         return self._index
 
 
-def _listed(root: Path) -> list[Path]:
+def listed(root: Path) -> list[Path]:
     """Newest first."""
     folders = [path for path in root.glob("step-*") if path.name.removeprefix("step-").isdigit()]
     return sorted(folders, key=lambda path: -int(path.name.removeprefix("step-")))

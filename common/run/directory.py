@@ -2,6 +2,8 @@
 
 import importlib.metadata
 import os
+import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,8 @@ from common import records
 from common.data import Data
 from common.files import digest, file_digest, read_json, write_json, writing
 from common.hub import EXPORT_NOTE, weight_paths
-from common.messages import Stop, require, warn
+from common.messages import Stop, require, say, warn
+from common.run import checkpoint
 
 LOGS = ("metrics.jsonl", "rollouts.jsonl")
 TEMPLATE = "chat_template.jinja"
@@ -26,12 +29,16 @@ class Checked(BaseException):
     instead = False
 
 
-def find(config: dict[str, Any]) -> Path:
-    """--run-dir, or else a name made from the fixed flags, unless this command began under another: flags get added."""
+def find(config: dict[str, Any], rates: Sequence[float] = ()) -> Path:
+    """--run-dir, or else a name made from the fixed flags, unless this command began under another.
+
+    That happens as flags get added, and when the command extends a run that nothing is working on.
+    """
     if config.get("run_dir"):
         return Path(config["run_dir"]).expanduser()
     stem = Path(config["script"]).stem
     named = Path(f"runs/{stem}-{digest(records.fixed_flags(config))[:8]}")
+    shorter: list[tuple[int, Path]] = []
     for folder in [named, *sorted(named.parent.glob(f"*-{'[0-9a-f]' * 8}"))]:
         with suppress(Stop):
             before = records.read_config(folder)
@@ -39,10 +46,15 @@ def find(config: dict[str, Any]) -> Path:
             lost = records.fixed_flags(before).keys() - config.keys()  # made by a script that knew more than this one
             if is_default and not lost and not records.changed_flags(before, config):
                 return folder
-    return named
+            if is_default and not lost and _only_longer(before, config) and not _rate_change(folder, rates):
+                with suppress(Timeout), FileLock(folder / ".lock", blocking=False):
+                    shorter += [(before["steps"], folder)] * (not _differences(before, config, True))
+    return max(shorter)[1] if shorter else named
 
 
-def claim(folder: Path, config: dict[str, Any], script: Path, data: Data) -> BaseFileLock | None:
+def claim(
+    folder: Path, config: dict[str, Any], script: Path, data: Data, rates: Sequence[float]
+) -> BaseFileLock | None:
     """Lock `folder`, which must hold this run or nothing, and record the run in it. None if the run is finished."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -56,18 +68,24 @@ def claim(folder: Path, config: dict[str, Any], script: Path, data: Data) -> Bas
         raise Stop(f"Cannot write to {folder}: {error.strerror}. Choose another --run-dir.") from None
 
     try:
-        before, finished = compare(folder, config)
+        before, finished = compare(folder, config, rates)
     except Stop:
         lock.release()
         raise
     if finished:
         lock.release()
         return None
-    if (folder / "model").is_dir():
+    if (folder / "model").is_dir() and not is_whole(folder / "model"):
         aside = (folder / "model").rename(folder / f"damaged-model-{os.urandom(2).hex()}")
         warn(f"{folder / 'model'} is not whole. It is now {aside.name}, and is made again from the last checkpoint.")
-    if before:
-        config |= {name: before[name] for name in ("wandb_id", "kernels", "earlier-code") if name in before}
+    if not before:
+        for name in ("best", "best-adapter"):
+            shutil.rmtree(folder / name, ignore_errors=True)
+    else:
+        config |= {name: before[name] for name in ("wandb_id", "kernels", "earlier-code", "extended") if name in before}
+        if before["steps"] != config["steps"]:
+            config["extended"] = True
+            say(f"This run had {before['steps']:,} steps, and goes on to {config['steps']:,}.")
         for name in _changed_code(before, config):
             warn(f"{name} has changed since this run last started. It resumes with the new code.")
             config["earlier-code"] = [*config.get("earlier-code", []), before["code"][name]]
@@ -85,7 +103,7 @@ def claim(folder: Path, config: dict[str, Any], script: Path, data: Data) -> Bas
     return lock
 
 
-def compare(folder: Path, config: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+def compare(folder: Path, config: dict[str, Any], rates: Sequence[float] = ()) -> tuple[dict[str, Any], bool]:
     """The config of the run that `folder` holds, which must be this run, and whether that is finished.
 
     A run that ended before its first step has nothing to lose, so it counts as none: corrected flags take its place.
@@ -93,8 +111,17 @@ def compare(folder: Path, config: dict[str, Any]) -> tuple[dict[str, Any], bool]
     began = any(record["step"] for record, *_ in records.read_backwards(folder / "metrics.jsonl"))
     if not (began or (folder / "model").is_dir() or any(folder.glob("checkpoints/*step-*"))):
         return {}, False
-    before, finished = records.read_config(folder), is_whole(folder / "model")
-    differences, upgraded = _differences(before, config), before.get("common-code") != config["common-code"]
+    before = records.read_config(folder)
+    longer, upgraded = _only_longer(before, config), before.get("common-code") != config["common-code"]
+    finished, differences = is_finished(folder) and not longer, _differences(before, config, longer)
+    if longer and not differences and (change := _rate_change(folder, rates)):
+        last = max(
+            folder.glob("checkpoints/step-*"), key=lambda path: (len(path.name), path.name), default="CHECKPOINT"
+        )
+        raise Stop(
+            f"{folder} cannot go on from {before['steps']:,} steps to {config['steps']:,}, because {change}. "
+            f"Nothing was changed. To train on from its weights, pass --init-from {last} with another --run-dir."
+        )
     changed = _changed_code(before, config) if finished else []
     differences += [f"{name}: its code differs" for name in changed if name != config["script"] or not upgraded]
     require(
@@ -106,6 +133,49 @@ def compare(folder: Path, config: dict[str, Any]) -> tuple[dict[str, Any], bool]
         names = " and ".join(["common/", *changed])
         warn(f"The code of {names} differs from this run's, as after an upgrade. To retrain, use another --run-dir.")
     return before, finished
+
+
+def _only_longer(before: dict[str, Any], now: dict[str, Any]) -> bool:
+    return now["steps"] > before["steps"] and bool(
+        records.changed_flags(before, now).keys() & set(records.LENGTH_FLAGS)
+    )
+
+
+def _rate_change(folder: Path, rates: Sequence[float]) -> str:
+    """How the steps that were taken would differ under `rates`."""
+    for record in (record for record in records.read_forwards(folder / "metrics.jsonl") if record["step"]):
+        then, now = record.get("train/lr"), rates[record["step"] - 1] if record["step"] <= len(rates) else None
+        if then is None or now is None:
+            return "its script does not tell `Run` its rates, or does not log them as train/lr"
+        if then != now:
+            return f"step {record['step']} had a rate of {then:.4g}, and would now have had {now:.4g}"
+    return ""
+
+
+def is_finished(folder: Path) -> bool:
+    return is_whole(folder / "model") and records.has_last_model(folder, records.read_config(folder))
+
+
+def starting_point(name: str, config: dict[str, Any]) -> Path:
+    """The checkpoint that --init-from names, itself or as a run's newest. It must fit this run's model."""
+    path = Path(name).expanduser()
+    path = [*checkpoint.listed(path / "checkpoints"), path][0]
+    require(path.is_dir(), f"--init-from {name}: there is no such folder. Pass RUN/checkpoints/step-N.")
+    problem = checkpoint.damage(path)
+    require(not problem, f"--init-from {path} is no whole checkpoint ({problem}). Pass RUN/checkpoints/step-N.")
+    if (path.parent.parent / "config.json").is_file():
+        before = config["flag-defaults"] | records.read_config(path.parent.parent)
+        same = before["inputs"]["model"] == config["inputs"]["model"]
+        require(
+            same,
+            f"--init-from {path} was trained from {before['model']}. Pass that as --model: it stays the reference.",
+        )
+        for key in ("lora_rank", "lora_alpha", "lora_experts", "freeze_router"):
+            flag = f"--{key.replace('_', '-')}"
+            require(
+                before.get(key) == config.get(key), f"--init-from {path} had {flag} {before.get(key)}. Pass that too."
+            )
+    return path
 
 
 def is_whole(model: Path) -> bool:
@@ -153,12 +223,12 @@ def versions() -> dict[str, str]:
     return found
 
 
-def _differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def _differences(before: dict[str, Any], now: dict[str, Any], longer: bool) -> list[str]:
     if before["script"] != now["script"]:
         return [f"the script: {before['script']} then, {now['script']} now"]
     same = {name: before["inputs"][name] == value for name, value in now["inputs"].items() if name in before["inputs"]}
     flags, lines = records.changed_flags(before, now), []
-    for name in now | same:
+    for name in (name for name in now | same if not (longer and name in records.LENGTH_FLAGS)):
         flag = f"--{name.replace('_', '-')}"
         if name in flags and not same.get(name):  # with the same content, a file may move
             lines.append(f"{flag}: {flags[name]} then, {now[name]} now")

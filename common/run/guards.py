@@ -94,6 +94,9 @@ class WeightWatch:
         self._start, self._moved, self._seen = self._sample(), False, 0
         self.state: dict[str, Any] = {"pushed": 0, "due": 0, "top_lr": 0.0}
 
+    def start_here(self) -> None:
+        self._start = self._sample()
+
     def see(self, record: dict[str, Any]) -> None:
         if record.get(self.metrics[0], 0) > 0:
             state, lr = self.state, record.get(self.metrics[1], self._peak_lr)

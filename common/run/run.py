@@ -4,7 +4,8 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,15 @@ from tqdm import tqdm
 from common import distributed, memory, records
 from common.data import Chat, Data, Group
 from common.data.groups import count_tokens
-from common.failure import StopTogether, job
+from common.failure import StopTogether, job, stopping_together
 from common.files import code_digest, sync, write_json
 from common.flags import as_config
 from common.messages import Stop, require, say, warn
 from common.model import Model, Pack, export_model
-from common.run import checkpoint, directory, signals
+from common.run import checkpoint, directory, results, signals
 from common.run.guards import StallWatch, WeightWatch, warn_of_filler
-from common.run.tracker import Wandb
+from common.run.results import Best
+from common.run.tracker import Tracker
 
 
 class Run:
@@ -32,7 +34,8 @@ class Run:
 
     `args` must have run_dir, wandb_project, save_every and keep_checkpoints. `inputs` are fingerprints of whatever else
     fixes the result; a flag that has one under its name is compared by it. `code` are the user's files besides the
-    script. The first release's scripts pass `args` as a dict, and never call `begin`.
+    script. With the `rates` of all steps, a run can be extended. It also reads init_from, eval_only, keep_best, log_to
+    and profile, where `args` has them. The first release's scripts pass `args` as a dict, and never call `begin`.
     """
 
     def __init__(
@@ -44,7 +47,13 @@ class Run:
         inputs: dict[str, Any],
         code: Sequence[Path] = (),
         work: records.Workload | None = None,
+        rates: Sequence[float] = (),
     ) -> None:
+        self._data, self._eval_only = data, getattr(args, "eval_only", False)
+        require(
+            len(data.eval) or not self._eval_only, "--eval-only needs rows: pass --eval-data, or raise --eval-size."
+        )
+        steps = 0 if self._eval_only else steps
         self._steps, self._writes, self._must_begin = steps, distributed.rank() == 0, not isinstance(args, dict)
         for name in ("run_dir", "wandb_project", "save_every", "keep_checkpoints") if self._must_begin else ():
             require(hasattr(args, name), f"Run reads the flag {name}, which this script lacks. Put it back in Args.")
@@ -63,7 +72,9 @@ class Run:
             "chat-scoring": data.chat.scoring,
             "wandb_id": os.environ.get("WANDB_RUN_ID") or os.urandom(6).hex(),
         }
-        self._wandb: Wandb | None = None
+        self._trackers: list[Tracker] = []
+        self._episodes: list[dict[str, Any]] = []  # for the trackers
+        self._by_row: dict[str, Any] = {}
         self._stopping = self._unsent = self._updated_since_log = False
         self._evaluates = len(data.eval) > 0
         self._bar: Any = None
@@ -71,13 +82,21 @@ class Run:
         self._stepped: set[Optimizer] = set()
         self._watches: Sequence[WeightWatch | StallWatch] = ()
 
-        self.dir: Path = distributed.gather(directory.find(self._config) if self._writes else Path())[0]
+        self.dir: Path = distributed.gather(directory.find(self._config, rates) if self._writes else Path())[0]
+        self._best = Best(args.keep_best, self.dir / "best") if getattr(args, "keep_best", None) else None
+        require(self._evaluates or not self._best, "--keep-best needs rows: pass --eval-data, or raise --eval-size.")
+        self._init_from: Path | None = None
+        has_own = distributed.gather(
+            bool(checkpoint.listed(self.dir / "checkpoints")) or (self.dir / "model").is_dir()
+        )[0]
+        if getattr(args, "init_from", None) and not has_own:  # by then, the other run may have removed it
+            self._init_from = directory.starting_point(args.init_from, self._config)
         if directory.Checked.instead:
             if self._config.get("precision") == "auto":  # the machine that asks may not be the one that trains
                 self._config["inputs"].pop("precision", None)
-            directory.compare(self.dir, self._config)
+            directory.compare(self.dir, self._config, rates)
             raise directory.Checked
-        self._lock = directory.claim(self.dir, self._config, Path(script), data) if self._writes else None
+        self._lock = directory.claim(self.dir, self._config, Path(script), data, rates) if self._writes else None
         self.finished: bool = distributed.gather(self._lock is None)[0]
         """Whether this run had already ended. The script then has nothing to do."""
         if self.finished:
@@ -91,8 +110,10 @@ class Run:
         kept = directory.rewind(self.dir, self.start_step) if self._writes else ({}, 0)
         self._last, self._last_offset = distributed.gather(kept)[0]
         self._saved = self.start_step
-        if self._writes and self._config.get("wandb_project"):
-            self._wandb = Wandb(self._config, self.dir)
+        if getattr(args, "init_from", None) and not (self.checkpoint or self._init_from):
+            self._init_from = directory.starting_point(args.init_from, self._config)
+        for name in ["wandb"] * bool(self._config.get("wandb_project")) + list(getattr(args, "log_to", ())):
+            self._trackers += [Tracker(name, self._config, self.dir, self.start_step)] if self._writes else []
         job.last_words = lambda: self._end_tracking(failed=True)
 
     @cached_property
@@ -118,13 +139,18 @@ class Run:
         for name in (name for name, p in model.named_parameters() if p.requires_grad and p not in owned):
             raise Stop(f"{name} is in none of the optimizers that `run.begin` got. Pass them all, or freeze it.")
         self.describe(model.describe() | (kernels or {}))
+        if self._eval_only:
+            self._state = (model,)
+            return checkpoint.restore(self._init_from, model)
         warn_of_filler(model, self._config["step-samples"])
         with memory.phase("the memory rehearsal"):
             checkpoint.allocate_state(model, *optimizers)
             model(costliest).sum().backward()
         model.zero_grad(set_to_none=False)
         model.stage, self._state, self._watches = "training", (model, *optimizers), watches
-        checkpoint.restore(self.checkpoint, *self._state)
+        checkpoint.restore(self.checkpoint or self._init_from, *self._state)
+        for watch in watches if self._init_from else ():
+            getattr(watch, "start_here", str)()
         job.rescue = self._rescue
         stored = checkpoint.watches(self.checkpoint) if self.checkpoint else {}
         for watch in watches:
@@ -154,7 +180,8 @@ class Run:
             for step in range(self.start_step + 1, self._steps + 1):
                 self._step_began = time.perf_counter()
                 memory.now.phase = f"step {step}"
-                yield step
+                with self._profiled(step):
+                    yield step
                 self._bar.update()
                 if self._state:
                     require(not (problem := self._left_out(self._state)), problem)
@@ -164,6 +191,22 @@ class Run:
                 if self._stopping:
                     saved = ", which is saved" * (self._saved == step)
                     raise StopTogether(f"Stopped by a signal after step {step}{saved}. Run the same command to resume.")
+
+    def _profiled(self, step: int) -> AbstractContextManager[object]:
+        """The second step that is taken, since the first warms up."""
+        if not (self._config.get("profile") and self._writes and step == min(self.start_step + 2, self._steps)):
+            return nullcontext()
+        return torch.profiler.profile(
+            on_trace_ready=lambda done: done.export_chrome_trace(str(self.dir / "profile.json"))
+        )
+
+    def evaluation(
+        self, measure: Callable[[slice], dict[str, float]], by_row: dict[str, torch.Tensor]
+    ) -> dict[str, float]:
+        """The metrics to log, given those of any run of evaluation rows. `by_row` has values whose mean is a metric."""
+        self._by_row = results.by_row(self._data.eval, self._data.chat, by_row) if self._writes else {}
+        count = len(self._data.eval)
+        return self._data.eval.together_and_apart(lambda rows: measure(rows) | {"eval/count": len(range(count)[rows])})
 
     def perf(self, groups: Sequence[Group]) -> dict[str, float]:
         """Speed since this step began, and the highest memory peak of any rank. A prompt's tokens count once."""
@@ -204,6 +247,14 @@ class Run:
             self._last = record
             vars(self).get("history", []).append(record)
         self._unsent, self._updated_since_log = True, False
+        if self._best and "eval/count" in record and not self._eval_only:  # first, so that no kill can skip it
+            with stopping_together():
+                is_best = self._writes and self._best.is_beaten_by(record)
+            if distributed.gather(is_best)[0]:
+                self._export(self._data.chat, self._best.folder, step)
+        if self._by_row:
+            write_json(self.dir / "evaluation.json", {"step": step} | self._by_row)
+            self._by_row = {}
         if self._writes:
             self._write_metrics(again)
             self._show(record)
@@ -217,6 +268,7 @@ class Run:
         """Add to rollouts.jsonl."""
         start = {"step": step} | ({"eval": True} if evaluation else {})
         if self._writes and lines:
+            self._episodes += [start | line for line in lines] if self._trackers else []
             with (self.dir / "rollouts.jsonl").open("ab") as file:
                 file.write(b"".join(_as_line(start | line) for line in lines))
 
@@ -241,7 +293,7 @@ class Run:
 
     def finish(self, chat: Chat | None = None) -> None:
         """After `begin`: the watches' last check, a last checkpoint, then the export, with `chat`'s template."""
-        if self._state:
+        if self._state and not self._eval_only:
             assert chat, "run.finish needs the script's Chat, for the export"
             step = self._last.get("step", self.start_step)
             with signals.deferred():
@@ -249,11 +301,20 @@ class Run:
                     watch.judge(step, finished=True)
                 if self._config["save_every"] and self._saved != step:
                     self.save(step)
-            export_model(self._state[0], chat, self.dir / "model")
+            self._export(chat, self.dir / "model", step)
         self._end_tracking()
         if self._lock:
             self._lock.release()
-        say(f"Done. The model is {self.dir / 'model'}")
+        say(f"Done. The results are in {self.dir}" if self._eval_only else f"Done. The model is {self.dir / 'model'}")
+
+    def _export(self, chat: Chat, folder: Path, step: int) -> None:
+        model, config = self._state[0], self._config
+        evaluation = {name: value for name, value in self._last.items() if name.startswith("eval/")}
+        reference = (
+            str(Path(name).resolve()) if Path(name := config.get("ref_model") or model.source.place).is_dir() else name
+        )
+        note = {"step": step, "evaluation": evaluation, "reference": reference}
+        export_model(model, chat, folder, note, results.model_card(config, len(self._data.train), step, evaluation))
 
     def _left_out(self, saved: Sequence[Any]) -> str:
         names = ", ".join(sorted(type(optimizer).__name__ for optimizer in self._stepped.difference(saved)))
@@ -276,14 +337,17 @@ class Run:
             file.truncate()
 
     def _track(self) -> None:
-        if self._wandb and self._unsent:
-            self._wandb.log(self._last)
+        if self._unsent:
+            episodes = [line for line in self._episodes if line["step"] <= self._last["step"]]
+            del self._episodes[: len(episodes)]
+            for tracker in self._trackers:
+                tracker.log(self._last, episodes)
         self._unsent = False
 
     def _end_tracking(self, failed: bool = False) -> None:
         self._track()
-        if self._wandb:
-            self._wandb.finish(failed)
+        for tracker in self._trackers:
+            tracker.finish(failed)
 
     def _note_update(self, optimizer: Optimizer, *_: Any) -> None:
         self._stepped.add(optimizer)
@@ -309,7 +373,7 @@ def _as_line(record: dict[str, Any]) -> bytes:
 def _describe_evaluation(record: dict[str, Any]) -> str:
     parts = []
     for name, value in record.items():
-        if name.startswith("eval/") and name != "eval/count" and not name.endswith(("_low", "_high")):
+        if name.startswith("eval/") and not name.endswith(("_low", "_high", "/count")):
             low, high = record.get(f"{name}_low"), record.get(f"{name}_high")
             interval = "" if low is None else f" (95%: {low:.3f} to {high:.3f})"
             parts.append(f"{name.removeprefix('eval/')} {value:.4f}{interval}")

@@ -1,7 +1,10 @@
-"""wandb, beside metrics.jsonl. Whatever becomes of it, the run goes on."""
+"""wandb, TensorBoard and MLflow, beside metrics.jsonl. Whatever becomes of them, the run goes on."""
 
+import json
 import os
+import re
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,57 +13,136 @@ from common import records
 from common.messages import first_line, warn
 
 _LOG_SECONDS, _FINISH_SECONDS = 10, 300
+_PACKAGES = {"mlflow": "mlflow-skinny alembic"}
+
+Record = dict[str, Any]
 
 
-class Wandb:
-    def __init__(self, config: dict[str, Any], folder: Path) -> None:
-        self._run: Any = None
-        self._next = 0
-        for mode in (None, "offline"):
-            try:
-                import wandb
+class Tracker:
+    """One of `KINDS`, called in a thread, because it may wait for ever on a helper or a server that has died."""
 
-                run = wandb.init(
-                    project=config["wandb_project"],
-                    id=config["wandb_id"],
-                    name=folder.name,
-                    resume="allow",
-                    config=records.flags_of(config),
-                    allow_val_change=True,
-                    dir=os.environ.get("WANDB_DIR") or folder,
-                    mode=mode,
-                )
-                run.define_metric("*", step_metric="step")
-                self._run, self._next = run, run.step
-                return
-            except Exception as error:
-                then = "metrics.jsonl has every step" if mode else "Trying offline: `wandb sync` can upload that later"
-                warn(f"wandb did not start ({first_line(error)}). Check `wandb login` and the network. {then}.")
+    def __init__(self, name: str, config: Record, folder: Path, start_step: int) -> None:
+        self._name, self._works = name, True
+        self._guarded(lambda: setattr(self, "_target", KINDS[name](config, folder, start_step)), _FINISH_SECONDS)
 
-    def log(self, record: dict[str, Any]) -> None:
-        """wandb drops a step that is not past its last, as those replayed after a resume are. Charts go by "step"."""
-        at = max(self._next, record["step"])
-        self._next = at + 1
-        self._guarded(lambda: self._run.log(dict(record), step=at, commit=True), _LOG_SECONDS)
+    def log(self, record: Record, episodes: list[Record]) -> None:
+        self._guarded(lambda: self._target.log(dict(record), episodes), _LOG_SECONDS)  # type: ignore[attr-defined]
 
     def finish(self, failed: bool = False) -> None:
-        self._guarded(lambda: self._run.finish(exit_code=int(failed)), _LOG_SECONDS if failed else _FINISH_SECONDS)
-        self._run = None
+        self._guarded(lambda: self._target.finish(failed), _LOG_SECONDS if failed else _FINISH_SECONDS)  # type: ignore[attr-defined]
+        self._works = False
 
     def _guarded(self, call: Callable[[], None], seconds: float) -> None:
-        """In a thread, because wandb may wait for ever on a helper process that has died."""
         outcome = [f"no answer in {seconds} s"]
 
         def attempt() -> None:
             try:
                 call()
                 outcome[0] = ""
+            except ImportError as error:
+                outcome[0] = f"{first_line(error)}; pip install {_PACKAGES.get(self._name, self._name)}"
             except Exception as error:
                 outcome[0] = first_line(error) or type(error).__name__
 
-        if self._run:
+        if self._works:
             (thread := threading.Thread(target=attempt, daemon=True)).start()
             thread.join(seconds)
             if outcome[0]:
-                self._run = None
-                warn(f"wandb failed ({outcome[0]}), so it gets nothing more. metrics.jsonl has every step.")
+                self._works = False
+                warn(f"{self._name} failed ({outcome[0]}), so it gets nothing more. metrics.jsonl has every step.")
+
+
+def _numbers(record: Record) -> dict[str, float]:
+    return {name: value for name, value in record.items() if name != "step" and isinstance(value, int | float)}
+
+
+class Wandb:
+    def __init__(self, config: Record, folder: Path, start_step: int) -> None:
+        import wandb
+
+        options = {"project": config["wandb_project"], "id": config["wandb_id"], "name": folder.name, "resume": "allow"}
+        options |= {"config": records.flags_of(config), "allow_val_change": True}
+        options["dir"] = os.environ.get("WANDB_DIR") or folder
+        try:
+            self._run = wandb.init(**options, mode=None)
+        except Exception as error:
+            then = "Trying offline: `wandb sync` can upload that later"
+            warn(f"wandb did not start ({first_line(error)}). Check `wandb login` and the network. {then}.")
+            self._run = wandb.init(**options, mode="offline")
+        self._run.define_metric("*", step_metric="step")
+        self._next = self._run.step
+
+    def log(self, record: Record, episodes: list[Record]) -> None:
+        """wandb drops a step that is not past its last, as those replayed after a resume are. Charts go by "step"."""
+        import wandb
+
+        if columns := list(dict.fromkeys(name for line in episodes for name in line)):
+            cells = [[_as_cell(name, line.get(name)) for name in columns] for line in episodes]
+            record["rollouts"] = wandb.Table(columns, cells, allow_mixed_types=True)
+        at = max(self._next, record["step"])
+        self._next = at + 1
+        self._run.log(record, step=at, commit=True)
+
+    def finish(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))
+
+
+def _as_cell(name: str, value: Any) -> Any:
+    plain = isinstance(value, str | int | float | None)
+    return value if plain else json.dumps(value, ensure_ascii=False, default=str)
+
+
+class TensorBoard:
+    def __init__(self, config: Record, folder: Path, start_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Steps that are replayed after a resume replace the earlier ones.
+        self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=start_step + bool(start_step))
+
+    def log(self, record: Record, episodes: list[Record]) -> None:
+        for name, value in _numbers(record).items():
+            self._writer.add_scalar(name, value, record["step"])
+        self._writer.flush()
+
+    def finish(self, failed: bool) -> None:
+        self._writer.close()
+
+
+class MLflow:
+    """To $MLFLOW_TRACKING_URI, or else to a database in the run directory."""
+
+    def __init__(self, config: Record, folder: Path, start_step: int) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        import mlflow
+
+        uri = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{folder.resolve() / 'mlflow.db'}"
+        self._client = client = mlflow.MlflowClient(uri)
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "plaintune"
+        found = client.get_experiment_by_name(name)
+        experiment = found.experiment_id if found else client.create_experiment(name)
+        if earlier := client.search_runs([experiment], f"tags.plaintune_id = '{config['wandb_id']}'"):
+            self._id = earlier[0].info.run_id
+            client.update_run(self._id, "RUNNING")
+        else:
+            self._id = client.create_run(
+                experiment, tags={"plaintune_id": config["wandb_id"]}, run_name=folder.name
+            ).info.run_id
+            flags = [mlflow.entities.Param(name, str(value)[:500]) for name, value in records.flags_of(config).items()]
+            for start in range(0, len(flags), 100):
+                client.log_batch(self._id, params=flags[start : start + 100])
+        self._last = earlier[0].data.metrics.get("step", -1) if earlier else -1
+
+    def log(self, record: Record, episodes: list[Record]) -> None:
+        """It keeps whatever it gets, so a step that is replayed after a resume is not sent again."""
+        from mlflow.entities import Metric
+
+        if record["step"] > self._last:
+            now, step = int(1000 * time.time()), record["step"]
+            names = {re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_")): v for name, v in _numbers(record).items()}
+            self._client.log_batch(self._id, [Metric(n, v, now, step) for n, v in (names | {"step": step}).items()])
+
+    def finish(self, failed: bool) -> None:
+        self._client.set_terminated(self._id, "FAILED" if failed else "FINISHED")
+
+
+KINDS = {"wandb": Wandb, "tensorboard": TensorBoard, "mlflow": MLflow}

@@ -19,6 +19,7 @@ from tyro.conf import Positional
 from common.files import read_json, write_json
 from common.flags import parse
 from common.messages import Stop, require, say, warn
+from common.records import should_fall
 from sweeps.command import errors_exit_with_2
 from sweeps.converge import mlperf
 from sweeps.converge.crossings import (
@@ -33,7 +34,7 @@ from sweeps.converge.crossings import (
 )
 from sweeps.converge.drawing import describe, plot
 from sweeps.converge.verdict import Verdict, judge
-from sweeps.results import find_results, require_metric, should_fall
+from sweeps.results import find_results, require_metric
 
 FORMAT = 1
 EXIT_CODES = {"regression": 1, "unclear": 3, "pass": 0}  # worst first

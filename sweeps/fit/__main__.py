@@ -147,7 +147,7 @@ def main(argv: list[str]) -> int:
     source = ModelSource(flags.model)
     if not hasattr(script, "workload"):
         say(f"{args.script} has no `workload`, so it is taken to hold what the first release's scripts do.")
-    read_data = any(word.partition("=")[0] == "--data" for word in theirs)
+    read_data = any(word.partition("=")[0] in ("--data", "--config") for word in theirs)
     lengths = row_lengths(args, flags, workload(script, flags), source, read_data)
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=args.devices)

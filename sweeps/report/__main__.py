@@ -7,19 +7,21 @@ import csv
 import json
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 from scipy import stats
 from tyro.conf import Positional
 
 from common.files import digest
 from common.flags import parse
 from common.messages import printable, say
+from common.records import should_fall
 from sweeps.command import errors_exit_with_2
-from sweeps.report import page
-from sweeps.results import Result, find_results, require_metric, should_fall
+from sweeps.report import page, samples
+from sweeps.results import Result, find_results, require_metric
 
 
 @dataclass
@@ -32,6 +34,8 @@ class Args:
     """`auto` minimises losses and errors, and maximises the rest."""
     out: Path | None = None
     """The folder for report.csv and report.html. Default: the one folder given, else this one."""
+    samples: list[Path] = field(default_factory=list)
+    """Files from sweeps.generate, such as one from before training and one from after, to show side by side."""
 
 
 @dataclass
@@ -70,6 +74,21 @@ def rank(results: list[Result], metric: str, falls: bool) -> list[Setting]:
     return sorted(settings, key=lambda s: (not s.values, (s.mean if falls else -s.mean) if s.values else 0))
 
 
+def paired(settings: list[Setting], metric: str) -> tuple[float, float, int] | None:
+    """The first less the second on the same rows: the mean, its 95% radius, and the rows. Seeds are averaged first."""
+    sides = [[result.by_row for result in setting.results if result.finished] for setting in settings[:2]]
+    found = [each for side in sides for each in side]
+    if len(sides) < 2 or not all(sides) or any(metric not in each.get("values", ()) for each in found):
+        return None
+    if len({each["rows"] for each in found}) > 1:
+        return None
+    first, second = (np.mean([each["values"][metric] for each in side], 0) for side in sides)
+    differences = (first - second)[np.isfinite(first - second)]
+    if (count := len(differences)) < 2:
+        return None
+    return differences.mean(), stats.t.ppf(0.975, count - 1) * differences.std(ddof=1) / math.sqrt(count), count
+
+
 def verdict(settings: list[Setting], metric: str) -> str:
     """Whether the best setting can be told from the next."""
     if len(settings) < 2 or not settings[1].values:
@@ -90,7 +109,7 @@ def verdict(settings: list[Setting], metric: str) -> str:
         statistics.fmean((r.get(f"{metric}_high", 0) - r.get(f"{metric}_low", 0)) / 2 for r in s.finals)
         for s in (best, second)
     ]
-    by_rows = max(radii)
+    by_rows = pairing[1] if (pairing := paired(settings, metric)) else max(radii)
     if gap > max(by_seeds, by_rows):
         return f"The best setting leads the next by {gap:.3g}, beyond the noise of {max(by_seeds, by_rows):.3g} (95%)."
     source, remedy = (
@@ -148,6 +167,12 @@ def main(args: Args) -> None:
     require_metric(results, metric)
     settings = rank(results, metric, should_fall(metric, args.goal))
     rows, notes = table(settings, metric), [verdict(settings, metric)]
+    if pairing := paired(settings, metric):
+        mean, radius, count = pairing
+        interval = f"{mean:.3g} (95%: {mean - radius:.3g} to {mean + radius:.3g})"
+        notes.append(
+            f"On the same {count:,} rows, the paired difference of the best setting and the next is {interval}."
+        )
     if metric.startswith("eval/") and len({result.config["inputs"].get("eval_data") for result in results}) > 1:
         notes.append("The runs were evaluated on different rows or token ids, so their figures may not compare.")
     if len({result.versions["code version"] for result in results}) > 1:
@@ -158,12 +183,13 @@ def main(args: Args) -> None:
     shown = [[as_text(value) for value in row[:-1]] for row in rows]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
     say("\n".join(["  ".join(map(str.ljust, row, widths)).rstrip() for row in shown] + notes))
+    side_by_side = [samples.of_files(args.samples)] if args.samples else []
     out = args.out or (args.runs[0] if len(args.runs) == 1 else Path())
     out.mkdir(parents=True, exist_ok=True)
     with (out / "report.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows([map(as_cell, row) for row in rows])
     (out / "report.html").write_text(
-        page.render([setting.results for setting in settings], shown, notes, metric), "utf-8", "replace"
+        page.render([setting.results for setting in settings], shown, notes, metric, side_by_side), "utf-8", "replace"
     )
     say(f"Wrote {out / 'report.csv'} and {out / 'report.html'}")
 

@@ -2,11 +2,6 @@
 
 import base64
 import io
-import json
-from collections import defaultdict
-from collections.abc import Iterator
-from itertools import islice, takewhile
-from typing import Any
 
 import jinja2
 import numpy as np
@@ -15,11 +10,11 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from common import records
+from sweeps.report import samples
 from sweeps.results import Result
 
 _DRAWN = 10  # settings in the charts
-_ROLLOUTS = 4
+_POINTS = 1000  # on a curve
 _CHARTS = ("eval/loss", "train/loss", "train/reward", "train/grad_norm", "train/length", "train/entropy", "train/lr")
 _CHARTS_UNLESS_CONSTANT = ("train/turns", "train/tool_errors")
 _TEMPLATE = jinja2.Environment(autoescape=True).from_string("""<!doctype html>
@@ -36,6 +31,7 @@ th, td { text-align: left; vertical-align: top; padding: .3em 1.6em .3em 0; bord
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(330px, 1fr)); gap: .5em; }
 .charts img { width: 100%; }
 .text { white-space: pre-wrap; overflow-wrap: anywhere; font: 13px ui-monospace, monospace; }
+.texts { display: table; width: 100%; } .texts td { min-width: 4em; } .before-after { table-layout: fixed; }
 .turn + .turn { border-top: 1px dotted #b8c0cc; margin-top: .3em; padding-top: .3em; }
 </style></head><body>
 <h1>{{ runs }} runs, ranked by {{ metric }}</h1>
@@ -47,15 +43,14 @@ th, td { text-align: left; vertical-align: top; padding: .3em 1.6em .3em 0; bord
 {% endfor %}</tr>{% endfor %}</table>
 <h2>Curves</h2>
 <p>A line is the mean over seeds, and its band spans the lowest to the highest seed.
+In a long run, both also cover neighbouring steps.
 {% if table|length - 1 > colours|length %}Only the best {{ colours|length }} settings are drawn.{% endif %}</p>
 <div class="charts">{% for name, image in charts.items() %}
 <img alt="{{ name }}" src="data:image/svg+xml;base64,{{ image }}">{% endfor %}</div>
-{% for title, samples in rollouts %}<h2>{{ title }}</h2>
-<table class="rollouts"><tr><th>step</th><th>reward</th><th>prompt</th><th>completion</th></tr>
-{% for sample in samples %}<tr><td>{{ sample.step }}</td>
-<td>{% for reward in sample.rewards %}<div>{{ reward }}</div>{% endfor %}</td>
-{% for turns in (sample.prompt, sample.completion) %}<td class="text">
-{%- for turn in turns %}<div class="turn">{{ turn }}</div>{% endfor %}</td>{% endfor %}</tr>
+{% for kind, title, header, rows in texts if rows %}<h2>{{ title }}</h2>
+<table class="{{ kind }} texts"><tr>{% for name in header %}<th>{{ name }}</th>{% endfor %}</tr>
+{% for row in rows %}<tr>{% for cell in row %}<td class="text">
+{%- for text in cell %}<div class="turn">{{ text }}</div>{% endfor %}</td>{% endfor %}</tr>
 {% endfor %}</table>{% endfor %}
 <h2>Flags that all runs share</h2>
 <p class="text">{% for name, value in shared.items() %}{{ name }}={{ value }}  {% endfor %}</p>
@@ -63,13 +58,14 @@ th, td { text-align: left; vertical-align: top; padding: .3em 1.6em .3em 0; bord
 """)
 
 
-def render(settings: list[list[Result]], table: list[list[str]], notes: list[str], metric: str) -> str:
+def render(
+    settings: list[list[Result]], table: list[list[str]], notes: list[str], metric: str, texts: list[samples.Table]
+) -> str:
     """`settings` are in rank order, each with its seeds' runs. `table` has a header, then one row for each."""
     results, drawn = [result for setting in settings for result in setting], settings[:_DRAWN]
     colours = [to_hex(colormaps["tab10"](index)) for index in range(len(drawn))]
     names = [name for name in dict.fromkeys((metric, *_CHARTS)) if any(result.having(name) for result in results)]
     names += [n for n in _CHARTS_UNLESS_CONSTANT if len({r[n] for result in results for r in result.having(n)}) > 1]
-    rollouts = [table for setting in drawn for table in _last_rollouts(setting[0])]
     return _TEMPLATE.render(
         runs=len(results),
         metric=metric,
@@ -77,7 +73,7 @@ def render(settings: list[list[Result]], table: list[list[str]], notes: list[str
         table=table,
         colours=colours,
         charts={name: _chart(drawn, colours, name) for name in names},
-        rollouts=rollouts,
+        texts=[*texts, *(table for setting in drawn for table in samples.of_run(setting[0]))],
         shared={
             name: value for name, value in results[0].flags.items() if all(r.flags.get(name) == value for r in results)
         },
@@ -88,43 +84,19 @@ def _chart(settings: list[list[Result]], colours: list[str], metric: str) -> str
     figure = Figure(figsize=(4.2, 2.9), layout="constrained")
     axes = figure.subplots()
     for setting, colour in zip(settings, colours, strict=True):
-        by_samples = defaultdict(list)
-        for result in setting:
-            for record in result.having(metric):
-                by_samples[result.samples(record)].append(record[metric])
-        x = sorted(by_samples)
-        low, mean, high = ([reduce(by_samples[at]) for at in x] for reduce in (np.min, np.mean, np.max))
+        points = [(result.samples(record), record[metric]) for result in setting for record in result.having(metric)]
+        if not points:
+            continue
+        at, values = np.array(sorted(points)).T
+        starts = np.unique(at, return_index=True)[1]
+        starts = starts[:: -(-len(starts) // _POINTS)]  # a long run's neighbouring steps share a point
+        x, mean = (np.add.reduceat(each, starts) / np.diff([*starts, len(at)]) for each in (at, values))
+        low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
         axes.plot(x, mean, color=colour, linewidth=1.5, marker="o" if len(x) < 12 else None, markersize=3)
-        axes.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0, rasterized=len(x) > 2000)
+        axes.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)
     axes.set_title(metric, parse_math=False, fontsize=11)
     axes.set_xlabel("samples")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
     return base64.b64encode(image.getvalue()).decode()
-
-
-def _last_rollouts(result: Result) -> Iterator[tuple[str, list[dict[str, Any]]]]:
-    evaluated = [record["step"] for record in result.having("eval/count")]
-    for title, is_eval in (("Last rollouts", False), ("Samples of the last evaluation", True))[: 1 + bool(evaluated)]:
-        lines = (line for line, *_ in records.read_backwards(result.path / "rollouts.jsonl"))
-        lines_back = takewhile(lambda line: line["step"] >= evaluated[-1], lines) if is_eval else lines
-        if samples := list(islice((line for line in lines_back if line.get("eval", False) == is_eval), _ROLLOUTS)):
-            yield f"{title} of {result.path.name}", [_shown(sample) for sample in reversed(samples)]
-
-
-def _shown(sample: dict[str, Any]) -> dict[str, Any]:
-    values = {
-        name: f"{v:.4g}" if isinstance(v, float) else v for name, v in sample.items() if name.startswith("reward")
-    }
-    rewards = [values.get("reward"), *(f"{name[7:]}: {v}" for name, v in values.items() if name.startswith("reward/"))]
-    texts = {"prompt": sample.get("prompt"), "completion": sample.get("messages") or sample.get("completion")}
-    turns = {name: list(map(_turn, text)) if isinstance(text, list) else [text] for name, text in texts.items()}
-    return {"step": sample["step"], "rewards": rewards} | turns
-
-
-def _turn(turn: dict[str, Any]) -> str:
-    called = (call["function"] for call in turn.get("tool_calls", ()))
-    calls = [f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in called]
-    thought = f"[reasoning] {turn['reasoning_content']}" if "reasoning_content" in turn else ""
-    return f"{turn['role']}: " + "\n".join(filter(None, [thought, turn["content"], *calls]))

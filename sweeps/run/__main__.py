@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from tyro.conf import Positional
 from common.files import read_json, write_json
 from common.flags import parse
 from common.messages import Stop, require, say, warn
-from common.run.directory import is_whole
+from common.run.directory import is_finished
 from sweeps.command import ROOT, errors_exit_with_2
 from sweeps.run import slurm
 from sweeps.run.check import open_inputs, validate
@@ -89,9 +90,9 @@ def cause_of_failure(log: Path, start: int, code: int) -> str:
     return f"killed by signal {-code}, perhaps for lack of memory" if code < 0 else f"exit code {code}: {last[0]}"
 
 
-def run_here(sweep: Sweep, out: Path, parallel: int | None) -> int:
-    """Returns the number of trials that failed."""
-    waiting = deque(trial for trial in sweep.trials if not is_whole(out / trial.name / "model"))
+def run_here(sweep: Sweep, out: Path, parallel: int | None, longer: Collection[str] = ()) -> int:
+    """Returns the number of trials that failed. The `longer` ones had finished, and now have more steps."""
+    waiting = deque(trial for trial in sweep.trials if not is_finished(out / trial.name) or trial.name in longer)
     say(f"{len(sweep.trials)} trials in {out}, {len(sweep.trials) - len(waiting)} already finished")
     free, failed = device_groups(sweep.ranks, parallel), 0
     running: dict[subprocess.Popen[bytes], tuple[Trial, dict[str, str], int]] = {}
@@ -118,7 +119,7 @@ def run_here(sweep: Sweep, out: Path, parallel: int | None) -> int:
             for process in [process for process in running if process.poll() is not None]:
                 trial, devices, start = running.pop(process)
                 free.append(devices)
-                if process.returncode or not is_whole(out / trial.name / "model"):
+                if process.returncode or not (is_finished(out / trial.name) or trial.flags.get("eval_only")):
                     failed += 1
                     log_path = out / f"{trial.name}.log"
                     say(
@@ -148,8 +149,8 @@ def run_on_this_node(out: Path, index: int) -> None:
     options = slurm.torchrun_options(engine["nodes"])
     servers = slurm.server_addresses(engine["nodes"]) if engine["nodes"] else []
     if (from_the_end := int(os.environ["SLURM_NODEID"]) - int(os.environ["SLURM_JOB_NUM_NODES"])) >= -len(servers):
-        model = Path(words[-1].removeprefix("--run-dir="), "model")
-        return slurm.serve(engine, *servers[from_the_end], lambda: is_whole(model))
+        folder = Path(words[-1].removeprefix("--run-dir="))
+        return slurm.serve(engine, *servers[from_the_end], lambda: is_finished(folder))
     urls = [f"--engine=http://{host}:{port}" for host, port in servers]
     command = [*torchrun(plan["ranks"], *options), plan["script"], *words, *urls]
     os.execve(command[0], command, environment({}))
@@ -165,7 +166,7 @@ def main(args: Args) -> None:
     require(min(args.ranks or 1, args.parallel or 1) > 0, "--ranks and --parallel must be 1 or more.")
     sweep = read_sweep(args.sweep, overrides)
     sweep.ranks = args.ranks or sweep.ranks
-    validate(sweep, args.sweep, out)
+    longer = validate(sweep, args.sweep, out)
     commands = [trial.arguments(out / trial.name) for trial in sweep.trials]
     if args.dry_run:
         return say("\n".join(" ".join([sweep.script.name, *words]) for words in commands))
@@ -182,7 +183,7 @@ def main(args: Args) -> None:
         return say(f"Wrote {len(commands)} trials. Submit them, again if need be, with: sbatch {out / 'sweep.sbatch'}")
     try:
         with FileLock(out / ".lock", blocking=False):
-            sys.exit(1 if run_here(sweep, out, args.parallel) else 0)
+            sys.exit(1 if run_here(sweep, out, args.parallel, longer) else 0)
     except Timeout:
         raise Stop(f"Another sweep is running in {out}. Wait for it, or choose another --out.") from None
 

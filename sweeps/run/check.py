@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -17,16 +18,24 @@ from sweeps.command import import_script
 from sweeps.run.spec import Sweep
 
 
-def validate(sweep: Sweep, path: Path, out: Path) -> None:
-    """Parse every trial's flags as its script will, and compare them with any run already in its place."""
+def validate(sweep: Sweep, path: Path, out: Path) -> set[str]:
+    """Parse every trial's flags as its script will, and compare them with any run already in its place.
+
+    Returns the finished trials whose length has changed. Whether they can go on is for their script to say.
+    """
+    longer = set()
     for trial in sweep.trials:
         now = as_config(trial.parse(import_script(sweep.script), path))
         if (out / trial.name / "model").is_dir():
             for name, then in records.changed_flags(records.read_config(out / trial.name), now).items():
+                if name in records.LENGTH_FLAGS and (now[name] or math.inf) > (then or 0):
+                    longer.add(trial.name)
+                    continue
                 raise Stop(
                     f"{out / trial.name} finished with {name} {then}, but the sweep now says {now[name]}. "
                     "Choose another --out."
                 )
+    return longer
 
 
 def open_inputs(sweep: Sweep, out: Path) -> None:

@@ -80,7 +80,7 @@ def server_plan(sweep: Sweep, trial: Trial, path: Path) -> dict[str, Any]:
     command, flags = (shlex.split(words) if isinstance(words, str) else list(words) for words in given)
     return {
         "nodes": sweep.engine["nodes"],
-        "command": [*command, args.model, *needs.flags, *flags],
+        "command": [*command, *needs.flags, *flags],
         "environment": needs.environment,
     }
 

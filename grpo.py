@@ -233,7 +233,7 @@ class Args:
             "eval_every save_every refill_rounds clip_low clip_high kl_coef mask_ratio_below logged_groups "
             "max_stalled_steps max_sampler_gap reward_timeout tool_timeout max_staleness",
         )
-        require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set options.")
+        require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set both.")
         require(self.engine_sync == "folder" or not self.lora_rank, "Adapters go by folder. Leave --engine-sync out.")
         require(self.kl_coef or not self.ref_model, "--ref-model does nothing without --kl-coef. Set both.")
         require(self.group_size > 1, "--group-size must be 2 or more: advantages compare a prompt's completions.")
@@ -539,9 +539,8 @@ def main(args: Args) -> None:
     def evaluate(step: int) -> dict[str, float]:
         # Step 0's seeds each time, so that two evaluations differ only by the model.
         count = 1 if args.eval_greedy else args.eval_samples
-        rollouts = collector.collect(
-            collector.submit(data.eval, list(range(len(data.eval))), count, 0, args.eval_greedy)
-        )
+        ticket = collector.submit(data.eval, list(range(len(data.eval))), count, 0, args.eval_greedy)
+        rollouts = collector.collect(ticket)
         run.log_episodes(step, collector.lines(rollouts[: args.logged_groups]), evaluation=True)
         rewards = torch.stack([rollout.rewards for rollout in rollouts])
         sizes = sorted({count, *(2**power for power in range(count.bit_length()))})

@@ -117,6 +117,7 @@ def test_the_run_directory_and_what_the_user_sees(flags, tmp_path):
         "dpo.py",
         "chat_template.jinja",
         "data_report.json",
+        "evaluation.json",
         "metrics.jsonl",
         "checkpoints",
         "model",

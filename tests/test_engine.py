@@ -142,6 +142,12 @@ def test_a_mixture_of_experts_keeps_up_in_vllm_until_that_is_killed(family, opti
     job.wait().failed_with("does not answer", "after 10 s", "which is saved")
 
 
+@needs_vllm
+def test_raw_log_probs_from_vllm(dense, options, tmp_path):
+    with real_vllm(dense, tmp_path / "log", "--logprobs-mode", "raw_logprobs") as running:
+        launch("grpo.py", **options(running)).failed_with("gives raw_logprobs", "--logprobs-mode processed_logprobs")
+
+
 def test_an_agent_with_stop_strings(server, options):
     given = options(server, agent=f"{HERE}:stopper", reward=None, max_new_tokens=60, max_steps=2)
     result = kept_up(launch("grpo.py", **given), 2)

@@ -113,6 +113,7 @@ def test_the_self_check_catches_wrong_attention(llama, capsys, dtype):
 
 def test_the_self_check_catches_a_leak_that_the_config_does_not_announce(family, monkeypatch, capsys):
     monkeypatch.setattr("common.model.families.why_not_packed", lambda *given: None)
+    monkeypatch.setattr("common.model.deltanet.find", lambda _: [])  # so it keeps its own recurrent layers
     assert loaded(family("Qwen3.5"), torch.bfloat16).route.layout == "padded"
     assert "influence one another" in capsys.readouterr().out
 

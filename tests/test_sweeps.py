@@ -189,7 +189,7 @@ def test_the_slurm_script_runs_a_trial_and_holds_no_flag_value(flags, sweep_file
 
 def setting(values, radius=0.0):
     finals = [{"m": value, "m_low": value - radius, "m_high": value + radius} for value in values]
-    return report.Setting({}, [Result(Path(), {}, [])] * len(values), finals, values)
+    return report.Setting({}, [Result(Path(), {"steps": 1}, [])] * len(values), finals, values)
 
 
 @pytest.mark.parametrize(
@@ -314,7 +314,7 @@ def test_yaml_values_reach_the_flags_and_slurm_as_they_were_meant(sweep_file, tm
     """)
     run.main(run.Args(path, out=tmp_path, slurm=True, check=False))
     args = read_sweep(path, {}).trials[0].parse(import_script("grpo.py"), path)
-    assert (args.model, args.eval_size, args.eval_data, args.mask_truncated) == ("null", None, None, True)
+    assert (args.model, args.eval_size, args.eval_data, args.mask_truncated) == ("null", None, [], True)
     assert (args.reward, args.warmup_steps) == (["a", "b"], 16) and 4 <= args.lora_rank <= 64
     options = set(re.findall("#SBATCH --(.*)", (tmp_path / "sweep.sbatch").read_text()))
     assert {"no-requeue", 'mail-type="END,FAIL"', "exclusive", 'export="NONE"', "hold", 'cpus-per-task="32"'} < options

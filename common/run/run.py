@@ -150,7 +150,8 @@ class Run:
         model.stage, self._state, self._watches = "training", (model, *optimizers), watches
         checkpoint.restore(self.checkpoint or self._init_from, *self._state)
         for watch in watches if self._init_from else ():
-            getattr(watch, "start_here", str)()
+            if isinstance(watch, WeightWatch):
+                watch.start_here()
         job.rescue = self._rescue
         stored = checkpoint.watches(self.checkpoint) if self.checkpoint else {}
         for watch in watches:

@@ -122,6 +122,8 @@ def slow_tools(args: Args) -> None:
 
 
 def staleness(args: Args) -> None:
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // 2)))  # sampling takes the rest
+
     def steady(name: str, pause: float, lag: int) -> list[float]:
         steps = waiting(args, name, 1, pause, f"--max-staleness={lag}", "--updates-per-step=8")[1 : args.steps - 1]
         return [

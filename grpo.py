@@ -339,7 +339,7 @@ def make_batch(rollouts: list[Rollout], rewards: Tensor, args: Args) -> Batch:
 def run_batch(policy: Model, ref: Model, batch: Batch, args: Args) -> Tensor:
     """Forward and backward. All ranks get each response's loss, length and sum of each of TOKEN_METRICS."""
     results = torch.zeros(len(batch.rows), 2 + len(TOKEN_METRICS), device=distributed.device())
-    for index, pack in enumerate(policy.packs(batch.groups, split=True)):
+    for index, pack in enumerate(policy.packs(batch.groups, split=True, accumulate=True)):
         in_batch, lengths = pack.responses, pack.lengths[:, None]
         if args.kl_coef and index not in batch.ref_logps:
             batch.ref_logps[index] = reference(ref, pack, args)
@@ -427,7 +427,7 @@ def build(source: ModelSource, args: Args, trainable: bool = True) -> Model:
 
 
 def shard(model: Model, args: Args) -> Model:
-    """FSDP2: each block is gathered in the compute precision just while it runs. Gradients are summed in fp32."""
+    """FSDP2: each block is gathered in the compute precision when it runs. Gradients are summed in fp32."""
     mesh = distributed.device_mesh(args.shard_size)
     precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if args.cpu_offload else OffloadPolicy()

@@ -201,7 +201,7 @@ def build(source: ModelSource, args: Args, trainable: bool = True) -> Model:
 
 
 def shard(model: Model, args: Args) -> Model:
-    """FSDP2: each block is gathered in the compute precision just while it runs. Gradients are summed in fp32."""
+    """FSDP2: each block is gathered in the compute precision when it runs. Gradients are summed in fp32."""
     mesh = distributed.device_mesh(args.shard_size)
     precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if args.cpu_offload else OffloadPolicy()
@@ -254,7 +254,7 @@ def main(args: Args) -> None:
         """Forward, and backward unless gradients are off. Every rank gets the results of all rows."""
         margin = torch.tensor(split.margins(rows), device=device)
         results = torch.zeros(len(rows), 3, device=device)
-        for pack in policy.packs(split.groups(rows)):
+        for pack in policy.packs(split.groups(rows), accumulate=True):
             score = policy(pack).view(-1, 2)
             loss = reward_loss(score, margin[pack.groups], args)
             if torch.is_grad_enabled():

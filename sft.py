@@ -184,7 +184,7 @@ def build(source: ModelSource, args: Args, trainable: bool = True) -> Model:
 
 
 def shard(model: Model, args: Args) -> Model:
-    """FSDP2: each block is gathered in the compute precision just while it runs. Gradients are summed in fp32."""
+    """FSDP2: each block is gathered in the compute precision when it runs. Gradients are summed in fp32."""
     mesh = distributed.device_mesh(args.shard_size)
     precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if args.cpu_offload else OffloadPolicy()
@@ -238,7 +238,7 @@ def main(args: Args) -> None:
         groups, tokens = split.groups(rows), int(split.lengths[rows, 1].sum())  # trained tokens, over all ranks
         row_of = torch.tensor([row for row, group in enumerate(groups) for _ in group.responses], device=device)
         results = torch.zeros(len(rows), 2, device=device)
-        for pack in policy.packs(groups, split=True):
+        for pack in policy.packs(groups, split=True, accumulate=True):
             loss = -policy(pack).sum(-1)  # one for each sequence
             if torch.is_grad_enabled():
                 (loss.sum() * world / tokens).backward()  # times world, because FSDP averages over ranks

@@ -1,9 +1,13 @@
 """The process group, and the few collectives that scripts need. A plain `python dpo.py` is a group of one."""
 
+import json
 import math
 import os
+import socket
+import sys
+import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -14,10 +18,16 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
-from common.messages import require
+from common import machine
+from common.messages import Stop, require
 
 T = TypeVar("T")
 PATIENCE = 3600  # seconds. Ranks wait for one another's downloads, rollouts and reward functions
+_JOINING = 120  # seconds
+_STILL_JOINING = (
+    "warning: This node is still waiting for the other ranks. If all have started, gloo cannot reach them: set "
+    "GLOO_SOCKET_IFNAME on every node to the interface that joins them."
+)
 
 
 def start() -> tuple[int, int, torch.device]:
@@ -29,9 +39,17 @@ def start() -> tuple[int, int, torch.device]:
             require(local_rank < count, f"This node has {count} GPUs, too few for its ranks. Lower --nproc_per_node.")
             torch.cuda.set_device(local_rank)
             backend = "cpu:gloo,cuda:nccl"
+            machine.keep_triton_local()
+        else:
+            machine.check_driver()
+        machine.check_interface()
         timeout = timedelta(seconds=PATIENCE)
         if "RANK" in os.environ:
+            (hint := threading.Timer(_JOINING, print, [_STILL_JOINING], {"file": sys.stderr})).daemon = True
+            if os.environ.get("LOCAL_RANK") == "0":
+                hint.start()
             dist.init_process_group(backend, timeout=timeout)
+            hint.cancel()
         else:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     return rank(), world(), device()
@@ -88,8 +106,31 @@ def all_arrive(place: str, seconds: float) -> bool:
 
 def count(name: str, more: int) -> int:
     """Add to a counter that all ranks share, and return its new value. It is no collective."""
-    key = f"plaintune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
-    return dist.distributed_c10d._get_default_store().add(key, more)
+    return dist.distributed_c10d._get_default_store().add(_key(name), more)
+
+
+def _key(name: str) -> str:
+    return f"plaintune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+
+
+def once_on_each_node(name: str, work: Callable[[], T]) -> T:
+    """The first of a node's ranks to ask does the work, and the others get its result, as JSON, or its `Stop`.
+
+    It is no collective, so not all ranks need ask.
+    """
+    if world() == 1 or "RANK" not in os.environ:
+        return work()
+    store = dist.distributed_c10d._get_default_store()
+    name = f"{socket.gethostname()}/{os.environ.get('GROUP_RANK')}/{name}"
+    if count(name, 1) == 1:
+        try:
+            outcome: Any = work(), None
+        except Stop as error:
+            outcome = None, str(error)
+        store.set(_key(f"{name}/outcome"), json.dumps(outcome))
+    result, problem = json.loads(store.get(_key(f"{name}/outcome")))
+    require(not problem, problem)
+    return result
 
 
 def gather(value: T) -> list[T]:

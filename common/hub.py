@@ -1,5 +1,6 @@
 """Finds a model, on disk or on the Hub, and reads everything about it except the weights."""
 
+import os
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -159,10 +160,16 @@ class ModelSource:
         raise Stop(f"The model {self.name} lacks {' or '.join(kinds)}. Download or copy it again, with its weights.")
 
     def _download(self, patterns: list[str], revision: str | None = None) -> Path:
+        what = f"model {self.name} {digest(patterns, revision)}"
+        return Path(distributed.once_on_each_node(what, lambda: self._from_the_hub(patterns, revision)))
+
+    def _from_the_hub(self, patterns: list[str], revision: str | None) -> str:
         from huggingface_hub import errors, snapshot_download
         from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 
-        (enable_progress_bars if revision and distributed.rank() == 0 else disable_progress_bars)()  # weights only
+        (
+            enable_progress_bars if revision and os.environ.get("GROUP_RANK", "0") == "0" else disable_progress_bars
+        )()  # weights only
         try:
             name, _, pinned = self.name.partition("@")
             folder = snapshot_download(
@@ -177,4 +184,4 @@ class ModelSource:
                 f"The model {self.name} is not a folder here, and the Hub did not give it ({first_line(error)}). "
                 "Check the name and the network; for a private or gated model, run `hf auth login`."
             ) from None
-        return Path(folder)
+        return folder

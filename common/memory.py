@@ -14,6 +14,7 @@ from common import distributed
 from common.messages import first_line
 
 USABLE = 0.9  # of a device: the rest goes to the CUDA context, NCCL's buffers and fragmentation
+ROOMY = 0.8  # of a device: how far speed alone may fill it
 now = SimpleNamespace(phase="start-up", pack="")
 
 
@@ -76,6 +77,14 @@ def spare_bytes() -> float:
     if distributed.device().type == "cuda":
         return USABLE * device_bytes() - torch.cuda.memory_allocated()
     return (device_bytes() - peak_gib() * 2**30) / 2
+
+
+def room_above_the_peak() -> float:
+    """Other programs may hold some of a GPU."""
+    size = device_bytes()
+    if distributed.device().type == "cuda":
+        size = min(size, torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())
+    return ROOMY * size - peak_gib() * 2**30
 
 
 def device_bytes() -> int:

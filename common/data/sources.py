@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
+from common import distributed
 from common.data import demo
 from common.files import cache_dir, digest, read_json, writing
 from common.messages import Stop, require, say
@@ -119,6 +120,11 @@ def _split_of(path: Path, wanted: str | None) -> str:
 
 
 def _hub_files(name: str, config: str | None, role: str, split: str | None) -> list[Path]:
+    what = f"data {digest(name, config, role, split)}"
+    return list(map(Path, distributed.once_on_each_node(what, lambda: _from_the_hub(name, config, role, split))))
+
+
+def _from_the_hub(name: str, config: str | None, role: str, split: str | None) -> list[str]:
     import datasets
 
     try:
@@ -133,8 +139,8 @@ def _hub_files(name: str, config: str | None, role: str, split: str | None) -> l
         ) from None
     rows = splits[_choose_split(f"{name}:{config}" if config else name, list(splits), role, split)]
     if rows.cache_files:
-        return [Path(entry["filename"]) for entry in rows.cache_files]
+        return [entry["filename"] for entry in rows.cache_files]
     path = cache_dir("hub") / f"{digest(name, config, role, split)}.parquet"  # `datasets` kept it in memory
     with writing(path) as partial:
         rows.to_parquet(partial)
-    return [path]
+    return [str(path)]

@@ -15,9 +15,11 @@ def attention_kernels(device: torch.device) -> list[flash.Kernel]:
     """Best first. Each call takes the first that serves it."""
     if device.type != "cuda":
         return [cpu.FLASH, flash.PLAIN]
-    if torch.cuda.get_device_capability(device) < (8, 0):
+    generation = torch.cuda.get_device_capability(device)[0]
+    if generation < 8:
         return [flash.PLAIN]
-    return [flash.FLASH_ATTN] * bool(flash.installed()) + [flash.TORCH_FLASH, flash.PLAIN]
+    versions = (3, 4, 2) if generation == 9 else (4, 2) if generation > 9 else (2,)  # Hopper, Blackwell, Ampere
+    return [*(flash.FLASH_ATTN[n] for n in versions if flash.installed(n)), flash.TORCH_FLASH, flash.PLAIN]
 
 
 @functools.cache

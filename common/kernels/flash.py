@@ -5,14 +5,14 @@ last key. `window` counts the keys that a query sees, itself included.
 """
 
 import functools
+import importlib
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from common.messages import warn
+from common.messages import first_line, warn
 
 
 class Spans:
@@ -44,49 +44,64 @@ def _suits_flash(q: Tensor, v: Tensor, options: Options) -> bool:
     return q.dtype in (torch.bfloat16, torch.float16) and size == v.shape[-1] and size % 8 == 0 and size <= 256
 
 
-# flash-attn 2. Its public function hides the backward, which attention sinks need, so these are the two calls under it.
+# The flash-attn packages. Their public functions hide the backward, which attention sinks need, so these are the calls
+# under them. Arguments go by name, since their order changes between releases.
+
+MODULES = {2: "flash_attn.flash_attn_interface", 3: "flash_attn_interface", 4: "flash_attn.cute.interface"}
 
 
 @functools.cache
-def installed() -> ModuleType | None:
+def installed(version: int) -> Any:
     try:
-        from flash_attn import flash_attn_interface
-    except ImportError as error:
-        if not (error.name == "flash_attn" and isinstance(error, ModuleNotFoundError)):
-            warn(f"flash-attn 2 does not import ({error}). Using the flash kernel inside torch.")
+        return importlib.import_module(MODULES[version])
+    except Exception as error:  # such as a build for another torch
+        if not (isinstance(error, ModuleNotFoundError) and MODULES[version].startswith(error.name or "?")):
+            warn(f"flash-attn {version} does not import ({first_line(error)}). Using the next best kernel.")
         return None
-    return flash_attn_interface
 
 
-def _flash_attn_arguments(spans: Spans, options: Options) -> dict[str, Any]:
+def _arguments(version: int, spans: Spans, options: Options) -> dict[str, Any]:
     return {
         "cu_seqlens_q": spans.cu_queries,
         "cu_seqlens_k": spans.cu_keys,
         "max_seqlen_q": spans.max_queries,
         "max_seqlen_k": spans.max_keys,
-        "dropout_p": 0.0,
         "softmax_scale": options.scale,
         "causal": True,
-        "window_size_left": options.window - 1 if options.window else -1,
+        "window_size_left": options.window - 1 if options.window else None if version == 4 else -1,
         "window_size_right": 0,
         "softcap": options.softcap or 0.0,
-        "alibi_slopes": None,
-    }
+    } | ({"dropout_p": 0.0, "alibi_slopes": None} if version == 2 else {})
 
 
-def _flash_attn_forward(q: Tensor, k: Tensor, v: Tensor, spans: Spans, options: Options) -> tuple[Tensor, Tensor]:
-    library: Any = installed()
-    return library._flash_attn_varlen_forward(q=q, k=k, v=v, **_flash_attn_arguments(spans, options))[:2]
+def _forward(version: int, q: Tensor, k: Tensor, v: Tensor, spans: Spans, options: Options) -> tuple[Tensor, Tensor]:
+    library, arguments = installed(version), {"q": q, "k": k, "v": v} | _arguments(version, spans, options)
+    if version == 4:
+        return library._flash_attn_fwd(**arguments, return_lse=True)[:2]
+    return (library._flash_attn_forward if version == 3 else library._flash_attn_varlen_forward)(**arguments)[:2]
 
 
-def _flash_attn_backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, spans: Spans, options: Options
+def _backward(
+    version: int,
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    spans: Spans,
+    options: Options,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    library: Any = installed()
+    library, arguments = installed(version), _arguments(version, spans, options)
     dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
-    tensors = {"dout": dout, "q": q, "k": k, "v": v, "out": out, "softmax_lse": lse, "dq": dq, "dk": dk, "dv": dv}
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    library._flash_attn_varlen_backward(**tensors, deterministic=deterministic, **_flash_attn_arguments(spans, options))
+    arguments |= {"dout": dout, "q": q, "k": k, "v": v, "out": out, "dq": dq, "dk": dk, "dv": dv}
+    arguments["deterministic"] = torch.are_deterministic_algorithms_enabled()
+    if version == 4:
+        return library._flash_attn_bwd(lse=lse, **arguments)
+    if version == 3:
+        library._flash_attn_backward(softmax_lse=lse, is_causal=arguments.pop("causal"), **arguments)
+    else:
+        library._flash_attn_varlen_backward(softmax_lse=lse, **arguments)
     return dq, dk, dv
 
 
@@ -189,6 +204,9 @@ def _plain_backward(
     return dq, dk, dv
 
 
-FLASH_ATTN = Kernel("flash-attn", _suits_flash, _flash_attn_forward, _flash_attn_backward)
+FLASH_ATTN = {
+    n: Kernel(f"flash-attn {n}", _suits_flash, functools.partial(_forward, n), functools.partial(_backward, n))
+    for n in MODULES
+}
 TORCH_FLASH = Kernel("torch flash", _suits_torch, _torch_forward, _torch_backward)
 PLAIN = Kernel("plain tiles", lambda q, v, options: True, _plain_forward, _plain_backward)

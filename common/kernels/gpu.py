@@ -112,17 +112,36 @@ def head_backward(logits: Tensor, targets: Tensor, by_row: ByRow, transform: Tra
     return dlogits
 
 
-# RMSNorm
+# RMSNorm, alone, after a residual sum, or before a rotation. A pointer that is None compiles its branch away.
+
+
+@triton.jit
+def _turn(
+    cos: tl.tensor, sin: tl.tensor, token: tl.tensor, column: tl.tensor, inside: tl.tensor, half: int
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each feature's partner in the rotation, its own factor, and the partner's."""
+    is_first, turned = column < half, column < 2 * half
+    partner = tl.where(is_first, column + half, tl.where(turned, column - half, column))
+    at = token[:, None] * half + tl.where(is_first, column, column - half)[None, :]
+    own = tl.load(cos + at, mask=inside & turned[None, :], other=1.0).to(tl.float32)
+    other = tl.load(sin + at, mask=inside & turned[None, :], other=0.0).to(tl.float32)
+    return partner, own, tl.where(is_first[None, :], -other, other)
 
 
 @triton.jit
 def _rms_norm_forward(
     x: tl.tensor,
+    added: tl.tensor,
+    total: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
     weight: tl.tensor,
     y: tl.tensor,
     rstd: tl.tensor,
     rows: int,
     width: int,
+    heads: int,
+    half: int,
     eps: float,
     offset: float,
     ROWS: tl.constexpr,
@@ -132,22 +151,36 @@ def _rms_norm_forward(
     column = tl.arange(0, BLOCK)
     at, inside = row[:, None] * width + column[None, :], (row < rows)[:, None] & (column < width)[None, :]
     values = tl.load(x + at, mask=inside, other=0.0).to(tl.float32)
-    gain = tl.load(weight + column, mask=column < width, other=0.0).to(tl.float32) + offset
+    if added is not None:  # the sum is rounded first, as the backward pass will see it
+        rounded = (values + tl.load(added + at, mask=inside, other=0.0).to(tl.float32)).to(total.dtype.element_ty)
+        tl.store(total + at, rounded, mask=inside)
+        values = rounded.to(tl.float32)
     scale = 1 / tl.sqrt(tl.sum(values * values, 1) / width + eps)
     tl.store(rstd + row, scale, mask=row < rows)
-    tl.store(y + at, (values * scale[:, None] * gain[None, :]).to(y.dtype.element_ty), mask=inside)
+    values *= (tl.load(weight + column, mask=column < width, other=0.0).to(tl.float32) + offset)[None, :]
+    if cos is not None:
+        partner, own, other = _turn(cos, sin, row // heads, column, inside, half)
+        paired = tl.load(x + row[:, None] * width + partner[None, :], mask=inside, other=0.0).to(tl.float32)
+        paired *= (tl.load(weight + partner, mask=column < width, other=0.0).to(tl.float32) + offset)[None, :]
+        values = values * own + paired * other
+    tl.store(y + at, (values * scale[:, None]).to(y.dtype.element_ty), mask=inside)
 
 
 @triton.jit
 def _rms_norm_backward(
     dy: tl.tensor,
+    dtotal: tl.tensor,
     x: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
     weight: tl.tensor,
     rstd: tl.tensor,
     dx: tl.tensor,
     dweight: tl.tensor,  # (programs, width): summed outside, so there are no atomics
     rows: int,
     width: int,
+    heads: int,
+    half: int,
     offset: float,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -162,32 +195,94 @@ def _rms_norm_backward(
         scale = tl.load(rstd + row, mask=row < rows, other=0.0)[:, None]
         unit = tl.load(x + at, mask=inside, other=0.0).to(tl.float32) * scale
         grad = tl.load(dy + at, mask=inside, other=0.0).to(tl.float32)
+        if cos is not None:
+            partner, own, other = _turn(cos, sin, row // heads, column, inside, half)
+            paired = tl.load(dy + row[:, None] * width + partner[None, :], mask=inside, other=0.0).to(tl.float32)
+            grad = grad * own - paired * other
         total += tl.sum(grad * unit, 0)
         grad *= gain[None, :]
-        along = tl.sum(grad * unit, 1)[:, None] / width
-        tl.store(dx + at, ((grad - unit * along) * scale).to(dx.dtype.element_ty), mask=inside)
+        grad = (grad - unit * (tl.sum(grad * unit, 1)[:, None] / width)) * scale
+        if dtotal is not None:
+            grad += tl.load(dtotal + at, mask=inside, other=0.0).to(tl.float32)
+        tl.store(dx + at, grad.to(dx.dtype.element_ty), mask=inside)
     tl.store(dweight + program.to(tl.int64) * width + column, total, mask=column < width)
 
 
-def _row_blocks(width: int) -> dict[str, int]:
-    block = triton.next_power_of_2(width)
-    return {"ROWS": max(1, 2048 // block), "BLOCK": block, "num_warps": min(16, max(4, block // 512))}
+def _norm_shapes(x: Tensor, cos: Tensor | None) -> tuple[tuple[int, int, int, int], dict[str, int]]:
+    """Rows, width, heads and rotated pairs, and then the launch's options."""
+    width, block = x.shape[-1], triton.next_power_of_2(x.shape[-1])
+    sizes = x.numel() // width, width, *((1, 1) if cos is None else (x.shape[1], cos.shape[1]))
+    return sizes, {"ROWS": max(1, 2048 // block), "BLOCK": block, "num_warps": min(16, max(4, block // 512))}
 
 
-def rms_norm_forward(x: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
-    x, (rows, width) = x.contiguous(), x.shape
-    y, rstd, blocks = torch.empty_like(x), x.new_empty(rows, dtype=torch.float32), _row_blocks(width)
-    _rms_norm_forward[(triton.cdiv(rows, blocks["ROWS"]),)](x, weight, y, rstd, rows, width, eps, offset, **blocks)
+def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
+def _normed(
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    offset: float,
+    added: Tensor | None = None,
+    total: Tensor | None = None,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    sizes, blocks = _norm_shapes(x, cos)
+    y, rstd = x.new_empty(x.shape), x.new_empty(sizes[0], dtype=torch.float32)
+    tensors = _dense(x, added, total, cos, sin, weight, y, rstd)
+    _rms_norm_forward[(triton.cdiv(sizes[0], blocks["ROWS"]),)](*tensors, *sizes, eps, offset, **blocks)
     return y, rstd
 
 
-def rms_norm_backward(dy: Tensor, x: Tensor, weight: Tensor, rstd: Tensor, offset: float) -> tuple[Tensor, Tensor]:
-    x, (rows, width) = x.contiguous(), x.shape
-    blocks = _row_blocks(width)
-    programs = min(512, triton.cdiv(rows, blocks["ROWS"]))
-    dx, dweight = torch.empty_like(x), x.new_empty(programs, width, dtype=torch.float32)
-    _rms_norm_backward[(programs,)](dy.contiguous(), x, weight, rstd, dx, dweight, rows, width, offset, **blocks)
+def _norm_gradients(
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    rstd: Tensor,
+    offset: float,
+    dtotal: Tensor | None = None,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    sizes, blocks = _norm_shapes(x, cos)
+    programs = min(512, triton.cdiv(sizes[0], blocks["ROWS"]))
+    dx, dweight = x.new_empty(x.shape), x.new_empty(programs, sizes[1], dtype=torch.float32)
+    tensors = _dense(dy, dtotal, x, cos, sin, weight, rstd, dx, dweight)
+    _rms_norm_backward[(programs,)](*tensors, *sizes, offset, **blocks)
     return dx, dweight.sum(0).to(weight.dtype)
+
+
+def rms_norm_forward(x: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
+    return _normed(x, weight, eps, offset)
+
+
+def rms_norm_backward(dy: Tensor, x: Tensor, weight: Tensor, rstd: Tensor, offset: float) -> tuple[Tensor, Tensor]:
+    return _norm_gradients(dy, x, weight, rstd, offset)
+
+
+def add_norm_forward(x: Tensor, added: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, ...]:
+    total = x.new_empty(x.shape)
+    return *_normed(x, weight, eps, offset, added, total), total
+
+
+def add_norm_backward(
+    dy: Tensor, dtotal: Tensor, total: Tensor, weight: Tensor, rstd: Tensor, offset: float
+) -> tuple[Tensor, Tensor]:
+    return _norm_gradients(dy, total, weight, rstd, offset, dtotal)
+
+
+def norm_rope_forward(
+    x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor, eps: float, offset: float
+) -> tuple[Tensor, Tensor]:
+    return _normed(x, weight, eps, offset, cos=cos, sin=sin)
+
+
+def norm_rope_backward(
+    dy: Tensor, x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor, rstd: Tensor, offset: float
+) -> tuple[Tensor, Tensor]:
+    return _norm_gradients(dy, x, weight, rstd, offset, cos=cos, sin=sin)
 
 
 # RoPE

@@ -47,7 +47,7 @@ def transform_logits(logits: Tensor, transform: Transform) -> Tensor:
     """z in fp32, in place if `logits` is fp32 already."""
     inner, outer = transform
     z = logits.float().mul_(inner).tanh_() if inner else logits.float()
-    return z if outer == 1 else z.mul_(outer)
+    return z if outer == 1 else z * outer if z.requires_grad else z.mul_(outer)
 
 
 def rms_norm_forward(x: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
@@ -79,6 +79,35 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, inverse: bool) -> Tensor:
     return out.to(x.dtype)
 
 
+def add_norm_forward(x: Tensor, added: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, ...]:
+    """The norm of x + added, its 1 / rms, and that sum, which goes on as the residual stream."""
+    return *rms_norm_forward(total := x + added, weight, eps, offset), total
+
+
+def add_norm_backward(
+    dy: Tensor, dtotal: Tensor, total: Tensor, weight: Tensor, rstd: Tensor, offset: float
+) -> tuple[Tensor, Tensor]:
+    dx, dweight = rms_norm_backward(dy, total, weight, rstd, offset)
+    return dx.add_(dtotal), dweight
+
+
+def norm_rope_forward(
+    x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor, eps: float, offset: float
+) -> tuple[Tensor, Tensor]:
+    """The norm of each head of x (T, H, D), then `rope`. Also returns 1 / rms, (T * H,)."""
+    y, rstd = rms_norm_forward(x.flatten(0, 1).float(), weight, eps, offset)
+    return rope(y.view(x.shape), cos, sin, False).to(x.dtype), rstd
+
+
+def norm_rope_backward(
+    dy: Tensor, x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor, rstd: Tensor, offset: float
+) -> tuple[Tensor, Tensor]:
+    dx, dweight = rms_norm_backward(
+        rope(dy.float(), cos, sin, True).flatten(0, 1), x.flatten(0, 1), weight, rstd, offset
+    )
+    return dx.view(x.shape), dweight
+
+
 def swiglu_forward(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate).mul_(up)
 
@@ -101,3 +130,12 @@ def decode_attention(
     keys, values = (store[pages].transpose(1, 2).float() for store in (k, v))
     out, lse = plain_tile(q[:, :, None].float(), keys, values, (at < 0)[:, None, None] * -1e30, options)
     return out[None, :, :, 0], lse[None, :, :, 0]
+
+
+def merged(out: Tensor, lse: Tensor, sinks: Tensor | None = None) -> Tensor:
+    """The parts that `decode_attention` gives, as (B, H, D). A sink is one more part, with no value."""
+    if len(out) == 1 and sinks is None:
+        return out[0]
+    logits = lse if sinks is None else torch.cat([lse, sinks.float().expand_as(lse[:1])])
+    shares = logits.movedim(0, -1).softmax(-1).movedim(-1, 0)
+    return (out * shares[: len(out), :, :, None]).sum(0)

@@ -1,5 +1,6 @@
 """Attention over a pack, registered with transformers. Each response sees its prompt and, causally, itself."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from common.kernels import delta
 from common.kernels.flash import Kernel, Options, Spans
 from common.model.deltanet import Inputs, Tree
 
-NAME = "plaintune"
+NAME, WIDE_EAGER = "plaintune", "fp32_eager"
 
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, Options, Tensor | None], Tensor]
 """(layer, q (T, H, D), k, v (T, Hkv, D), options, sinks (H,)) -> (T, H, D). A forward pass brings one as `attend=`.
@@ -26,9 +27,17 @@ class Paths(NamedTuple):
 
 
 def register() -> None:
-    from transformers import AttentionInterface
+    from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(NAME, _from_transformers)
+    AttentionInterface.register(WIDE_EAGER, _wide_eager)
+    AttentionMaskInterface.register(WIDE_EAGER, AttentionMaskInterface()["eager"])
+
+
+def _wide_eager(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **named: Any) -> Any:
+    """The family's own eager attention, in fp32. Large biases give scores in the hundreds, too coarse in bf16."""
+    own = sys.modules[type(module).__module__].eager_attention_forward
+    return own(module, query.float(), key.float(), value.float(), *rest, **named)[0].to(value.dtype), None
 
 
 def _from_transformers(

@@ -32,7 +32,7 @@ class Head:
         self, hidden: Tensor, layer: Any, targets: Tensor, temperature: float, entropy: bool, ops: ModuleType
     ) -> tuple[Tensor, Tensor]:
         """fp32 log p(target) and entropy (meaningful only if asked for), each (T,), for `hidden` (T, D)."""
-        call = self, self._transform(temperature), entropy, ops
+        call = self, self.transform(temperature), entropy, ops
         return _Logprobs.apply(hidden, layer.weight, layer.bias, targets, call)
 
     def logits(self, hidden: Tensor, layer: Any, temperature: float, ops: ModuleType) -> Tensor:
@@ -40,9 +40,9 @@ class Head:
         raw = cpu.thin_linear(hidden, layer.weight, layer.bias, wide=True) if ops is cpu else None
         if raw is None:
             raw = _project(hidden, layer.weight, layer.bias, self._shift(hidden, layer.weight))
-        return twins.transform_logits(raw, self._transform(temperature))
+        return twins.transform_logits(raw, self.transform(temperature))
 
-    def _transform(self, temperature: float) -> twins.Transform:
+    def transform(self, temperature: float) -> twins.Transform:
         return self.scale / self.softcap if self.softcap else 0.0, (self.softcap or self.scale) / temperature
 
     def _shift(self, hidden: Tensor, weight: Tensor) -> Tensor | None:

@@ -20,14 +20,14 @@ from common.hub import ModelSource
 from common.kernels import delta, twins
 from common.kernels.cpu import native, widening
 from common.messages import require
-from common.model import attention, deltanet, experts, families, lora, packing
+from common.model import accumulation, attention, deltanet, experts, families, lora, packing
 from common.model.context import Slice
 from common.model.fused import find_fused
 from common.model.head import Head
 from common.model.packing import Layout, Pack
 
 PACK_TOKENS = {"cpu": 1280, "cuda": 8192}
-_SWITCHES = ("prefix", "packing", "head", "kernels", "graphs")
+_SWITCHES = ("prefix", "packing", "head", "kernels", "graphs", "holding")
 
 
 def disabled(name: str) -> bool:
@@ -84,6 +84,7 @@ class Model(nn.Module):
         device = distributed.device()
         self.source, self.dtype, self.kind, self.max_length = source, dtype, head, max_length
         self.stage: Literal["empty", "loaded", "checked", "training"] = "empty"  # for calls that have an order
+        self.offloaded = self.holds_weights = False  # `load_weights` sets the first, and `hold_if_roomy` the second
         self.pack_tokens = pack_tokens or PACK_TOKENS[device.type]
         self.lora = lora.Settings(lora_rank, lora_alpha or 2 * lora_rank) if lora_rank else None
         with ThreadPoolExecutor(1) as background:  # the compiler works while transformers is being imported
@@ -118,11 +119,7 @@ class Model(nn.Module):
             parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
         self.eval()
 
-        if activation_checkpointing:
-            for block in self.blocks:
-                block.forward = functools.partial(
-                    checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False
-                )
+        self.recomputes = activation_checkpointing
         self.why_padded = families.why_not_packed(self.hf, self.config, max_length, len(self.recurrent))
         for layer in self.recurrent:
             deltanet.replace(layer)
@@ -132,7 +129,7 @@ class Model(nn.Module):
             _rotate_rows_apart(self.hf)
         self.head = Head.of(self.config, device)
         self.attention_kernels, self.ops = kernels.attention_kernels(device), kernels.fastest(device, dtype)
-        self._fused = {m: found for m, found in find_fused(decoder, self.ops).items() if m not in self.blocks}
+        self._fused = find_fused(decoder, self.ops)
         if widening.helps(device, dtype):
             self._fused |= widening.find_linears(decoder)
         self.last_attention: attention.PackAttention | None = None
@@ -148,13 +145,16 @@ class Model(nn.Module):
     def use(self, route: Route) -> None:
         self.route = route
         has_sdpa = self.hf._supports_sdpa and not getattr(self.config, "attn_logit_softcapping", None)  # it has no cap
-        own = "sdpa" if has_sdpa and not route.eager else "eager"
+        eager = "eager" if self.dtype == torch.float32 else attention.WIDE_EAGER
+        own = "sdpa" if has_sdpa and not route.eager else eager
         if self.hf._can_set_attn_implementation():
             self.config._attn_implementation = own if route.layout == "padded" else attention.NAME
-        for module, (_, forward) in self._fused.items():
+        for module in (*self._fused, *self.blocks):
             module.__dict__.pop("forward", None)
-            if route.fused:
-                module.forward = forward
+            if route.fused and module in self._fused:
+                module.forward = self._fused[module][1]
+        for block in self.blocks if self.recomputes else ():
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
 
     def describe(self) -> dict[str, Any]:
         """The kernels in use, once the self-check has run."""
@@ -180,12 +180,25 @@ class Model(nn.Module):
         world = distributed.world() // self.sharing
         return packing.plan(groups, self.pack_tokens * self.sharing, self.route.layout, split, world)
 
-    def packs(self, groups: Sequence[Group], split: bool = False) -> Iterator[Pack]:
+    def packs(self, groups: Sequence[Group], split: bool = False, accumulate: bool = False) -> Iterator[Pack]:
         """This rank's packs of a batch. All ranks pass the same batch, and get the same number of packs.
 
         `split` lets a group's responses go to different packs, which suits any loss that is a sum over responses.
+        `accumulate` saves communication, for a loop that treats all packs alike and updates only after its end.
         """
-        return packing.my_packs(self.plan(groups, split), self.route.layout, self.sharing)
+        plan = self.plan(groups, split)
+        packs = packing.my_packs(plan, self.route.layout, self.sharing)
+        return (
+            accumulation.accumulating(self, packs, len(plan) * self.sharing // distributed.world())
+            if accumulate
+            else packs
+        )
+
+    def hold_if_roomy(self) -> None:
+        """Let all weights stay gathered from pack to pack, if they fit beside the peak so far. Every rank must call."""
+        only_copies = distributed.world() == 1 and self.dtype == torch.float32
+        has_room = accumulation.gathered_bytes(self) < memory.room_above_the_peak()
+        self.holds_weights = not distributed.any_rank(only_copies or not has_room or disabled("holding"))
 
     def costliest_pack(self, lengths: np.ndarray, batch_size: int, split: bool = False, trees: bool = False) -> Pack:
         """A made-up pack that needs as much memory as any from rows of these `lengths`, (rows, 1 + responses).
@@ -202,8 +215,9 @@ class Model(nn.Module):
 
     def attention_for(self, paths: attention.Paths) -> attention.PackAttention:
         """Our C attention and the fast delta rule come and go with the other fused kernels."""
-        left_out = None if self.route.fused else kernels.cpu.FLASH
-        usable = [kernel for kernel in self.attention_kernels if kernel is not left_out]
+        usable = [
+            kernel for kernel in self.attention_kernels if self.route.fused or kernel.name != kernels.cpu.FLASH.name
+        ]
         return attention.PackAttention(paths, usable, self.scan if self.route.fused else delta.plain)
 
     @overload

@@ -13,6 +13,7 @@ from common.data import Rows
 from common.files import cache_dir, code_digest, digest, writing
 from common.kernels.cpu import native
 from common.messages import Stop, require, warn
+from common.model.accumulation import holding
 from common.model.model import Model
 
 
@@ -42,20 +43,24 @@ def reference_logps(model: Model, rows: Rows, batches: list[list[int]]) -> Tenso
 
     width = rows.lengths.shape[1] - 1
     table = torch.full((len(rows), width), torch.nan)
-    for batch in tqdm(batches, "reference", unit=" batches", delay=2, leave=False, disable=distributed.rank() > 0):
-        groups = rows.groups(batch)
-        layout = [[piece.index for piece in pack] for pack in model.plan(groups)]
-        name = digest(groups, layout, [getattr(ids, "trained", None) for group in groups for ids in group.responses])
-        cached = distributed.gather(_read(folder / name) if folder and distributed.rank() == 0 else None)[0]
-        if cached is None:
-            seq_logp = torch.zeros(len(batch), width, device=device)
-            for pack in model.packs(groups):
-                seq_logp[pack.groups] = model(pack).sum(-1).view(-1, width)
-            cached = distributed.sum_over_ranks(seq_logp).numpy()
-            if can_write and not (can_write := bool(folder and _write(folder / name, cached.tobytes()))):
-                warn("The cache cannot be written, so the reference's log-probs are not kept. See PLAINTUNE_CACHE.")
-        known = table[batch]  # of a row that a mixture repeats
-        table[batch] = torch.where(known.isnan(), torch.tensor(cached).view(-1, width), known)
+    model.hold_if_roomy()
+    with holding(model):
+        for batch in tqdm(batches, "reference", unit=" batches", delay=2, leave=False, disable=distributed.rank() > 0):
+            groups = rows.groups(batch)
+            layout = [[piece.index for piece in pack] for pack in model.plan(groups)]
+            name = digest(
+                groups, layout, [getattr(ids, "trained", None) for group in groups for ids in group.responses]
+            )
+            cached = distributed.gather(_read(folder / name) if folder and distributed.rank() == 0 else None)[0]
+            if cached is None:
+                seq_logp = torch.zeros(len(batch), width, device=device)
+                for pack in model.packs(groups):
+                    seq_logp[pack.groups] = model(pack).sum(-1).view(-1, width)
+                cached = distributed.sum_over_ranks(seq_logp).numpy()
+                if can_write and not (can_write := bool(folder and _write(folder / name, cached.tobytes()))):
+                    warn("The cache cannot be written, so the reference's log-probs are not kept. See PLAINTUNE_CACHE.")
+            known = table[batch]  # of a row that a mixture repeats
+            table[batch] = torch.where(known.isnan(), torch.tensor(cached).view(-1, width), known)
     return table
 
 

@@ -1,10 +1,11 @@
 """Before step 1: compares our fast path with the model's own plain forward, on this device, values and gradients."""
 
 import dataclasses
+import functools
 import itertools
-import math
 import re
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from common import distributed, memory
 from common.data.groups import Group, shared_length
-from common.kernels import delta
+from common.kernels import checks, delta, flash, twins
 from common.messages import first_line, require, warn
 from common.model import families
 from common.model.deltanet import Inputs, Tree
@@ -69,8 +70,15 @@ def self_check(model: Model) -> None:
         f"Before step 1: {model.source.name} gives non-finite outputs for ordinary text, in transformers' own forward "
         "too. Likely causes: damaged or overflowing weights. Try --precision fp32, or another checkpoint.",
     )
-    tolerances = _TOLERANCES[model.dtype]
-    jitters, first_problem = list(range(1, 7)), ""
+    refused: dict[str, str] = {}
+    model.attention_kernels = [
+        kernel
+        if kernel is flash.PLAIN
+        else kernel._replace(serves=functools.partial(_passes, kernel, model.max_length, refused))
+        for kernel in model.attention_kernels
+    ]
+    tolerances = _limits(_TOLERANCES[model.dtype], plain)
+    noises, first_problem = _noises(model, plain), ""
     for route in routes:
         try:
             result = _probe(model, route)
@@ -84,23 +92,22 @@ def self_check(model: Model) -> None:
         else:
             problem = _structural_problem(model, result)
             differences = _differences(result, plain)
-            while not problem and jitters and not _within(differences, tolerances):
-                # Some models magnify rounding, and in a router it can flip a choice. So see how far the plain forward
-                # itself moves when its input moves by one bit.
-                noise = [_NOISE_FACTOR * moved for moved in _differences(_probe(model, _PLAIN, jitters.pop()), plain)]
-                if math.isfinite(sum(noise)):
-                    tolerances = max(tolerances[0], noise[0]), max(tolerances[1], noise[1])
+            while not problem and not _within(differences, tolerances) and (noise := next(noises, None)) is not None:
+                tolerances = tolerances.maximum(noise.nan_to_num(0, 0))
             if not problem and not _within(differences, tolerances):
-                problem = f"outputs differ by {differences[0]:.2g} and gradients by {differences[1]:.1%}"
+                problem = f"outputs differ by {differences[0]:.2g} and gradients by {differences[1:].max():.1%}"
         if not problem:
             break
         first_problem = first_problem or problem
     model.use(route)
     model.stage = "checked"
-    if not _within(differences, _TOO_NOISY):
+    for name, why in {name: why for each in distributed.gather(refused) for name, why in each.items()}.items():
+        warn(f"The self-check refused the {name} kernel ({why}). Using the next: correct, but slower.")
+    if not _within(differences, _limits(_TOO_NOISY, plain)):
         warn(
             f"Rounding alone moves the outputs of {model.source.name} by about {differences[0]:.2g} and its gradients "
-            f"by {differences[1]:.0%}, so the self-check could rule out only gross errors. Consider --precision fp32."
+            f"by {differences[1:].max():.0%}, so the self-check could rule out only gross errors. "
+            "Consider --precision fp32."
         )
     if first_problem:
         changes = [text for name, text in _FALLBACKS.items() if getattr(route, name) != getattr(routes[0], name)]
@@ -108,6 +115,27 @@ def self_check(model: Model) -> None:
             f"The self-check found that the fast path does not match the plain forward of {model.source.name} "
             f"({first_problem}). Falling back to {', '.join(changes)}: correct, but slower."
         )
+
+
+def _noises(model: Model, plain: _Result) -> Iterator[Tensor]:
+    """Differences that rounding alone explains. Some models magnify it, and in a router it can flip a choice."""
+    # Every flash kernel's backward reads its own rounded output, and large keys carry that into the queries' gradient.
+    own = _differences(_probe(model, Route()), plain)
+    if own[0] <= _TOLERANCES[model.dtype][0]:
+        yield 2 * own
+    for jitter in range(6, 0, -1):  # the plain forward, with its input moved by one bit
+        yield _NOISE_FACTOR * _differences(_probe(model, _PLAIN, jitter), plain)
+
+
+def _passes(
+    kernel: flash.Kernel, longest: int, refused: dict[str, str], q: Tensor, v: Tensor, options: flash.Options
+) -> bool:
+    """Takes the place of `kernel.serves`. Each kind of layer is checked when it first asks."""
+    if not kernel.serves(q, v, options):
+        return False
+    if problem := checks.attention(kernel, checks.Shape.of(q, v, options), longest):
+        refused[kernel.name] = problem
+    return not problem
 
 
 def _routes(fastest: Route) -> Iterator[Route]:
@@ -127,7 +155,8 @@ def _probe(model: Model, route: Route, jitter: int = 0) -> _Result:
     """Two groups. The loss leaves out the first group, and the branch of the second group's first response."""
     model.use(route)
     model.zero_grad()  # a probe that raised may have left some
-    ids = probe_ids(model, 40)
+    ids, vocabulary = probe_ids(model, 40), min(len(model.source.tokenizer), model.config.vocab_size)
+    ids[29] = vocabulary * 3 // 4  # ordinary text has its targets in the head's first tile
     decoy, group = Group(ids[30:34], [ids[34:38]]), Group(ids[:11], [ids[11:13] + ids[25:28], ids[11:30]])
     pack = Pack([Piece(decoy, 0, 0), Piece(group, 1, 1)], route.layout, distributed.device())
     embedded: list[Tensor] = []
@@ -142,12 +171,15 @@ def _probe(model: Model, route: Route, jitter: int = 0) -> _Result:
 
     trains = any(parameter.requires_grad for parameter in model.parameters())
     hook = model.hf.get_input_embeddings().register_forward_hook(watch)
+    head = model.head
+    model.head = dataclasses.replace(head, tile_elements=len(pack.targets) * vocabulary // 4)
     try:
         with torch.set_grad_enabled(trains):
             values = torch.add(*model(pack, _TEMPERATURE, entropy=True)) if model.kind == "lm" else model(pack)
             if trains:
                 values[2].sum().backward()
     finally:
+        model.head = head
         hook.remove()
 
     samples: dict[str, list[Tensor]] = {}
@@ -172,6 +204,8 @@ def _probe(model: Model, route: Route, jitter: int = 0) -> _Result:
 def _structural_problem(model: Model, result: _Result) -> str:
     if distributed.any_rank(result.leaks):
         return "the sequences of a pack influence one another"
+    if model.kind == "lm" and model.route.chunked_head and distributed.any_rank(not _head_is_right(model)):
+        return "the head's values or gradients are wrong"
     if model.route.layout == "padded" or model.last_attention is None:
         return ""
     if model.recurrent and distributed.any_rank(not _carries_its_state(model)):
@@ -189,6 +223,22 @@ def _structural_problem(model: Model, result: _Result) -> str:
 
 
 @torch.enable_grad()
+def _head_is_right(model: Model) -> bool:
+    """On a made-up vocabulary of three tiles, where the model's own rounding can hide nothing."""
+    generator, device = torch.Generator().manual_seed(0), distributed.device()
+    hidden, weight = (torch.randn(rows, 16, generator=generator).to(device, model.dtype) / 2 for rows in (8, 384))
+    head, targets = dataclasses.replace(model.head, tile_elements=0), torch.arange(0, 384, 48, device=device)
+    inputs, layer = (hidden.requires_grad_(), weight.requires_grad_()), SimpleNamespace(weight=weight, bias=None)
+    ours = torch.add(
+        *head.logprobs(hidden, layer, targets, _TEMPERATURE, True, model.ops if model.route.fused else twins)
+    )
+    logp = twins.transform_logits(hidden.float() @ weight.float().T, head.transform(_TEMPERATURE)).log_softmax(-1)
+    plain = logp.gather(1, targets[:, None])[:, 0] - (logp.exp() * logp).sum(-1)
+    results = ([values, *torch.autograd.grad(values.sum(), inputs)] for values in (ours, plain))
+    return all((found - wanted).norm() <= 0.03 * wanted.norm() for found, wanted in zip(*results, strict=True))
+
+
+@torch.enable_grad()
 def _carries_its_state(model: Model) -> bool:
     """On made-up inputs that are never forgotten. A real model's states may fade too fast for rounding to show this."""
     layer, device, generator = model.recurrent[0], distributed.device(), torch.Generator().manual_seed(0)
@@ -203,8 +253,11 @@ def _carries_its_state(model: Model) -> bool:
     return all((forked - straight).norm() < 0.1 * straight.norm() for forked, straight in zip(*results, strict=True))
 
 
-def _differences(result: _Result, plain: _Result) -> tuple[float, float]:
-    """The same two numbers on every rank."""
+def _differences(result: _Result, plain: _Result) -> Tensor:
+    """In the outputs, then in each kind of gradient, and the same on every rank.
+
+    Each kind gets a tolerance of its own, so that the noise in one cannot excuse an error in another.
+    """
     sums = [((result.values - plain.values).abs().mean().item(), 0.0, 1.0)]
     for kind, expected in plain.gradients.items():
         sums.append(
@@ -213,9 +266,12 @@ def _differences(result: _Result, plain: _Result) -> tuple[float, float]:
     totals = distributed.sum_over_ranks(torch.tensor(sums, dtype=torch.float64))
     error, size = (totals[1:, :2] / totals[1:, 2:]).sqrt().T
     floor = 0.05 * size[size > 0].median() if size.any() else 1e-30  # some gradients are zero but for rounding
-    worst = (error / (size + floor)).max().item() if len(size) else 0.0
-    return (totals[0, 0] / totals[0, 2]).item(), worst
+    return torch.cat([totals[:1, 0] / totals[:1, 2], error / (size + floor), totals.new_zeros(int(not len(size)))])
 
 
-def _within(differences: tuple[float, float], tolerances: tuple[float, float]) -> bool:
-    return all(math.isfinite(found) and found <= limit for found, limit in zip(differences, tolerances, strict=True))
+def _limits(pair: tuple[float, float], plain: _Result) -> Tensor:
+    return torch.tensor([pair[0], *[pair[1]] * max(1, len(plain.gradients))], dtype=torch.float64)
+
+
+def _within(differences: Tensor, tolerances: Tensor) -> bool:
+    return bool((differences <= tolerances).all())  # false for NaN

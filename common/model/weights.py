@@ -8,7 +8,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from common import distributed, memory
+from common import distributed, machine, memory
 from common.messages import Stop, require, say, warn
 from common.model.keymap import KeyMap, Origin, module_tensors
 from common.model.lora import Rounding
@@ -25,6 +25,8 @@ def load_weights(model: Model, seed: int = 0, cpu_offload: bool = False) -> None
     gc.collect()  # a sharded model that the script has just let go of is full of cycles
     keys = KeyMap(model)
     allocate(model, cpu_offload)
+    if cpu_offload and distributed.device().type == "cuda":
+        machine.share_out_cores()
     tensors, broken, rounding = module_tensors(model), [], Rounding(model.dtype)
     for name, origin in keys.origins.items():
         tensor = tensors[name]
@@ -65,7 +67,7 @@ def load_weights(model: Model, seed: int = 0, cpu_offload: bool = False) -> None
 
 def allocate(model: Model, cpu_offload: bool = False) -> None:
     """Give the meta parameters memory. Buffers keep their values, and tied parameters stay tied."""
-    device = distributed.device()
+    device, model.offloaded = distributed.device(), cpu_offload
     places = [(module, name, tensor) for module in model.modules() for name, tensor in module._parameters.items()]
     buffers = [
         (module, name, buffer) for module in model.modules() for name, buffer in module.named_buffers(recurse=False)

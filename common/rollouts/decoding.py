@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from common import distributed
-from common.kernels import cpu, delta, twins
+from common.kernels import checks, cpu, delta, twins
 from common.kernels.cpu import rowwise
 from common.kernels.flash import Options, Spans
 from common.model import Model
@@ -27,7 +27,7 @@ from common.rollouts.draws import Sequence, draw
 from common.rollouts.kvcache import GROWTH, Kind, KVCache, Layout, PagedAttention, Pages
 
 MAX_ROWS = 512
-_GRAPH_ROWS = (4, 8, 16, 32, 64, 128, 192, 256, 384, MAX_ROWS)
+GRAPH_ROWS = (4, 8, 16, 32, 64, 128, 192, 256, 384, MAX_ROWS)
 
 Chunk = tuple[int, int, list[int]]  # a row of the table, a position, and the ids from there on
 
@@ -54,12 +54,14 @@ def capture(step: Callable[[], None], pool: Any) -> Callable[[], None]:
 
 def cache_layout(model: Model, longest: int) -> Layout:
     """Finds the layers that need a cache by running one token."""
+    shapes: set[checks.Shape] = set()
     layers: dict[nn.Module, Kind] = {}
     states: dict[nn.Module, list[Tensor]] = {}
 
     def note(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options, sinks: Tensor | None) -> Tensor:
         window = options.window if (options.window or longest) < longest else None
         layers[layer] = Kind(window, k.shape[1], max(k.shape[2], v.shape[2]), k.dtype)
+        shapes.add(checks.Shape.of(q, v, options))
         return q.new_zeros(*q.shape[:2], v.shape[2])
 
     def recur(layer: nn.Module, inputs: Inputs) -> Tensor:
@@ -71,7 +73,7 @@ def cache_layout(model: Model, longest: int) -> Layout:
     note.recur = recur  # type: ignore[attr-defined]
     zero = torch.zeros(1, dtype=torch.int64, device=distributed.device())
     _hidden(model, zero, zero, note)
-    return Layout(layers, states, longest)
+    return Layout(layers, states, longest, shapes)
 
 
 def _hidden(model: Model, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
@@ -128,11 +130,11 @@ class ContinuousBatch:
     def capture_graphs(self) -> None:
         """Now, and not when each is first needed, because a capture cannot run beside another thread's work."""
         with torch.inference_mode():
-            for size in _GRAPH_ROWS[::-1] if self.use_graphs else ():
+            for size in GRAPH_ROWS[::-1] if self.use_graphs else ():
                 self._graph(size)
 
     def _graph(self, count: int) -> tuple[int, Callable[[], object]]:
-        size = min(self.rows, next(size for size in _GRAPH_ROWS if size >= count))
+        size = min(self.rows, next(size for size in GRAPH_ROWS if size >= count))
         if size not in self._graphs:
             self._state[:, :size, 0] = self._put([(0, self.rows, 0, 0)] * size).T
             self._graphs[size] = capture(functools.partial(self._next_token, size), self._graph_pool)

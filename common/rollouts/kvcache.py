@@ -5,6 +5,7 @@ Linear attention has a state in place of keys. Each running sequence has its own
 
 import bisect
 from collections import defaultdict
+from collections.abc import Collection
 from itertools import chain
 from types import ModuleType
 from typing import NamedTuple
@@ -14,7 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.kernels import delta
+from common.kernels import delta, twins
+from common.kernels.checks import Shape
 from common.kernels.flash import Options
 from common.model.attention import Attend
 from common.model.deltanet import Inputs
@@ -38,9 +40,15 @@ class Kind(NamedTuple):
 class Layout:
     """How many pages each pool gets. `layers` are the attention modules, and `longest` is a sequence's limit."""
 
-    def __init__(self, layers: dict[nn.Module, Kind], states: dict[nn.Module, list[Tensor]], longest: int) -> None:
-        """`states` has an example of each recurrent layer's."""
-        self.longest, self.states = longest, states
+    def __init__(
+        self,
+        layers: dict[nn.Module, Kind],
+        states: dict[nn.Module, list[Tensor]],
+        longest: int,
+        shapes: Collection[Shape] = (),
+    ) -> None:
+        """`states` has an example of each recurrent layer's, and `shapes` what the decoding kernel will meet."""
+        self.longest, self.states, self.shapes = longest, states, shapes
         self.row_bytes = 2 * sum(part.nbytes for state in states.values() for part in state)
         self.kinds: dict[Kind, list[nn.Module]] = defaultdict(list)
         for layer, kind in layers.items():
@@ -212,11 +220,7 @@ class PagedAttention:
             return self._flash[pool](layer, q, keys, values, options, sinks)
         table = self._cache.table[pool]
         out, lse = self._ops.decode_attention(q, keys, values, table, self._rows, self._ends, options)
-        if len(out) == 1 and sinks is None:
-            return out[0].to(q.dtype)
-        logits = lse if sinks is None else torch.cat([lse, sinks.float().expand_as(lse[:1])])  # (parts, B, H)
-        shares = logits.movedim(0, -1).softmax(-1).movedim(-1, 0)
-        return (out * shares[: len(out), :, :, None]).sum(0).to(q.dtype)
+        return twins.merged(out, lse, sinks).to(q.dtype)
 
     def recur(self, layer: nn.Module, inputs: Inputs) -> Tensor:
         (history, states), x = self._cache.states[layer], inputs.joined()

@@ -15,12 +15,13 @@ from torch.distributed.tensor import DTensor
 
 from common import distributed, memory
 from common.data import Group
+from common.kernels import checks, twins
 from common.messages import Stop, first_line, require, warn
 from common.model.model import Model, disabled
-from common.model.packing import Pack, Piece
+from common.model.packing import Pack, plan
 from common.model.selfcheck import probe_ids
 from common.model.weights import allocate
-from common.rollouts.decoding import MAX_ROWS, ContinuousBatch, OwnCache
+from common.rollouts.decoding import GRAPH_ROWS, MAX_ROWS, ContinuousBatch, OwnCache
 from common.rollouts.draws import Reply, Request, Seed, Sequence
 from common.rollouts.kvcache import GROWTH, Layout
 
@@ -144,6 +145,7 @@ class Sampler:
                 for buffer, source in zip(self._model.buffers(), policy.buffers(), strict=True):
                     buffer.copy_(source)
                 self._model.use(policy.route)
+                self._model.attention_kernels = policy.attention_kernels
                 self._decoder = self._choose_decoder()
             if isinstance(self._decoder, ContinuousBatch):
                 self._open(self._decoder, first)
@@ -263,6 +265,10 @@ class Sampler:
         if not problem:
             try:
                 fast = ContinuousBatch(model, self._longest, self._rows, self._temperature)
+                for shape in fast.layout.shapes:
+                    if fast.ops is not twins and (wrong := checks.decoding(fast.ops, shape, self._longest)):
+                        warn(f"The self-check refused the decoding kernel ({wrong}). Using plain torch, slowly.")
+                        fast.ops = twins
                 fast.open(self._longest + 8 * GROWTH, min(self._rows, 4))
                 gap, limit = self._gap(fast), _TOLERANCES[model.dtype]
             except Exception as error:
@@ -286,10 +292,14 @@ class Sampler:
         return own
 
     def _try_graphs(self, decoder: ContinuousBatch, limit: float) -> None:
-        """Graphs must stay as close to the training forward as the eager step did."""
+        """The graph of each size must stay as close to the training forward as the eager step did."""
+        decoder.close()
+        _, rows = cache_size(self._model, decoder.layout, self._rows, memory.spare_bytes(), None)
+        decoder.open(self._longest + 3 * GROWTH * rows, rows)
         decoder.use_graphs = True
         try:
-            gap = self._gap(decoder)
+            decoder.capture_graphs()  # all first, since they share their memory
+            gap = torch.tensor([self._gap(decoder, count) for count in {min(rows, n) for n in GRAPH_ROWS}]).max()
             problem = "" if gap <= limit else f"their log-probs were {gap:.2g} off"
         except RuntimeError as error:
             problem = first_line(error)
@@ -299,10 +309,10 @@ class Sampler:
             decoder.use_graphs = False
             warn(f"Decoding without CUDA graphs ({problem}): correct, but slower.")
 
-    def _gap(self, decoder: ContinuousBatch | OwnCache) -> float:
-        """At temperature 1, for which the tolerances are."""
+    def _gap(self, decoder: ContinuousBatch | OwnCache, count: int = 3) -> float:
+        """Of `count` sequences at once, and at temperature 1, for which the tolerances are."""
         ids, limit = probe_ids(self._model, min(12, self._prompt_tokens)), min(6, self._new_tokens)
-        prompts = [ids, ids, ids[: len(ids) // 2 + 1]]
+        prompts = [ids] * (count - 1) + [ids[: len(ids) // 2 + 1]]
         sequences = [Sequence(Request(prompt, (seed,), limit), ()) for seed, prompt in enumerate(prompts)]
         decoder.waiting += sequences
         decoder.temperature = 1.0
@@ -310,6 +320,8 @@ class Sampler:
             while not all(sequence.stop for sequence in sequences):
                 decoder.step(0)
         decoder.temperature = self._temperature
-        pieces = [Piece(Group(s.request.prompt, [s.tokens]), 0, 0) for s in sequences]
-        scored = self._model(Pack(pieces, self._model.route.layout, distributed.device()))
-        return (scored.cpu() - torch.tensor([sequence.logps for sequence in sequences])).abs().mean().item()
+        groups, gaps = [Group(s.request.prompt, [s.tokens]) for s in sequences], []
+        for pieces in plan(groups, self._model.pack_tokens, self._model.route.layout, world=1):
+            scored = self._model(Pack(pieces, self._model.route.layout, distributed.device()))
+            gaps.append((scored.cpu() - torch.tensor([sequences[piece.index].logps for piece in pieces])).abs())
+        return torch.cat(gaps).mean().item()

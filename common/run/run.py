@@ -21,6 +21,7 @@ from common.data.groups import count_tokens
 from common.failure import StopTogether, job, stopping_together
 from common.files import code_digest, sync, write_json
 from common.flags import as_config
+from common.kernels.cpu.hollow import Hollow
 from common.messages import Stop, require, say, warn
 from common.model import Model, Pack, export_model
 from common.run import checkpoint, directory, results, signals
@@ -138,15 +139,18 @@ class Run:
         owned = {p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
         for name in (name for name, p in model.named_parameters() if p.requires_grad and p not in owned):
             raise Stop(f"{name} is in none of the optimizers that `run.begin` got. Pass them all, or freeze it.")
-        self.describe(model.describe() | (kernels or {}))
+        kernels = model.describe() | (kernels or {})
         if self._eval_only:
+            self.describe(kernels)
             self._state = (model,)
             return checkpoint.restore(self._init_from, model)
         warn_of_filler(model, self._config["step-samples"])
-        with memory.phase("the memory rehearsal"):
+        with memory.phase("the memory rehearsal"), Hollow() if distributed.device().type == "cpu" else nullcontext():
             checkpoint.allocate_state(model, *optimizers)
             model(costliest).sum().backward()
         model.zero_grad(set_to_none=False)
+        model.hold_if_roomy()
+        self.describe(kernels | {"weights": "gathered once a step" if model.holds_weights else None})
         model.stage, self._state, self._watches = "training", (model, *optimizers), watches
         checkpoint.restore(self.checkpoint or self._init_from, *self._state)
         for watch in watches if self._init_from else ():

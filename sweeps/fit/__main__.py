@@ -116,6 +116,8 @@ def row_lengths(args: Args, flags: Any, work: Workload, source: ModelSource, rea
 def show(estimate: Estimate, args: Args) -> None:
     for name, size in (estimate.device | {"peak": estimate.peak}).items():
         say(f"  {name:14}{size / GIB:10.3f} GiB")
+    if estimate.held and args.devices > 1:
+        say(f"  for speed     {estimate.held / GIB:10.3f} GiB more, in which all weights stay gathered through a step")
     if estimate.sampling:
         say(f"  sampling      {estimate.sampling}")
     if sent := ", ".join(f"{name} {size / 1e9:,.1f}" for name, size in estimate.sent.items() if size):

@@ -20,6 +20,7 @@ from common import distributed, memory
 from common.hub import ModelSource
 from common.kernels import delta, flash
 from common.model import Model, head
+from common.model.accumulation import gathered_bytes
 from common.model.weights import allocate
 from common.records import Workload
 from common.rollouts.decoding import MAX_ROWS, cache_layout
@@ -38,6 +39,7 @@ class Estimate:
     host: int  # bytes for one rank
     sent: dict[str, int]  # bytes that one rank sends in a step, by cause
     sampling: str = ""  # what the sampler's cache holds
+    held: int = 0  # bytes of weights that stay gathered above the peak, since there is room
 
     @property
     def peak(self) -> int:
@@ -116,7 +118,7 @@ class Tracer:
         device = {name: sizes[name] for name in (*STATE, "reference")}
         host = self._process_bytes + 2 * sizes["largest"]  # a checkpoint passes through the host tensor by tensor
         if flags.cpu_offload and self._device == "cuda":
-            device, host = dict.fromkeys(device, 0), host + sum(device.values())
+            device, host = dict.fromkeys(device, 0), host + sum(device.values()) + sizes["gradients"]
         if scorers := [ModelSource(spec.removeprefix("model:")) for spec in work.rewards if spec.startswith("model:")]:
             device["reward models"] = (4 if flags.precision == "fp32" else 2) * sum(map(_parameters, scorers))
         weights, cache, sampling = 0, 0, ""
@@ -125,7 +127,8 @@ class Tracer:
         lent = sizes["trained"] + cache if weights and not work.staleness else 0  # by `Sampler.release`
         device |= {"sampler": weights + cache - min(lent, sizes["activations"]), "activations": sizes["activations"]}
         sent = {name.removeprefix("sent "): size for name, size in sizes.items() if name.startswith("sent ")}
-        return Estimate(device, host, sent, sampling)
+        held, holds = sent.pop("held weights", 0), sum(device.values()) + sizes["gathered"] < memory.ROOMY * self._size
+        return Estimate(device, host, sent | ({"weights": held} if holds else {}), sampling, sizes["gathered"] * holds)
 
     def _sizes(self, flags: Any) -> Counter[str]:
         flags = dataclasses.replace(flags, cpu_offload=False, **{"engine": []} if hasattr(flags, "engine") else {})
@@ -154,6 +157,7 @@ class Tracer:
         split, trees = bool(work.samples) or work.every_turn, work.every_turn or work.any_context
         pack = policy.costliest_pack(lengths, work.rows, split, trees)
         sent = traffic(policy, self._lengths, work, getattr(flags, "activation_checkpointing", False))
+        gathered = gathered_bytes(policy)
         with FakeTensorMode(allow_non_fake_inputs=True):
             allocate(policy)
             trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
@@ -168,6 +172,7 @@ class Tracer:
             peak = sum(usage["Total"] for usage in tracker.get_tracker_snapshot("peak").values())
             sizes["largest"] = max(_bytes([parameter]) for parameter in policy.parameters())
         sizes["trained"] = policy.dtype.itemsize * sum(tensor.numel() for tensor in trained)
+        sizes["gathered"] = gathered
         sizes["activations"] = peak - sizes["weights"] - sizes["gradients"]
         return sizes | {f"sent {name}": size for name, size in sent.items()}
 

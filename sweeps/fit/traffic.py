@@ -12,7 +12,10 @@ from common.records import Workload
 
 
 def traffic(policy: Model, lengths: np.ndarray, work: Workload, recomputes: bool) -> Counter[str]:
-    """For a sharded `policy`, with routing that is even. Each pack gathers the weights twice, and reduces gradients."""
+    """For a sharded `policy`, with routing that is even. "held weights" is what "weights" falls to if none is let go.
+
+    Otherwise each pack gathers the blocks twice and the root once. It reduces gradients, the last also between copies.
+    """
     size, config, passes = policy.dtype.itemsize, policy.config, 2 + recomputes
     rows = lengths.sum(1).mean() * work.rows  # tokens in a step
     packs = math.ceil(
@@ -20,13 +23,16 @@ def traffic(policy: Model, lengths: np.ndarray, work: Workload, recomputes: bool
     )
     tokens, sent = rows / distributed.world(), Counter[str]()
     stacked = {parameter for experts in policy.experts if experts.group for parameter in experts.module.parameters()}
+    in_blocks = {parameter for block in policy.blocks for parameter in block.parameters()}
     parameter: Any
     for parameter in policy.parameters():
         sizes = dict(zip(parameter.device_mesh.mesh_dim_names or ("shard",), parameter.device_mesh.shape, strict=True))
         shards, copies = sizes["shard"], sizes.get("replicate", 1)
         own = parameter.numel() // (sizes["experts"] if parameter in stacked else 1) / shards
-        sent["weights"] += packs * 2 * size * own * (shards - 1)
-        sent["gradients"] += packs * 4 * own * (shards - 1 + 2 * (copies - 1) / copies) * parameter.requires_grad
+        sent["weights"] += packs * (1 + (parameter in in_blocks)) * size * own * (shards - 1)
+        sent["held weights"] += size * own * (shards - 1)
+        sent["gradients"] += 4 * own * packs * (shards - 1) * parameter.requires_grad
+        sent["between copies"] += 4 * own * 2 * (copies - 1) / copies * parameter.requires_grad
     for experts in (experts for experts in policy.experts if experts.group):
         chosen = getattr(config, "num_experts_per_tok", 1) * config.hidden_size
         sent["to experts"] += passes * 2 * size * tokens * chosen * (1 - 1 / experts.group.size())

@@ -3,7 +3,7 @@
 sft, reward, dpo, grpo
                       train; also under torchrun -m plaintune
 copy DIR              write the whole source to DIR, to read and fork
-generate, score, run, report, converge, fit, export, bench, bench_kernels, power
+doctor, generate, score, run, report, converge, fit, export, bench, bench_kernels, power
                       the tools of sweeps/
 """
 
@@ -15,7 +15,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE if (HERE / "common").is_dir() else HERE.parent  # installed, or in a checkout
 SCRIPTS = ("sft", "reward", "dpo", "grpo")
-TOOLS = ("generate", "score", "run", "report", "converge", "fit", "export", "bench", "bench_kernels", "power")
+TOOLS = ("doctor", "generate", "score", "run", "report", "converge", "fit", "export", "bench", "bench_kernels", "power")
 
 
 def copy(target: Path) -> None:

@@ -35,7 +35,12 @@ def calls(tokens: int, device: torch.device) -> Iterator[tuple[str, tuple[Any, .
     x, weight = random(tokens, 2048), random(2048)
     yield "rms_norm_forward", (x, weight, 1e-5, 0.0)
     yield "rms_norm_backward", (x, x, weight, row.abs(), 0.0)
-    yield "rope", (x.view(tokens, 32, 64), random(tokens, 32), random(tokens, 32), False)
+    yield "add_norm_forward", (x, x, weight, 1e-5, 0.0)
+    yield "add_norm_backward", (x, x, x, weight, row.abs(), 0.0)
+    turned = x.view(tokens, 32, 64), random(tokens, 32), random(tokens, 32)
+    yield "rope", (*turned, False)
+    yield "norm_rope_forward", (*turned, weight[:64], 1e-5, 0.0)
+    yield "norm_rope_backward", (turned[0], *turned, weight[:64], row.abs().repeat(32), 0.0)
     gate, up = random(2, tokens, 8192)
     yield "swiglu_forward", (gate, up)
     yield "swiglu_backward", (up, gate, up)
@@ -54,6 +59,7 @@ def main(args: Args) -> None:
         timers = [
             Timer("f(*a)", globals={"f": getattr(module, name), "a": arguments}, num_threads=torch.get_num_threads())
             for module in modules
+            if hasattr(module, name)
         ]
         print(f"{name:20}" + "".join(f"{timer.timeit(5).median * 1e3:10.3f}" for timer in timers))
 

@@ -9,7 +9,7 @@ import importlib.util
 import itertools
 import json
 import os
-import platform
+import runpy
 import shutil
 import signal
 import statistics
@@ -19,6 +19,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -28,6 +29,7 @@ import torch
 from common import distributed, records
 from common.data.chat import Chat
 from common.data.columns import KNOWN_COLUMNS
+from common.data.groups import trained_flags
 from common.data.readers import read_rows
 from common.data.shapes import to_example
 from common.data.sources import data_files
@@ -38,24 +40,32 @@ from common.hub import ModelSource
 from common.kernels.cpu import widening
 from common.messages import Stop, require, say, warn
 from common.model import Model
+from sweeps import random_models
+from sweeps.bench import flops
 from sweeps.command import ROOT, errors_exit_with_2
 
 BASELINE = Path(__file__).with_name("baseline.py")
+CALCULATOR = ROOT / "examples/calculator/calculator.py"
 GAINS = {"prefix": "prefix sharing", "packing": "packing", "head": "the chunked head", "kernels": "fused kernels"}
 
 
 @dataclass
 class Args:
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """Any model with a chat template."""
+    """Any model with a chat template, or a random one: random:llama-1b, random:qwen3.5-1b, random:qwen3.5-50m."""
     pairs: str = "demo"
-    """Data for dpo.py and reward.py. The first batch-size x steps usable rows are taken."""
+    """Data for dpo.py and reward.py. sft.py takes its chosen chats. The first batch-size x steps usable rows count."""
     prompts: str = "demo"
     """Data for grpo.py."""
-    scripts: list[Literal["dpo", "reward", "grpo"]] = field(default_factory=lambda: ["dpo", "reward", "grpo"])
+    tool_model: str | None = None
+    """For `tools`: the warmed-up model of examples/calculator, which is sft/model in that example's folder."""
+    scripts: list[Literal["dpo", "reward", "grpo", "sft", "tools"]] = field(
+        default_factory=lambda: ["dpo", "reward", "grpo", "sft"]
+    )
+    """`tools` is grpo.py with the calculator, on that example's sums."""
     precision: Literal["bf16", "fp32"] = "bf16"
     batch_size: int = 16
-    """Pairs in a step."""
+    """Pairs or chats in a step."""
     steps: int = 4
     grpo_batch_size: int = 4
     grpo_steps: int = 2
@@ -117,6 +127,8 @@ def run_ours(job: dict[str, Any], folder: Path, disable: str = "") -> tuple[Timi
             "group_size": job["group_size"],
             "max_new_tokens": job["max_new_tokens"],
         }
+    if "tool" in job:
+        flags |= {"tools": job["tool"], "max_turns": 3}
     command = [
         sys.executable,
         str(ROOT / f"{job['script']}.py"),
@@ -163,15 +175,20 @@ def tune_peer(job: dict[str, Any], folder: Path, sizes: list[int]) -> dict[str, 
     raise Stop(problem or f"None of --micro-batches divides {per_step}.")
 
 
-def write_rows(spec: str, responses: int, count: int, chat: Chat, limit: int, path: Path) -> list[list[int]]:
+def source_rows(spec: str, responses: int) -> Iterator[Any]:
+    for file in data_files(spec, "train", responses):
+        yield from read_rows(file, KNOWN_COLUMNS, Counter())
+
+
+def write_rows(script: str, spec: str, count: int, chat: Chat, limit: int, path: Path) -> list[list[int]]:
     """Write the first usable rows as messages, which both sides read alike. Returns each one's lengths."""
-    rows, lengths = [], []
-    for row in itertools.chain.from_iterable(
-        read_rows(file, KNOWN_COLUMNS, Counter()) for file in data_files(spec, "train", responses)
-    ):
+    rows: list[dict[str, Any]] = []
+    responses, lengths = 0 if script == "grpo" else 2, []
+    for row in source_rows(spec, responses):
         try:
             example = to_example(row.values, responses, {})
             prompt, ids, _ = chat.encode(example.prompt, example.responses)
+            turns = chat.encode_turns(example.prompt, example.responses[0], None, False) if script == "sft" else None
         except Malformed as error:
             raise Stop(f"{row.where}: {error}") from None
         except Unusable:
@@ -185,6 +202,10 @@ def write_rows(spec: str, responses: int, count: int, chat: Chat, limit: int, pa
                 }
             )
             lengths.append([len(prompt), *map(len, ids)])
+            if turns:
+                trained = sum(sum(trained_flags(response)) for response in turns.responses)
+                rows[-1] = {"messages": rows[-1]["prompt"] + rows[-1]["chosen"]}
+                lengths[-1] = [len(prompt) + len(ids[0]) - trained, trained]
         if len(rows) == count:
             path.write_text("".join(json.dumps(row) + "\n" for row in rows))
             say(f"  using {count} rows of {spec}, up to {row.where}")
@@ -194,49 +215,27 @@ def write_rows(spec: str, responses: int, count: int, chat: Chat, limit: int, pa
     )
 
 
-def matmul_peak(dtype: torch.dtype) -> float:
-    """The best FLOP/s of a large square matmul."""
-    device = distributed.device()
-    size, best = 8192 if device.type == "cuda" else 1536, 0.0
-    matrix = torch.randn(size, size, device=device).to(dtype)
-    for _ in range(12):
-        began = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        best = max(best, 2 * size**3 / (time.perf_counter() - began))
-    return best
-
-
-def useful_flops(model: Model, lengths: list[list[float]], with_head: bool) -> float:
-    """Forward and backward of a dense model, each prompt once. No padding, recomputation, reference or sampling."""
-    body = sum(parameter.numel() for block in model.blocks for parameter in block.parameters())
-    head = model.output_layer.weight.numel() * with_head
-    config, total = model.config, 0.0
-    width = config.num_attention_heads * (
-        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    )
-    for prompt, *responses in lengths:
-        pairs_of_tokens = prompt**2 / 2 + sum(length * (prompt + length / 2) for length in responses)
-        total += (
-            6 * (body * (prompt + sum(responses)) + head * sum(responses))
-            + 12 * config.num_hidden_layers * width * pairs_of_tokens
-        )
-    return total
-
-
-def bench(script: str, args: Args, chat: Chat, peer: str, peak: float, scratch: Path) -> dict[str, Any]:
-    say(f"\n{script}.py")
+def bench(case: str, args: Args, peer: str, peak: float, scratch: Path) -> dict[str, Any]:
+    script = "grpo" if case == "tools" else case
+    say(f"\n{(title := f'{script}.py' + ' with a tool' * (case == 'tools'))}")
     job: dict[str, Any] = asdict(args) | {
         "script": script,
         "baseline": peer,
         "lr": 1e-6,
         "data": scratch / "rows.jsonl",
     }
+    spec, limit = args.pairs, args.max_length
     if script == "grpo":
         job |= {"batch_size": args.grpo_batch_size, "steps": args.grpo_steps}
-    spec, responses, reserved = (args.prompts, 0, args.max_new_tokens) if script == "grpo" else (args.pairs, 2, 0)
-    lengths: list[Any] = write_rows(
-        spec, responses, job["batch_size"] * job["steps"], chat, args.max_length - reserved, job["data"]
-    )
+        spec, limit = args.prompts, limit - args.max_new_tokens
+    if case == "tools":
+        job |= {"model": args.tool_model, "tool": f"{CALCULATOR}:calculate"}
+        runpy.run_path(str(CALCULATOR))["write"](scratch)
+        spec = str(scratch / "sums.jsonl")
+    chat = Chat(ModelSource(job["model"]))
+    require(chat.template, f"{job['model']} has no chat template, which the peer needs. Choose an instruct model.")
+    require(chat.source.weight_files, "")  # downloads them before any clock runs
+    lengths: list[Any] = write_rows(script, spec, job["batch_size"] * job["steps"], chat, limit, job["data"])
     job |= tune_peer(job, scratch / "peer", args.micro_batches)
     timings: dict[str, list[Timing]] = {peer: [], "plaintune": []}
     for _ in range(args.repeats):
@@ -252,12 +251,13 @@ def bench(script: str, args: Args, chat: Chat, peer: str, peak: float, scratch: 
     if script == "grpo":
         mean_length = statistics.fmean(record["train/length"] for record in metrics)
         lengths = [[prompt, *[mean_length] * args.group_size] for (prompt,) in lengths]
-    flops = useful_flops(Model(chat.source, torch.float32, max_length=1), lengths, script != "reward") / job["steps"]
+    model = Model(chat.source, torch.float32, max_length=1)
+    work = flops.useful_flops(model, lengths, script != "reward") / job["steps"]
     tokens = sum(map(sum, lengths)) / job["steps"]
     peer_seconds = statistics.median(timing.seconds for timing in timings[peer])
     bound = "" if all(timing.step_seconds for timing in timings[peer]) else "at least "
     say(
-        f"\n| {script}.py | Whole process (range) | Speed-up | Steady tokens/s | Peak GiB | Share of matmul peak "
+        f"\n| {title} | Whole process (range) | Speed-up | Steady tokens/s | Peak GiB | Share of matmul peak "
         "|\n|---|---|---|---|---|---|"
     )
     for name, runs in timings.items():
@@ -275,7 +275,7 @@ def bench(script: str, args: Args, chat: Chat, peer: str, peak: float, scratch: 
         say(
             f"| {label} | {statistics.median(seconds):.1f} s{spread} | "
             f"{bound}{peer_seconds / statistics.median(seconds):.2f}x "
-            f"| {tokens / steady:,.0f} | {gib:.2f} | {flops / steady / peak:.0%} |"
+            f"| {tokens / steady:,.0f} | {gib:.2f} | {work / steady / peak:.0%} |"
         )
     return {
         "micro_batch": job["micro_batch"],
@@ -287,29 +287,28 @@ def bench(script: str, args: Args, chat: Chat, peer: str, peak: float, scratch: 
 def main(args: Args) -> None:
     positive = "batch_size steps grpo_batch_size grpo_steps group_size max_new_tokens max_length repeats peer_limit"
     check_ranges(vars(args), positive, "")
-    source = ModelSource(args.model)
-    chat = Chat(source)
-    require(chat.template, f"{args.model} has no chat template, which the peer needs. Choose an instruct model.")
-    require(source.weight_files, "")  # downloads them before any clock runs
     peer = args.baseline if args.baseline != "auto" else "trl" if importlib.util.find_spec("trl") else "plain"
+    require(
+        "tools" not in args.scripts or (args.tool_model and peer == "trl" and CALCULATOR.is_file()),
+        "`tools` needs TRL, a clone of the project, and --tool-model. Run examples/calculator/run.sh for that model.",
+    )
     dtype = torch.bfloat16 if args.precision == "bf16" else torch.float32
     if widening.helps(distributed.device(), dtype):
         warn(
             "This CPU has no bf16 instructions, so the peer runs on torch's slow emulation. That flatters us, and may "
             "take hours. Pass --precision fp32 for a fair comparison, or --micro-batches 1 and a --peer-limit."
         )
-        dtype = torch.float32  # what our matmuls run in here
-    peak = matmul_peak(dtype)
-    hardware = (
-        torch.cuda.get_device_name()
-        if torch.cuda.is_available()
-        else f"{torch.get_num_threads()} {platform.machine()} cores"
-    )
+    peak = flops.matmul_peak(dtype)
+    hardware = flops.hardware()
     say(f"{args.model}, {args.precision}, on {hardware}; measured matmul peak {peak / 1e12:.2f} TFLOP/s")
     results: dict[str, Any] = {"format": 1, "flags": asdict(args), "hardware": hardware, "matmul_peak": peak}
     with tempfile.TemporaryDirectory() as scratch:
-        for script in args.scripts:
-            results[script] = bench(script, args, chat, peer, peak, Path(scratch))
+        rows = itertools.chain(
+            *(itertools.islice(source_rows(*data), 2000) for data in ((args.pairs, 2), (args.prompts, 0)))
+        )
+        args.model = random_models.resolve(args.model, Path(scratch), (str(row.values) for row in rows))
+        for case in args.scripts:
+            results[case] = bench(case, args, peer, peak, Path(scratch))
             if args.out:
                 write_json(args.out, results)
 

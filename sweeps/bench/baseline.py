@@ -24,8 +24,15 @@ def varied(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [sum(ids) % 1009 / 1009 for ids in completion_ids]
 
 
-def correct(completions: list[list[Any]], answer: list[int], **_: Any) -> list[float]:
-    return [float(str(gold) in turns[-1]["content"]) for turns, gold in zip(completions, answer, strict=True)]
+def with_masks(tokenizer: Any, messages: list[Any]) -> dict[str, list[int]]:
+    """Every assistant turn is trained. TRL finds those by itself only where the template marks them."""
+
+    def ids(turns: list[Any], opening: bool = False) -> list[int]:
+        return tokenizer.apply_chat_template(turns, add_generation_prompt=opening)["input_ids"]
+
+    whole, answers = ids(messages), [at for at, turn in enumerate(messages) if at and turn["role"] == "assistant"]
+    spans = [range(len(ids(messages[:at], opening=True)), len(ids(messages[: at + 1]))) for at in answers]
+    return {"input_ids": whole, "assistant_masks": [int(any(at in span for span in spans)) for at in range(len(whole))]}
 
 
 def now() -> float:
@@ -58,18 +65,25 @@ def with_trl(job: Job, rows: list[dict[str, Any]]) -> list[float]:
         "save_strategy": "no",
         "report_to": "none",
     }
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
+    if job["script"] == "sft":
+        rows = [with_masks(tokenizer, row["messages"]) for row in rows[: per_step * job["steps"]]]
     given = {"model": job["model"], "train_dataset": datasets.Dataset.from_list(rows), "callbacks": [Clock()]}
+    given["processing_class"] = tokenizer
     if "tool" in job:
         file, _, name = job["tool"].rpartition(":")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
         tokenizer.response_template = trl.chat_template_utils.qwen3_template
-        given |= {"tools": [runpy.run_path(file)[name]], "processing_class": tokenizer}
+        given["tools"] = [runpy.run_path(file)[name]]
         settings["max_tool_calling_iterations"] = 2
     if job["script"] == "grpo":
         config = trl.GRPOConfig(
             num_generations=job["group_size"], max_completion_length=job["max_new_tokens"], **settings
         )
-        trainer = trl.GRPOTrainer(args=config, reward_funcs=correct if "tool" in job else varied, **given)
+        trainer = trl.GRPOTrainer(args=config, reward_funcs=varied, **given)
+    elif job["script"] == "sft":  # short packs, since attention without flash-attn is quadratic in a whole one
+        settings |= {"max_length": max(512, *(len(row["input_ids"]) for row in rows)), "max_steps": -1}
+        trainer = trl.SFTTrainer(args=trl.SFTConfig(packing=True, num_train_epochs=1, **settings), **given)
+        trainer.args.gradient_accumulation_steps = -(-len(trainer.train_dataset) // (job["micro_batch"] * job["steps"]))
     elif job["script"] == "dpo":
         trainer = trl.DPOTrainer(args=trl.DPOConfig(max_length=job["max_length"], **settings), **given)
     else:
@@ -128,16 +142,19 @@ def with_plain_loop(job: Job, rows: list[dict[str, Any]]) -> list[float]:
         if script == "grpo":
             with autocast:
                 sequences, advantages = roll_out(batch)
+        elif script == "sft":  # all tokens are trained, which costs a padded loop the same
+            sequences = [(1, ids(row["messages"])) for row in batch]
         else:
             sides = [(row["prompt"], row[side]) for row in batch for side in ("chosen", "rejected")]
             sequences = [(len(ids(prompt, opening=True)), ids(prompt + response)) for prompt, response in sides]
-        size = job["micro_batch"] * (1 if script == "grpo" else 2)
+        size = job["micro_batch"] * (1 if script in ("grpo", "sft") else 2)
         for start in range(0, len(sequences), size):
             part = sequences[start : start + size]
             with autocast:
-                if script == "grpo":
+                if script in ("grpo", "sft"):
                     tokens = sum(len(sequence) - first for first, sequence in sequences)
-                    loss = -(logps(policy, part) * advantages[start : start + size]).sum() / tokens
+                    weights = advantages[start : start + size] if script == "grpo" else 1
+                    loss = -(logps(policy, part) * weights).sum() / tokens
                 else:
                     if script == "dpo":
                         score = 0.1 * (logps(policy, part) - logps(ref, part))

@@ -4,7 +4,6 @@
 
 slow-tools: a step beside its slowest episode. small-cache: sampling in 8,000 tokens beside an ample cache.
 staleness: 1 beside 0, with tools as slow as training.
-trl: the calculator example beside TRL, for which --model is that example's warmed-up model.
 """
 
 import json
@@ -22,7 +21,6 @@ import torch
 from tyro.conf import Positional
 
 from common import distributed, records
-from common.files import read_json, write_json
 from common.flags import parse
 from common.hub import ModelSource
 from common.messages import require
@@ -35,15 +33,13 @@ EXAMPLE = ROOT / "examples/calculator"
 
 @dataclass
 class Args:
-    case: Positional[Literal["slow-tools", "small-cache", "staleness", "trl"]]
+    case: Positional[Literal["slow-tools", "small-cache", "staleness"]]
     out: Path
     """A folder for the models, data and runs."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """Other than beside TRL, a random model of 4 layers and hidden size 64 is made from its config and tokenizer."""
+    """A random model of 4 layers and hidden size 64 is made from its config and tokenizer."""
     steps: int = 4
     """In each run."""
-    micro_batches: tuple[int, ...] = (1, 4, 32)
-    """For TRL to try. The fastest counts."""
 
 
 class Sleepy:
@@ -162,35 +158,8 @@ def small_cache(args: Args) -> None:
         print(f"{long}: {ample:.1f} s ample, {small:.1f} s small: {small / ample:.2f}x; same: {found == expected}")
 
 
-def beside_trl(args: Args) -> None:
-    subprocess.run([sys.executable, EXAMPLE / "calculator.py", args.out], check=True)
-    tool, data = f"{EXAMPLE / 'calculator.py'}:calculate", args.out / "sums.jsonl"
-    job = {"model": args.model, "data": str(data), "batch_size": 4, "group_size": 8, "max_new_tokens": 96, "lr": 2e-5}
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in job.items()]
-    steps = train(
-        "grpo.py",
-        args.out / f"ours-{os.getpid()}",
-        *flags,
-        f"--max-steps={args.steps}",
-        "--tools",
-        tool,
-        "--max-turns=3",
-    )
-    times = {"plaintune": [step["perf/step_seconds"] for step in steps]}
-    job |= {"baseline": "trl", "script": "grpo", "steps": args.steps, "precision": "fp32", "checkpointing": False}
-    for size in args.micro_batches:
-        write_json(args.out / "job.json", job | {"tool": tool, "micro_batch": size, "out": str(args.out / "trl")})
-        subprocess.run([sys.executable, Path(__file__).with_name("baseline.py"), args.out / "job.json"], check=True)
-        times[f"TRL at micro-batch {size}"] = read_json(args.out / "trl/step_seconds.json")["step_seconds"]
-    for side, seconds in times.items():
-        ratio = statistics.fmean(seconds) / statistics.fmean(times["plaintune"])
-        print(f"{side}: {', '.join(f'{each:.1f}' for each in seconds)} s a step: {ratio:.2f}x")
-
-
 if __name__ == "__main__":
     with errors_exit_with_2():
         chosen = parse(Args, description=__doc__)
         chosen.out.mkdir(parents=True, exist_ok=True)
-        {"slow-tools": slow_tools, "small-cache": small_cache, "staleness": staleness, "trl": beside_trl}[chosen.case](
-            chosen
-        )
+        {"slow-tools": slow_tools, "small-cache": small_cache, "staleness": staleness}[chosen.case](chosen)

@@ -1,12 +1,13 @@
-"""FlashAttention 2 on the CPU, as strict as the real one: it refuses what the C++ entry points refuse.
+"""FlashAttention on the CPU, as strict as the real one: it refuses what the entry points refuse.
 
-It stands in for both builds: the `flash_attn` package, and the operators inside torch.
+It stands in for the packages of versions 2, 3 and 4, and for the operators inside torch.
 """
 
 import contextlib
 import sys
 import types
 
+import pytest
 import torch
 
 
@@ -87,6 +88,37 @@ def _flash_attn_varlen_backward(
     return torch.empty(0)  # softmax_d: the gradients are not returned
 
 
+def _flash_attn_forward(
+    *, q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, causal=False,
+    window_size_left=-1, window_size_right=-1, softcap=0.0,
+):
+    assert type(window_size_left) is type(window_size_right) is int and type(softcap) is float
+    spans = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    out, lse = _forward(q, k, v, *spans, 0, softmax_scale, causal, window_size_left, window_size_right, softcap)
+    return out, lse, torch.empty(0), torch.empty(0)
+
+
+def _flash_attn_backward(*, is_causal=False, **named):
+    assert not named.keys() & {"causal", "dropout_p", "alibi_slopes"}
+    return _flash_attn_varlen_backward(causal=is_causal, dropout_p=0, alibi_slopes=None, **named)
+
+
+def _of_version_4(window_size_left=None, **named):
+    """No window is None. Some of its releases take -1 for a window that hides every key."""
+    assert window_size_left is None or window_size_left >= 0
+    return named | {"window_size_left": -1 if window_size_left is None else window_size_left}
+
+
+def _flash_attn_fwd(*, return_lse=False, **named):
+    out, lse, *_ = _flash_attn_forward(**_of_version_4(**named))
+    return out, lse if return_lse else None, None, None
+
+
+def _flash_attn_bwd(*, lse, causal=False, **named):
+    _flash_attn_backward(softmax_lse=lse, is_causal=causal, **_of_version_4(**named))
+    return named["dq"], named["dk"], named["dv"]
+
+
 def _aten_forward(
     q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, *, scale, window_size_left, window_size_right,
 ):
@@ -105,22 +137,26 @@ def _aten_backward(
 # fmt: on
 
 
+PACKAGES = {
+    "flash_attn.flash_attn_interface": (2, _flash_attn_varlen_forward, _flash_attn_varlen_backward),
+    "flash_attn_interface": (3, _flash_attn_forward, _flash_attn_backward),
+    "flash_attn.cute.interface": (4, _flash_attn_fwd, _flash_attn_bwd),
+}
+
+
 @contextlib.contextmanager
-def emulated():
+def emulated(versions=(2, 3, 4), wrap=lambda function: function):
     """torch's dispatcher checks the operators' argument names and types against the real schemas."""
     from common.kernels import flash
 
-    package = types.ModuleType("flash_attn")
-    package.flash_attn_interface = sys.modules[__name__]
-    before = sys.modules.get("flash_attn")
-    sys.modules["flash_attn"] = package
-    flash.installed.cache_clear()
-    try:
-        with torch.library._scoped_library("aten", "IMPL") as library:
-            library.impl("_flash_attention_forward", _aten_forward, "CPU")
-            library.impl("_flash_attention_backward", _aten_backward, "CPU")
-            yield
-    finally:
-        sys.modules.pop("flash_attn")
-        sys.modules.update({"flash_attn": before} if before else {})
+    with pytest.MonkeyPatch.context() as patch, torch.library._scoped_library("aten", "IMPL") as library:
+        for name, (version, *functions) in PACKAGES.items():
+            module = types.SimpleNamespace(__spec__=None, **{f.__name__: wrap(f) for f in functions})
+            patch.setitem(sys.modules, name, module if version in versions else None)
+        library.impl("_flash_attention_forward", _aten_forward, "CPU")
+        library.impl("_flash_attention_backward", _aten_backward, "CPU")
         flash.installed.cache_clear()
+        try:
+            yield
+        finally:
+            flash.installed.cache_clear()

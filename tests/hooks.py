@@ -255,3 +255,30 @@ def close_the_pipe():
     os.close(read)
     for descriptor in (1, 2):
         os.dup2(write, descriptor)
+
+
+def fake_cuda(*options):
+    importlib.import_module("fake_cuda").install(f"{_run_dir()}-cuda", *options)
+
+
+def plant(target, fault):
+    """Run `fault`, an expression in the call's arguments, before each call."""
+    _before(target, lambda *given: eval(fault, {"torch": torch, "given": given}))
+
+
+def hub_on_two_nodes(model, rows):
+    """Stand-ins for the two downloads, which say which node asks."""
+    import huggingface_hub
+
+    from common.data import sources
+
+    node = os.environ["GROUP_RANK"] = str(int(os.environ["RANK"]) // 2)
+
+    def give(what, found):
+        os.write(1, f"[{node} asks for {what}]\n".encode())
+        if not found:
+            raise OSError("no such model")
+        return found
+
+    huggingface_hub.snapshot_download = lambda *_, **__: give("model", model)
+    sources._from_the_hub = lambda *_: give("data", [rows])

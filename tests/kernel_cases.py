@@ -1,99 +1,21 @@
-"""Calls of every kernel, at awkward sizes. As a program: `interpret` checks the Triton ones, `compile` builds them.
+"""The doctor's calls of every kernel. As a program: `interpret` checks the Triton ones, `compile` builds them.
 
 Each needs a process of its own, because Triton reads TRITON_INTERPRET when a kernel is defined.
 """
 
-import copy
 import importlib
 import sys
 
 import torch
 
-from common.kernels import twins
-from common.kernels.flash import Options
-
-
-def merged(ops):
-    def attend(*arguments):
-        out, lse = ops.decode_attention(*arguments)
-        return (out * lse.softmax(0)[..., None]).sum(0), lse.logsumexp(0)
-
-    return attend
-
-
-def cases(device, dtype):
-    """(function name, arguments)"""
-    torch.manual_seed(0)
-
-    def random(*shape, dtype=dtype):
-        return torch.randn(shape).to(device, dtype)
-
-    for columns, transform in ((5, (0.0, 1.0)), (4099, (0.0, 0.5 / 0.7)), (333, (2 / 3, 3 / 1.3))):
-        logits, targets = (
-            3 * random(4, columns, dtype=torch.float32),
-            torch.tensor([0, columns - 1, -2, columns], device=device),
-        )
-        yield "head_forward", (logits, targets, transform, True)
-        lse, _, mean = twins.head_forward(logits.clone(), targets, transform, True)
-        dlogp, dentropy = random(2, 4, dtype=torch.float32)
-        yield (
-            "head_backward",
-            (logits, targets, (lse, mean, dlogp, dentropy if transform[0] else None), transform, dtype),
-        )
-    for rows, width, offset in ((1, 7, 0.0), (37, 100, 1.0), (515, 1100, 0.0)):
-        x, weight = random(rows, width), random(width)
-        yield "rms_norm_forward", (x, weight, 1e-5, offset)
-        yield (
-            "rms_norm_backward",
-            (random(rows, width), x, weight, twins.rms_norm_forward(x, weight, 1e-5, offset)[1], offset),
-        )
-    for heads, width, half, inverse in ((3, 10, 5, False), (19, 24, 3, True), (1, 64, 32, True)):
-        yield (
-            "rope",
-            (
-                random(5, heads, 3 * width)[..., :width],
-                random(5, 2 * half)[:, :half],
-                random(5, 2 * half)[:, :half],
-                inverse,
-            ),
-        )
-    for shape in ((1, 1, 6), (1, 3, 1398)):
-        gate, up = (4 * random(*shape)).chunk(2, -1)
-        yield "swiglu_forward", (gate, up)
-        yield "swiglu_backward", (random(*gate.shape), gate, up)
-    for heads, width, options in (
-        (6, 24, Options(0.2)),
-        (2, 128, Options(0.1, softcap=2.0)),
-        (4, 64, Options(0.1, window=133)),
-        (2, 80, Options(0.1)),
-    ):
-        rows, ends = torch.tensor([[2, 0, 2, 1], [300, 140, 1, 5]], device=device)
-        table = torch.randperm(900, dtype=torch.int32).view(3, 300).to(device)
-        yield "decode_attention", (random(4, heads, width), *random(2, 900, 2, width), table, rows, ends, options)
+from sweeps.doctor.kernels import cases, operation
 
 
 def check(device, dtype, module="gpu"):
     tested = importlib.import_module(f"common.kernels.{module}")
-    checked = set()
-    for name, arguments in cases(device, dtype):
-        actual, expected = (
-            merged(ops) if name == "decode_attention" else getattr(ops, name) for ops in (tested, twins)
-        )
-        found = actual(*copy.deepcopy(arguments))  # a kernel may overwrite its input
-        wanted = expected(*arguments)
-        for one, other in zip(*([x] if torch.is_tensor(x) else x for x in (found, wanted)), strict=True):
-            assert one.dtype == other.dtype and one.shape == other.shape, name
-            tolerance = 2e-5 if dtype == torch.float32 else 2e-2
-            one, other = one.double(), other.double()
-            assert ((one - other).abs() <= tolerance * (other.abs() + other.abs().clamp(max=100).mean() + 0.1)).all(), (
-                name
-            )
-        checked.add(name)
-    assert checked == {
-        name
-        for name, value in vars(tested).items()
-        if getattr(value, "__module__", "") == tested.__name__ and name[0] != "_"
-    } - {"thin_linear"}
+    own = {name for name, value in vars(tested).items() if getattr(value, "__module__", "") == tested.__name__}
+    for name in {name for name in own if name[0] != "_"} - {"thin_linear"}:
+        operation(tested, name, device, dtype)  # which raises if the doctor has no case for it, too
 
 
 def compile_all():
@@ -110,7 +32,7 @@ def compile_all():
 
     def build(kernel, *arguments, grid, warmup, num_warps=4, **named):
         given = dict(zip(kernel.arg_names, arguments, strict=False)) | named
-        constants = {name: value for name, value in given.items() if name.isupper()}
+        constants = {name: value for name, value in given.items() if name.isupper() or value is None}
         if "HALF" in constants:
             constants["HALF"] = given["q"].dtype == torch.bfloat16  # as on CUDA
         signature = {
@@ -133,7 +55,8 @@ def compile_all():
             if dtype == torch.bfloat16 or name == "decode_attention":
                 getattr(gpu, name)(*arguments)
     assert built == {name for name, value in vars(gpu).items() if isinstance(value, triton.runtime.JITFunction)} - {
-        "_tanh"
+        "_tanh",
+        "_turn",
     }
 
 

@@ -34,6 +34,7 @@ _CONTEXT.set_forkserver_preload(
             "torch.distributed.checkpoint",
         ),
         *("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"),
+        "triton.language",
         "tests.prebuilt",
     ]
 )
@@ -93,9 +94,9 @@ def _child(script, argv, environment, hooks, log, folder):
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     torch.set_num_threads(1)
+    sys.argv = [script, *argv]
     for name, *arguments in hooks:
         getattr(importlib.import_module("hooks"), name)(*arguments)
-    sys.argv = [script, *argv]
     if script.endswith(".py"):
         runpy.run_path(str(ROOT / script), run_name="__main__")
     else:

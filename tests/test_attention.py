@@ -10,7 +10,7 @@ from common.model.attention import PackAttention
 from common.model.packing import Group, Pack, Piece
 from common.model.selfcheck import self_check
 
-KERNELS = {kernel.name: kernel for kernel in (flash.FLASH_ATTN, flash.TORCH_FLASH, cpu.FLASH, flash.PLAIN)}
+KERNELS = {kernel.name: kernel for kernel in (*flash.FLASH_ATTN.values(), flash.TORCH_FLASH, cpu.FLASH, flash.PLAIN)}
 LENGTHS = [(5, [3, 140, 1]), (1, [2]), (150, [4, 9])]
 
 
@@ -42,13 +42,13 @@ def one_sequence_at_a_time(q, k, v, sinks, options):
     + [pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in KERNELS if "cpu" not in name],
 )
 def test_values_and_gradients(name, device, window, softcap, with_sinks):
-    if (name, device) == ("flash-attn", "cuda"):
-        pytest.importorskip("flash_attn")
+    if device == "cuda" and KERNELS[name] not in attention_kernels(torch.device("cuda")):
+        pytest.skip("not installed, or not for this GPU")
     pieces = [
         Piece(Group([0] * prompt, [[i] * n for i, n in enumerate(responses)]), 0, 0) for prompt, responses in LENGTHS
     ]
     pack, options = Pack(pieces, "shared", torch.device(device)), flash.Options(0.3, window, softcap)
-    dtype, tolerance = (torch.float16, 3e-3) if name in ("flash-attn", "torch flash") else (torch.float32, 1e-5)
+    dtype, tolerance = (torch.float16, 3e-3) if name.startswith(("flash-attn", "torch")) else (torch.float32, 1e-5)
     torch.manual_seed(0)
     q, k, v, dout = (torch.randn(pack.tokens, heads, 16).to(dtype).float() for heads in (4, 2, 2, 4))
     inputs = [x.requires_grad_() for x in (q, k, v, torch.randn(4).to(dtype).float())[: 3 + with_sinks]]
@@ -63,17 +63,16 @@ def test_values_and_gradients(name, device, window, softcap, with_sinks):
         assert (found - wanted).norm() <= tolerance * max(wanted.norm(), 10)
 
 
-@pytest.mark.parametrize("kernel", ["flash-attn", "torch flash"])
-@pytest.mark.parametrize("name", ["Llama", "gpt-oss", "GPT-2", "Gemma 2"])
-def test_whole_models_pass_the_self_check_on_the_cuda_call_path(family, kernel, name):
-    model = loaded(family(name), torch.bfloat16, check=False)
+@pytest.mark.parametrize("kernel", ["flash-attn 2", "flash-attn 3", "flash-attn 4"])
+def test_sinks_and_windows_pass_the_self_check_on_each_call_path(family, kernel):
+    model = loaded(family("gpt-oss"), torch.bfloat16, check=False)
     model.attention_kernels = [KERNELS[kernel], flash.PLAIN]
     with emulated():
         self_check(model)
-    assert model.describe()["attention"] == ("plain tiles" if (name, kernel) == ("Gemma 2", "torch flash") else kernel)
+    assert model.describe()["attention"] == kernel
 
 
-@pytest.mark.parametrize("kernel", [flash.FLASH_ATTN, flash.TORCH_FLASH], ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize("kernel", [*flash.FLASH_ATTN.values(), flash.TORCH_FLASH], ids=lambda kernel: kernel.name)
 def test_the_emulator_refuses_what_the_kernel_refuses(kernel):
     spans = Pack([Piece(Group([0] * 3, [[0]]), 0, 0)], "shared", torch.device("cpu")).spans
     good = torch.ones(4, 2, 8, dtype=torch.bfloat16)
@@ -87,9 +86,19 @@ def test_the_emulator_refuses_what_the_kernel_refuses(kernel):
             kernel.forward(good, good, good, spans, flash.Options(1.0))
 
 
-def test_cuda_prefers_flash_attn_then_torch(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    with emulated():
-        assert attention_kernels(torch.device("cuda"))[0] is flash.FLASH_ATTN
-    monkeypatch.setattr(flash, "installed", lambda: None)
-    assert attention_kernels(torch.device("cuda"))[0] is flash.TORCH_FLASH
+@pytest.mark.parametrize(
+    ("generation", "installed", "expected"),
+    [(9, (2, 3, 4), [3, 4, 2]), (9, (2, 4), [4, 2]), (10, (2, 3, 4), [4, 2]), (8, (2, 3, 4), [2]), (9, (), [])],
+)
+def test_cuda_prefers_flash_attn_then_torch(monkeypatch, capsys, generation, installed, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (generation, 0))
+    with emulated(installed):
+        found = [kernel.name for kernel in attention_kernels(torch.device("cuda"))]
+    assert found == [*(f"flash-attn {n}" for n in expected), "torch flash", "plain tiles"]
+    assert not capsys.readouterr().out
+
+
+def test_a_flash_attn_that_does_not_import_is_named(monkeypatch, tmp_path, capsys):
+    (tmp_path / "flash_attn_interface.py").write_text("import its_compiled_part")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert flash.installed.__wrapped__(3) is None and "flash-attn 3 does not import" in capsys.readouterr().out

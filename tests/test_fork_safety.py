@@ -144,3 +144,27 @@ def test_weight_decay(flags, llama, script, decay):
 def test_keep_checkpoints(flags, script, keep, kept):
     result = launch(script, **flags(script, save_every=1, max_steps=4, keep_checkpoints=keep)).succeeded()
     assert sorted(path.name for path in (result.dir / "checkpoints").iterdir()) == [f"step-{step}" for step in kept]
+
+
+BACKWARD = "(loss.sum() * world / len(rows)).backward()"
+
+
+@pytest.mark.parametrize(
+    ("new", "phrase"),
+    [
+        (f"{BACKWARD}; update(optimizers, 1e-3, args)", "took a step inside a loop"),
+        (f"{BACKWARD}; break", "without the backward pass of the last pack"),
+    ],
+)
+def test_a_loop_that_does_not_accumulate_must_not_say_so(flags, edit, new, phrase):
+    options = flags("dpo.py", shard_size=1, pack_tokens=8)
+    launch(edit("dpo.py", BACKWARD, new), ranks=2, **options).failed_with(phrase, "Leave `accumulate` out")
+
+
+@pytest.mark.parametrize("changes", [dict(shard_size=1), dict(cpu_offload=True)], ids=str)
+def test_two_loops_add_up_in_one_update(flags, edit, tmp_path, changes):
+    once = "        results = run_batch(data.train, rows, train_ref)\n"
+    options = flags("dpo.py", pack_tokens=8, max_steps=1, **changes)
+    (single,) = launch("dpo.py", **options | dict(shard_size=None)).succeeded().series("train/grad_norm")
+    twice = launch(edit("dpo.py", once, 2 * once), ranks=2, **options | dict(run_dir=tmp_path / "twice")).succeeded()
+    assert twice.series("train/grad_norm") == [pytest.approx(2 * single, rel=1e-4)]

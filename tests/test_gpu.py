@@ -1,4 +1,4 @@
-"""Whole runs on CUDA. Without a GPU these skip, and the emulator and interpreter tests stand in for them."""
+"""Whole runs on CUDA. Without a GPU these skip, and test_fake_cuda.py stands in for them."""
 
 import math
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("name", ["Llama", "gpt-oss", "Qwen3-MoE", "Gemma 3"])
-@pytest.mark.parametrize("script", ["dpo.py", "reward.py", "grpo.py"])
+@pytest.mark.parametrize("script", ["sft.py", "dpo.py", "reward.py", "grpo.py"])
 def test_bf16_runs_stay_on_the_fast_path(flags, family, script, name):
     result = launch(script, **flags(script, model=family(name), precision="bf16", save_every=2)).succeeded()
     kernels = result.config["kernels"]

@@ -239,11 +239,11 @@ def test_the_report_ranks_and_keeps_users_text_as_text(reported):
         assert [url for url in requests if not url.startswith("data:")] == [(folder / "report.html").as_uri()]
 
 
-def test_the_benchmark_runs_beside_a_plain_loop(llama, tmp_path):
+def test_the_benchmark_runs_beside_a_plain_loop(tmp_path):
     options = dict(
-        model=llama,
+        model="random:qwen3.5-tiny",
         baseline="plain",
-        scripts=["dpo"],
+        scripts=["sft"],
         repeats=1,
         micro_batches=[2],
         batch_size=2,
@@ -251,7 +251,7 @@ def test_the_benchmark_runs_beside_a_plain_loop(llama, tmp_path):
         max_length=256,
     )
     result = launch("sweeps.bench", "--no-ablations", out=tmp_path / "bench.json", **options).succeeded()
-    timings = json.loads((tmp_path / "bench.json").read_text())["dpo"]["timings"]
+    timings = json.loads((tmp_path / "bench.json").read_text())["sft"]["timings"]
     assert [len(runs[0]["step_seconds"]) for runs in timings.values()] == [2, 2] and "| plaintune |" in result.output
     assert "at least" not in result.output
 
@@ -260,12 +260,14 @@ def test_the_benchmark_runs_beside_a_plain_loop(llama, tmp_path):
 
 
 @pytest.mark.parametrize("baseline", ["plain", "trl"])
-@pytest.mark.parametrize("script", ["reward", "grpo"])
+@pytest.mark.parametrize("script", ["sft", "reward", "dpo", "grpo"])
 def test_each_peer_takes_its_steps(llama, tmp_path, monkeypatch, script, baseline):
     from sweeps.bench import baseline as peer
 
     roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
     rows = [{name: [{"role": role, "content": row[name]}] for name, role in roles.items()} for row in tiny.pairs(4)]
+    if script == "sft":
+        rows = [{"messages": (row["prompt"] + row["chosen"]) * 7} for row in rows]
     job = dict(
         script=script,
         baseline=baseline,
@@ -278,7 +280,7 @@ def test_each_peer_takes_its_steps(llama, tmp_path, monkeypatch, script, baselin
         steps=2,
         group_size=2,
         max_new_tokens=4,
-        micro_batch=2,
+        micro_batch=1,
         checkpointing=False,
         lr=1e-3,
         precision="bf16",

@@ -29,6 +29,12 @@ def weight_paths(folder: Path, name: str = _WEIGHTS[0]) -> list[Path]:
     return [folder / file for file in (sorted(set(read_json(index)["weight_map"].values())) if sharded else [name])]
 
 
+def name_and_revision(model: str) -> tuple[str, str | None]:
+    """Of NAME@REVISION. A folder's name may hold an @ of its own."""
+    name, _, revision = (model, "", "") if Path(model).expanduser().is_dir() else model.partition("@")
+    return name, revision or None
+
+
 class ModelSource:
     """A model's config and tokenizer, and where its weights are. Nothing in the model's folder is ever executed.
 
@@ -171,9 +177,9 @@ class ModelSource:
             enable_progress_bars if revision and os.environ.get("GROUP_RANK", "0") == "0" else disable_progress_bars
         )()  # weights only
         try:
-            name, _, pinned = self.name.partition("@")
+            name, pinned = name_and_revision(self.name)
             folder = snapshot_download(
-                name, revision=revision or pinned or None, allow_patterns=patterns, ignore_patterns=["*/*"]
+                name, revision=revision or pinned, allow_patterns=patterns, ignore_patterns=["*/*"]
             )
         except errors.GatedRepoError:
             raise Stop(

@@ -17,7 +17,7 @@ from torch import Tensor
 from common import distributed, memory
 from common.data.chat import Chat
 from common.files import publish, read_json, write_json
-from common.hub import EXPORT_NOTE, INDEX
+from common.hub import EXPORT_NOTE, INDEX, name_and_revision
 from common.messages import Stop, require, say
 from common.model import lora
 from common.model.keymap import KeyMap, module_tensors
@@ -221,10 +221,7 @@ def export_adapter(model: Model, folder: Path, chat: Chat | None = None) -> None
         transposed = any(layer.fan_in_fan_out for layer in layers.values())
         task: dict[str, Any] = {"task_type": "SEQ_CLS" if model.kind == "score" else "CAUSAL_LM"}
         task |= {"target_parameters": stacked} if stacked else {}
-        base, _, revision = (
-            (model.source.place, "", "") if Path(model.source.place).is_dir() else model.source.name.partition("@")
-        )
-        task["revision"] = revision or None
+        base, task["revision"] = name_and_revision(model.source.place)
         config = lora.peft_config(list(layers), model.lora, transposed, base_model_name_or_path=base, **task)
         config.save_pretrained(partial)
         if chat:

@@ -142,8 +142,8 @@ class Sampler:
                     weights.copy_(each.adapted(weights, a, b, scale))
         with memory.phase("sampling"):
             if first:
-                for buffer, source in zip(self._model.buffers(), policy.buffers(), strict=True):
-                    buffer.copy_(source)
+                for name, buffer in self._model.named_buffers():
+                    buffer.copy_(policy.get_buffer(name))
                 self._model.use(policy.route)
                 self._model.attention_kernels = policy.attention_kernels
                 self._decoder = self._choose_decoder()

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from common.hub import ModelSource
+from common.hub import ModelSource, name_and_revision
 from common.messages import Stop, first_line, shorten
 from common.rollouts.workers import event_loop
 
@@ -37,8 +37,8 @@ class Needs(NamedTuple):
 
     @property
     def flags(self) -> list[str]:
-        name, _, revision = (self.model, "", "") if Path(self.model).exists() else self.model.partition("@")
-        words = [name, *["--revision", revision] * bool(revision)]
+        name, revision = name_and_revision(self.model)
+        words = [name, "--revision", revision] if revision else [name]
         words += ["--enable-scale-out", "--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
         if self.lora_rank:
             rank = min((rank for rank in _LORA_RANKS if rank >= self.lora_rank), default=self.lora_rank)

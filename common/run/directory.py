@@ -20,7 +20,10 @@ from common.run import checkpoint
 
 LOGS = ("metrics.jsonl", "rollouts.jsonl")
 TEMPLATE = "chat_template.jinja"
-_LIBRARIES = ("plaintune", "torch", "transformers", "tokenizers", "datasets", "peft", "triton", "flash-attn")
+_LIBRARIES = (
+    *("plaintune", "torch", "transformers", "tokenizers", "datasets", "peft", "triton"),
+    *("flash-attn", "flash-attn-3", "flash-attn-4", "flash-linear-attention"),
+)
 
 
 class Checked(BaseException):

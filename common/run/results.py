@@ -10,7 +10,7 @@ from torch import Tensor
 from common import records
 from common.data import Chat, Rows
 from common.files import read_json
-from common.hub import EXPORT_NOTE
+from common.hub import EXPORT_NOTE, name_and_revision
 from common.messages import require, shorten
 
 _WORST = 20
@@ -61,7 +61,7 @@ def model_card(config: dict[str, Any], rows: int, step: int, evaluation: dict[st
         return Path(value).name if isinstance(value, str) and value.startswith(("/", "~", "..")) else value
 
     flags = {name: public(value) for name, value in records.fixed_flags(config).items() if value not in (None, [])}
-    base = str(config["model"]).partition("@")[0]
+    base = name_and_revision(str(config["model"]))[0]
     is_on_the_hub = re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", base) and not Path(base).exists()
     task = "text-classification" if config["kernels"]["head"] == "score" else "text-generation"
     head = ["library_name: transformers", f"pipeline_tag: {task}", "tags: [plaintune]"]

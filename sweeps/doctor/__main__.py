@@ -6,7 +6,6 @@
 Exits with 0 if every check passes, and 1 if not.
 """
 
-import importlib.metadata
 import os
 import platform
 import shutil
@@ -15,7 +14,6 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -29,11 +27,11 @@ from common.files import code_digest
 from common.flags import parse
 from common.messages import require, say
 from common.model import compute_dtype
+from common.run import directory
 from sweeps.bench import flops
 from sweeps.doctor import kernels, scripts
 from sweeps.doctor.report import Report
 
-_PACKAGES = "plaintune torch transformers triton flash-attn flash-attn-3 flash-attn-4 flash-linear-attention peft"
 _SETTINGS = ("NCCL_", "GLOO_", "TORCH_", "PYTORCH_", "TRITON_", "PLAINTUNE_", "OMP_", "CUDA_VISIBLE_DEVICES")
 
 
@@ -47,9 +45,7 @@ class Args:
 
 def facts() -> Iterator[str]:
     versions = [f"Python {platform.python_version()}", f"common/ {code_digest()[:12]}"]
-    for name in _PACKAGES.split():
-        with suppress(importlib.metadata.PackageNotFoundError):
-            versions.append(f"{name} {importlib.metadata.version(name)}")
+    versions += [f"{name} {version}" for name, version in directory.versions().items()]
     device = f"{flops.hardware()}, {memory.device_bytes() / 2**30:.0f} GiB"
     if torch.cuda.is_available():
         versions.append(f"CUDA {torch.version.cuda}, NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}")

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-slow lint
 
 setup: .venv/requirements.done
 
@@ -17,7 +17,10 @@ demo: setup
 		--batch-size 8 --max-steps 12 --lr 2e-5 --eval-size 48 --eval-every 4
 
 test: .venv/requirements-dev.done
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 -q
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 -q -m "not slow"
+
+test-slow: .venv/requirements-dev.done
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 -q -m slow
 
 lint: .venv/requirements-dev.done
 	$(BIN)/ruff check .

@@ -260,6 +260,7 @@ def _fake_torch(capability):
     answers |= dict(is_current_stream_capturing=False, is_bf16_supported=True, empty_cache=None)
     vars(torch.cuda).update({name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()})
     vars(torch.cuda).update(Stream=Stream, Event=torch.cpu.Event, stream=torch.cpu.stream, CUDAGraph=_Graph)
+    torch.cuda.nccl.version = lambda: (0, 0, 0)
     vars(torch.cuda).update(graph=_capture, synchronize=lambda *_: _wait("synchronize"))
 
     def device(tensor):

@@ -282,3 +282,10 @@ def hub_on_two_nodes(model, rows):
 
     huggingface_hub.snapshot_download = lambda *_, **__: give("model", model)
     sources._from_the_hub = lambda *_: give("data", [rows])
+
+
+def doctor_on_fake_cuda(folder):
+    """With a pack and a matmul that a CPU gets through."""
+    importlib.import_module("fake_cuda").install(f"{folder}/seen", (9, 0), (2, 3, 4))
+    importlib.import_module("common.model.model").PACK_TOKENS["cuda"] = 400
+    importlib.import_module("sweeps.bench.flops").matmul_peak = lambda _: 1e12

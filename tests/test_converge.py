@@ -111,6 +111,7 @@ def test_a_twofold_slowdown_is_caught_and_the_docs_give_the_rate(gap):
     assert row.split("|")[6].strip().startswith(f"{caught:.1%}")
 
 
+@pytest.mark.slow
 def test_real_runs_pass_and_fail_at_a_hundredth_of_the_rate(flags, tmp_path):
     data = tiny.write_rows(tmp_path / "pairs.jsonl", tiny.pairs(400))
     for name, lr, seeds in (("reference", 1e-3, range(4)), ("healthy", 1e-3, (7, 8)), ("slow", 1e-5, (7, 8))):

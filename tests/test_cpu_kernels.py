@@ -80,9 +80,13 @@ def test_exp_is_accurate_over_its_whole_range():
     torch.testing.assert_close(found.double(), F.silu(gate.double()), rtol=5e-7, atol=1e-35)
 
 
+def own_cases(dtype):
+    return [case for case in kernel_cases.cases("cpu", dtype) if hasattr(cpu, case[0])]
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_no_kernel_hides_a_nan(dtype):
-    for name, arguments in kernel_cases.cases("cpu", dtype):
+    for name, arguments in own_cases(dtype):
         arguments[0][(0,) * arguments[0].dim()] = torch.nan
         result = getattr(cpu, name)(*arguments)
         assert (result if torch.is_tensor(result) else result[0]).isnan().any(), name
@@ -98,7 +102,7 @@ def test_the_number_of_threads_changes_no_bit():
     def results(threads):
         torch.set_num_threads(threads)
         try:
-            found = [getattr(cpu, name)(*arguments) for name, arguments in kernel_cases.cases("cpu", torch.float32)]
+            found = [getattr(cpu, name)(*arguments) for name, arguments in own_cases(torch.float32)]
             return found, attention(cpu.FLASH, torch.float32, (6, 2), 24, None)
         finally:
             torch.set_num_threads(1)

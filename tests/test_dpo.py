@@ -133,6 +133,7 @@ def test_the_run_directory_and_what_the_user_sees(flags, tmp_path):
     assert not [path for path in result.dir.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_two_nodes_of_two_ranks_match_the_oracle(flags):
     import socket
 

@@ -125,6 +125,7 @@ def mlperf_in_miniature(model, data, folder, **more):
     assert verdict.codes[0] in (0, 1, 3) and "the reference" in verdict.output, verdict.output
 
 
+@pytest.mark.slow
 def test_the_mlperf_recipe_from_agent_to_verdict(family, options, tmp_path):
     mlperf_in_miniature(family("Qwen3.5-MoE"), options()["data"], tmp_path)
 

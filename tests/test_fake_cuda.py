@@ -133,3 +133,12 @@ def test_offloaded_gradients_add_up_to_the_same(run, tmp_path):
         run("dpo.py", cpu_offload=flag, run_dir=tmp_path / str(flag), **options) for flag in (False, True)
     )
     assert offloaded.series("train/grad_norm") == usual.series("train/grad_norm") and not faults(offloaded)
+
+
+@pytest.mark.slow
+def test_the_doctor_takes_its_cuda_branches(tmp_path):
+    hooks = [("doctor_on_fake_cuda", tmp_path)]
+    output = launch("sweeps.doctor", hooks=hooks, model="random:qwen3-tiny", scratch=tmp_path).succeeded().output
+    for phrase in ("ok     triton norm_rope_backward in bf16", "ok     flash-attn 4 attention", "CUDA graphs"):
+        assert phrase in output, output
+    assert not json.loads((tmp_path / "seen-0.json").read_text())["mixed"]

@@ -156,6 +156,7 @@ def test_muon(flags, fork, llama, ranks):
 
 
 @pytest.mark.parametrize("name", ["kto.py", "distill.py", "muon.py"])
+@pytest.mark.slow
 def test_a_fork_resumes_bit_identically_and_fits(flags, fork, family, tmp_path, name):
     base, changes = {
         "kto.py": ("dpo.py", labelled(flags.rows, tmp_path / "labels.csv")[1]),

@@ -64,7 +64,7 @@ def test_flat_groups_and_old_logprobs_cost_no_forward_and_no_reference_is_loaded
     ]
     result = launch("grpo.py", hooks=hooks, **options).succeeded()
     assert result.output.count("load_weights]") == 1
-    assert result.output.partition("describe]")[2].count("forward]") == 3  # the rehearsal, one group, the last check
+    assert result.output.partition("describe]")[2].count("forward]") == 2  # one group, and the last check
     assert sorted(result.series("train/flat_groups")) == sorted(result.series("train/skipped")) == [0, 1, 1]
 
 

@@ -141,13 +141,13 @@ def test_a_fork_that_forgets_to_refresh_the_sampler(flags, tmp_path, calls, phra
         (
             "dpo.py",
             "common.model.head:Head.logprobs",
-            2,
+            3,
             ["during the reference pass, on a pack of", "1. --pack-tokens"],
         ),
         (
             "dpo.py",
             "common.model.head:Head.logprobs",
-            7,
+            8,
             ["during step 2, on a pack of", "2. --activation-checkpointing"],
         ),
         ("grpo.py", "common.rollouts.decoding:draw", 9, ["during sampling", "1. --sampler-tokens"]),

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import kernel_cases
+import numpy
 import pytest
 import torch
 from launching import ROOT
@@ -13,7 +14,9 @@ from common.model.fused import find_fused
 
 
 def in_own_process(*arguments, interpret):
-    pytest.importorskip("triton")
+    triton = pytest.importorskip("triton")
+    if interpret and triton.__version__.startswith("3.6.") and numpy.lib.NumpyVersion(numpy.__version__) >= "2.4.0":
+        pytest.skip("the interpreter of Triton 3.6 needs a numpy before 2.4")
     environment = dict(os.environ, PYTHONPATH=str(ROOT), TRITON_INTERPRET=str(int(interpret)), CUDA_VISIBLE_DEVICES="")
     done = subprocess.run(
         [sys.executable, kernel_cases.__file__, *arguments], env=environment, capture_output=True, text=True

@@ -155,6 +155,7 @@ def as_slurm_would(out, folder, task):
     subprocess.run(["bash", out / "sweep.sbatch"], env=os.environ | slurm, check=True, timeout=200)
 
 
+@pytest.mark.slow
 def test_a_slurm_job_serves_on_one_node_and_trains_on_the_other(flags, sweep_file, tmp_path):
     engine = dict(nodes=1, command=["env", f"PYTHONPATH={ROOT}", sys.executable, "tests/standin.py"])
     spec = dict(script="grpo.py", flags=flags("grpo.py", run_dir=None, max_steps=1), engine=engine)
@@ -167,6 +168,7 @@ def test_a_slurm_job_serves_on_one_node_and_trains_on_the_other(flags, sweep_fil
     assert config["world_size"] == 1 and "vLLM on 1 server" in config["kernels"]["sampler"]
 
 
+@pytest.mark.slow
 def test_the_slurm_script_runs_a_trial_and_holds_no_flag_value(flags, sweep_file, tmp_path):
     fixed = flags("reward.py", run_dir=None, seed=None)
     fixed["data"] = shutil.copy(fixed["data"], tmp_path / HOSTILE)
@@ -239,6 +241,7 @@ def test_the_report_ranks_and_keeps_users_text_as_text(reported):
         assert [url for url in requests if not url.startswith("data:")] == [(folder / "report.html").as_uri()]
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_beside_a_plain_loop(tmp_path):
     options = dict(
         model="random:qwen3.5-tiny",

@@ -7,6 +7,7 @@ from launching import launch
 from test_resume import STEP
 
 
+@pytest.mark.slow
 def test_tensorboard_and_mlflow_have_each_step_once_after_a_resume(flags, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)

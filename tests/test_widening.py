@@ -4,6 +4,7 @@ import pytest
 import torch
 from test_families import loaded
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.pytorch_utils import Conv1D
 
 from common.kernels.cpu import widening
@@ -42,11 +43,17 @@ def test_no_slow_matmul_is_left_in_a_step(family, name):
     model = loaded(family(name), torch.bfloat16)
     assert "widened_linear" in model.describe()["fused"]
     (pack,) = model.packs([Group([5, 6, 7], [[8, 9], [10]])])
-    with torch.profiler.profile(record_shapes=True) as profile:
+    types = set()
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, kinds, given=(), named=None):
+            if function._opname in ("mm", "addmm") and given[-1].shape[-1] > 1:
+                types.add(given[-1].dtype)
+            return function(*given, **named or {})
+
+    with Noting():
         model(pack).sum().backward()
-    matmuls = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
-    with_many_columns = [event for event in matmuls if event.input_shapes[1][-1] > 1]
-    assert with_many_columns and {event.input_dtypes[0] for event in with_many_columns} == {"float"}
+    assert types == {torch.float32}
 
 
 def test_fp32_and_cpus_with_bf16_keep_their_own_matmul(llama, monkeypatch):

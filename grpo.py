@@ -293,7 +293,8 @@ def policy_loss(
     clipped = ratio.clamp(1 - low, 1 + high)
     if args.loss == "cispo":  # clips the weight, so every token keeps a gradient (arXiv:2506.13585)
         return -clipped.detach() * advantage * token_logp, clipped != ratio
-    return -torch.min(ratio * advantage, clipped * advantage), clipped * advantage < ratio * advantage
+    is_held = clipped * advantage < ratio * advantage
+    return -torch.where(is_held, clipped, ratio) * advantage, is_held  # the minimum, with a whole gradient at a tie
 
 
 def token_kl(token_logp: Tensor, ref_logp: Tensor) -> Tensor:

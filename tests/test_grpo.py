@@ -208,3 +208,9 @@ def test_each_loss_clips_where_its_paper_does(loss, low, high):
     )
     ratios = -values / advantage / (logp if loss == "cispo" else 1)
     assert ratios.flatten().tolist() == pytest.approx([max(low, math.exp(-10)), high], abs=1e-9)
+
+
+def test_a_ratio_on_the_edge_of_the_clip_keeps_its_whole_gradient():
+    logp, ones = torch.zeros(1, 1, requires_grad=True), torch.ones(1, 1)
+    loss, _ = grpo.policy_loss(logp, logp.detach(), ones, ones, grpo.Args("model", clip_low=0, clip_high=0))
+    assert torch.autograd.grad(loss, logp)[0] == -1

@@ -86,7 +86,9 @@ def test_bin_files_load_and_run_no_code(llama, tmp_path):
     shards = {key: f"part-{index % 2}.bin" for index, key in enumerate(expected.state_dict())}
     for name in set(shards.values()):
         part = {key: value for key, value in expected.state_dict().items() if shards[key] == name}
-        torch.save(part, folder / name, _use_new_zipfile_serialization=False)
+        torch.save(
+            part, folder / name, _use_new_zipfile_serialization=torch.__version__ >= "2.14"
+        )  # or else the old kind
     (folder / "pytorch_model.bin").rename(folder / "pytorch_model.bin.index.json").write_text(
         json.dumps({"weight_map": shards})
     )

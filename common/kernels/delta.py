@@ -57,7 +57,7 @@ def plain(
     )
 
     decay = g.cumsum(2)  # (chunks, H, CHUNK, 1)
-    between = (decay - decay.mT).clamp(max=0).exp().tril()
+    between = (decay - decay.mT).tril().exp().tril()  # no clamp, whose gradient at its bound varies by release
     system, seen = (k @ k.mT) * (beta * between), (q @ k.mT) * between
     identity = torch.eye(CHUNK, device=q.device).expand_as(system)
     inverse = torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True) * beta.mT

@@ -128,6 +128,8 @@ def once_on_each_node(name: str, work: Callable[[], T]) -> T:
         except Stop as error:
             outcome = None, str(error)
         store.set(_key(f"{name}/outcome"), json.dumps(outcome))
+    while not store.check([_key(f"{name}/outcome")]):  # a download may outlast the store's own patience
+        time.sleep(0.05)
     result, problem = json.loads(store.get(_key(f"{name}/outcome")))
     require(not problem, problem)
     return result

@@ -16,7 +16,9 @@ _NO_DEVICE, _STUB_LIBRARY = 100, 34  # of cuInit
 
 
 def check_driver() -> None:
-    """For when torch finds no GPU. The driver itself heeds CUDA_VISIBLE_DEVICES and a scheduler's limits."""
+    """For when torch finds no GPU. The driver itself heeds a scheduler's limits."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return
     try:
         driver, version = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
     except OSError:

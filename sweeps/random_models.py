@@ -69,6 +69,5 @@ def _write(kind: str, sizes: tuple[int, ...], settings: dict[str, Any], folder: 
     )
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    with distributed.device():
-        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)

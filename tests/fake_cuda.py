@@ -260,8 +260,10 @@ def _fake_torch(capability):
     answers |= dict(is_current_stream_capturing=False, is_bf16_supported=True, empty_cache=None)
     vars(torch.cuda).update({name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()})
     vars(torch.cuda).update(Stream=Stream, Event=torch.cpu.Event, stream=torch.cpu.stream, CUDAGraph=_Graph)
-    torch.cuda.nccl.version = lambda: (0, 0, 0)
+    torch.cuda.nccl.version, torch.accelerator.current_accelerator = lambda: (0, 0, 0), lambda *_, **__: None
     vars(torch.cuda).update(graph=_capture, synchronize=lambda *_: _wait("synchronize"))
+
+    torch.distributed.fsdp._fully_shard._fsdp_collectives.record_grad_output_stream = lambda *_: None  # in torch 2.16
 
     def device(tensor):
         true = _true_device(tensor)

@@ -159,6 +159,19 @@ def test_out_of_memory(flags, script, target, number, phrases):
     )
 
 
+def test_out_of_memory_with_gathered_weights_names_their_switch_first(flags):
+    hooks = [("exhaust_memory_at", "torch.nn.functional:logsigmoid", 1)]
+    launch("dpo.py", hooks=hooks, **flags("dpo.py", precision="bf16")).failed_with("1. PLAINTUNE_DISABLE=holding")
+
+
+def test_weights_stay_gathered_only_where_there_is_room(flags, tmp_path):
+    options = flags("reward.py", precision="bf16", pack_tokens=40)
+    roomy = launch("reward.py", **options).succeeded()
+    tight = launch("reward.py", hooks=[("device_memory", 2**27)], **options | dict(run_dir=tmp_path / "tight"))
+    assert roomy.config["kernels"]["weights"] and not tight.succeeded().config["kernels"]["weights"]
+    assert roomy.series("train/grad_norm") == tight.series("train/grad_norm")
+
+
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_tiny_rate_under_a_long_warm_up_is_healthy(flags, script):
     result = launch(script, **flags(script, lr=1e-7, warmup_steps=1000, max_steps=12)).succeeded()

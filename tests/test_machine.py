@@ -24,6 +24,7 @@ def driver(monkeypatch, status, version, build):
     monkeypatch.setattr(
         ctypes, "CDLL", lambda _: types.SimpleNamespace(cuInit=lambda _: status, cuDriverGetVersion=tell)
     )
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(torch.version, "cuda", build)
 
 
@@ -45,6 +46,8 @@ def test_gpus_that_torch_cannot_use_stop_the_job(monkeypatch, status, version, p
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: False)
     with pytest.raises(Stop, match=phrase):
         distributed.start()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    machine.check_driver()
 
 
 @pytest.mark.parametrize(("status", "build", "warns"), [(100, "13.0", False), (100, None, False), (0, None, True)])

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from common import distributed
+from common import distributed, memory
 from common.messages import require
 from common.model.packing import Pack
 
@@ -36,12 +36,14 @@ def holding(model: Any) -> Iterator[None]:
             module.set_reshard_after_backward(each_time or not model.holds_weights, recurse=False)
 
     reshard(False)
+    memory.now.holding = model.holds_weights
     try:
         yield
     finally:
         reshard(True)
         for module in held:
             module.reshard()
+    memory.now.holding = False  # an error leaves it in place, for its message
 
 
 def accumulating(model: Any, packs: Iterator[Pack], count: int) -> Iterator[Pack]:

@@ -119,7 +119,6 @@ class Model(nn.Module):
             parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
         self.eval()
 
-        self.recomputes = activation_checkpointing
         self.why_padded = families.why_not_packed(self.hf, self.config, max_length, len(self.recurrent))
         for layer in self.recurrent:
             deltanet.replace(layer)
@@ -132,6 +131,13 @@ class Model(nn.Module):
         self._fused = find_fused(decoder, self.ops)
         if widening.helps(device, dtype):
             self._fused |= widening.find_linears(decoder)
+        for block in self.blocks:
+            if block in self._fused:
+                block.forward = functools.partial(self._run_block, block, block.forward)
+            if activation_checkpointing:
+                block.forward = functools.partial(
+                    checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False
+                )
         self.last_attention: attention.PackAttention | None = None
         if disabled("packing"):
             self.why_padded = "PLAINTUNE_DISABLE says so"
@@ -149,12 +155,14 @@ class Model(nn.Module):
         own = "sdpa" if has_sdpa and not route.eager else eager
         if self.hf._can_set_attn_implementation():
             self.config._attn_implementation = own if route.layout == "padded" else attention.NAME
-        for module in (*self._fused, *self.blocks):
+        for module in self._fused.keys() - set(self.blocks):
             module.__dict__.pop("forward", None)
-            if route.fused and module in self._fused:
+            if route.fused:
                 module.forward = self._fused[module][1]
-        for block in self.blocks if self.recomputes else ():
-            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+
+    def _run_block(self, block: nn.Module, own: Any, *given: Any, **named: Any) -> Any:
+        """`use` leaves a block's forward alone, so that a script may wrap it."""
+        return (self._fused[block][1] if self.route.fused else own)(*given, **named)
 
     def describe(self) -> dict[str, Any]:
         """The kernels in use, once the self-check has run."""
@@ -194,10 +202,10 @@ class Model(nn.Module):
             else packs
         )
 
-    def hold_if_roomy(self) -> None:
-        """Let all weights stay gathered from pack to pack, if they fit beside the peak so far. Every rank must call."""
+    def hold_if_roomy(self, to_come: int = 0) -> None:
+        """Let all weights stay gathered, if they fit on top of the peak so far and `to_come` bytes. All ranks call."""
         only_copies = distributed.world() == 1 and self.dtype == torch.float32
-        has_room = accumulation.gathered_bytes(self) < memory.room_above_the_peak()
+        has_room = accumulation.gathered_bytes(self) + to_come < memory.room_above_the_peak()
         self.holds_weights = not distributed.any_rank(only_copies or not has_room or disabled("holding"))
 
     def costliest_pack(self, lengths: np.ndarray, batch_size: int, split: bool = False, trees: bool = False) -> Pack:

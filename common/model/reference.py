@@ -16,6 +16,8 @@ from common.messages import Stop, require, warn
 from common.model.accumulation import holding
 from common.model.model import Model
 
+_ACTIVATION_BYTES = 128  # for each token and hidden feature: ample for one layer without gradients
+
 
 @memory.phase("the reference pass")
 @torch.no_grad()
@@ -43,7 +45,8 @@ def reference_logps(model: Model, rows: Rows, batches: list[list[int]]) -> Tenso
 
     width = rows.lengths.shape[1] - 1
     table = torch.full((len(rows), width), torch.nan)
-    model.hold_if_roomy()
+    tokens = max(model.pack_tokens, int(rows.lengths.sum(1).max(initial=0)) // model.sharing)
+    model.hold_if_roomy(_ACTIVATION_BYTES * tokens * model.config.hidden_size)
     with holding(model):
         for batch in tqdm(batches, "reference", unit=" batches", delay=2, leave=False, disable=distributed.rank() > 0):
             groups = rows.groups(batch)

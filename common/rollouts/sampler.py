@@ -294,8 +294,8 @@ class Sampler:
     def _try_graphs(self, decoder: ContinuousBatch, limit: float) -> None:
         """The graph of each size must stay as close to the training forward as the eager step did."""
         decoder.close()
-        _, rows = cache_size(self._model, decoder.layout, self._rows, memory.spare_bytes(), None)
-        decoder.open(self._longest + 3 * GROWTH * rows, rows)
+        tokens, rows = cache_size(self._model, decoder.layout, self._rows, memory.spare_bytes(), None)
+        decoder.open(min(tokens, self._longest + 3 * GROWTH * rows), rows)
         decoder.use_graphs = True
         try:
             decoder.capture_graphs()  # all first, since they share their memory

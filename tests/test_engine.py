@@ -222,6 +222,7 @@ def test_a_restart_or_an_abort_changes_no_result(standin, options, tmp_path, how
 
 
 @pytest.mark.parametrize("when", ["/inference/v1/generate", "/pause", "hangs"])
+@pytest.mark.slow
 def test_a_server_that_stays_dead_ends_the_run_saved(standin, options, when):
     server, never = standin(), threading.Event()
 

@@ -256,6 +256,7 @@ def warmed_up(model, tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", ["tools", "agent"])
+@pytest.mark.slow
 def test_the_sampler_keeps_up_over_five_turns_and_a_killed_run_resumes_however_it_is_timed(
     flags, warmed_up, tmp_path, kind
 ):

@@ -21,6 +21,7 @@ def peaks(output):
         ("grpo.py", "Qwen3", 1, dict(kl_coef=0.1, max_new_tokens=40, max_steps=1)),
     ],
 )
+@pytest.mark.slow
 def test_the_estimate_is_within_15_percent_of_a_real_run(flags, family, tmp_path, script, name, ranks, changes):
     rows = [row | {"prompt": row["prompt"] * 12, "chosen": row["chosen"] * 9} for row in flags.rows]
     options = flags(

@@ -29,6 +29,7 @@ def test_kernels_match_their_twins_in_the_interpreter(dtype):
     in_own_process("interpret", dtype, interpret=True)
 
 
+@pytest.mark.slow
 def test_kernels_compile_for_sm80_and_sm90():
     in_own_process("compile", interpret=False)
 

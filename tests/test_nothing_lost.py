@@ -84,7 +84,7 @@ def test_finished_means_this_code_and_a_whole_model(flags, tmp_path):
     options = flags("grpo.py", reward=[f"{rewards}:low_ids"], max_steps=2, save_every=None)
     result = launch(script, **options).succeeded()
     trained, before = weights(result), snapshot(result.dir)
-    for path, old, new in ((rewards, "[sum(token", "[-sum(token"), (script, "return -torch.min", "return torch.min")):
+    for path, old, new in ((rewards, "[sum(token", "[-sum(token"), (script, "-torch.where", "torch.where")):
         path.write_text((text := path.read_text()).replace(old, new))
         again = launch(script, **options)
         assert again.codes == [1] and f"{path.name}: its code differs" in again.output

@@ -84,6 +84,7 @@ def test_ranks_whose_experts_get_no_token(flags, tmp_path):
         ("Llama", dict(context_parallel=4, shard_size=2)),
     ],
 )
+@pytest.mark.slow
 def test_with_the_other_memory_flags(flags, family, name, changes):
     check(flags, family(name), "dpo.py", **changes)
 
@@ -133,6 +134,7 @@ def test_the_sampler_keeps_up_with_split_experts(flags, family, changes):
     assert result.series("train/kl")[:1] in ([], [0]) and all(result.series("train/kl")[1:])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_under_any_other_layout(flags, family, tmp_path):
     """Two experts, so that ranks outnumber them. Six ranks cut what each holds unevenly."""
     model = family("Qwen3-MoE", num_experts=2, num_experts_per_tok=1)

@@ -35,6 +35,7 @@ def sweep_file(tmp_path):
     return write
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_continues_and_a_failed_trial_stops_no_other(flags, sweep_file, tmp_path):
     fixed = flags("reward.py", run_dir=None, lr=None, max_steps=60, eval_size=3)
     fixed["data"] = shutil.copy(fixed["data"], tmp_path / HOSTILE)
@@ -119,6 +120,7 @@ def test_every_recipe_runs_for_two_steps(flags, tmp_path, recipe):
 
 
 @pytest.mark.parametrize("script", ["dpo", "reward", "grpo"])
+@pytest.mark.slow
 def test_wandb_sweep_files_run_under_torchrun(flags, script):
     spec = yaml.safe_load((ROOT / f"sweeps/wandb/{script}.yaml").read_text())
     drawn = {

@@ -21,11 +21,9 @@ Free = Annotated[T, "free"]
 """The type of a flag that leaves the objective alone, and so may change when a run resumes: `eval_every: Free[int]`."""
 
 Sources = Annotated[list[str], "sources"]
-"""The type of --data. A run stores one source as a string and none as null, as the first release did."""
+"""The type of --data. A run stores one source as a string and none as null."""
 
 _BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
-_NEVER_OVERRIDDEN = ("--data", "--eval-data")
-_parsed: list[Any] = []  # the schemas so far
 
 
 def parse(schema: type[T], argv: Sequence[str] | None = None, description: str | None = None) -> T:
@@ -35,7 +33,6 @@ def parse(schema: type[T], argv: Sequence[str] | None = None, description: str |
     """
     import tyro
 
-    _parsed.append(schema)
     types = typing.get_type_hints(schema)
     words = _normalise(_with_file(list(sys.argv[1:] if argv is None else argv), types), types)
     speaks = os.environ.get("LOCAL_RANK", "0") == "0"
@@ -48,25 +45,18 @@ def parse(schema: type[T], argv: Sequence[str] | None = None, description: str |
 
 
 def as_config(args: Any) -> dict[str, Any]:
-    """The flags as config.json holds them, with their defaults and the names of the free ones.
-
-    The first release's scripts pass a dict of what `parse` gave them, and have no `Free`.
-    """
-    values, schemas = (args, _parsed[-1:]) if isinstance(args, dict) else (dataclasses.asdict(args), [type(args)])
+    """The flags as config.json holds them, with their defaults and the names of the free ones."""
+    values, hints = dataclasses.asdict(args), typing.get_type_hints(type(args), include_extras=True)
     require(not values.keys() & set(records.NOT_FLAGS), f"No flag may be named {', '.join(records.NOT_FLAGS)}.")
-    free: list[str] = []
+    free = [name for name, hint in hints.items() if "free" in getattr(hint, "__metadata__", ())]
     defaults: dict[str, Any] = {}
-    for schema in schemas:
-        hints = typing.get_type_hints(schema, include_extras=True)
-        free += [name for name, hint in hints.items() if "free" in getattr(hint, "__metadata__", ())]
-        for item in dataclasses.fields(schema):
-            default = item.default_factory() if callable(item.default_factory) else item.default
-            defaults |= {} if default is dataclasses.MISSING else {item.name: default}
-        for name in (name for name, hint in hints.items() if hint == Sources):
-            for table in (values, defaults):
-                if isinstance(table.get(name), list) and len(table[name]) < 2:
-                    table[name] = [*table[name], None][0]
-    free += [] if "run_dir" in free else records.FIRST_FREE_FLAGS
+    for item in dataclasses.fields(args):
+        default = item.default_factory() if callable(item.default_factory) else item.default
+        defaults |= {} if default is dataclasses.MISSING else {item.name: default}
+    for name in (name for name, hint in hints.items() if hint == Sources):
+        for table in (values, defaults):
+            if isinstance(table.get(name), list) and len(table[name]) < 2:
+                table[name] = [*table[name], None][0]
     return json.loads(json.dumps(values | {"free-flags": free, "flag-defaults": defaults}, default=str))
 
 
@@ -115,11 +105,6 @@ def _normalise(argv: Sequence[str], types: dict[str, Any]) -> list[str]:
     for name, *values in flags[1:]:
         kind = types.get(name[2:].replace("-", "_"))
         if kind and typing.get_origin(kind) not in (list, tuple):
-            both = [*given.get(name, []), *values]
-            require(
-                name not in _NEVER_OVERRIDDEN or len(set(both)) < 2,
-                f"{name} takes one source, but got {', '.join(both[:4])}. Pass a folder, or a pattern in quotes.",
-            )
             if given.get(name, values) != values:
                 warn(f"{name} is given more than once. Only the last counts: {' '.join(values)}")
             given[name] = values

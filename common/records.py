@@ -23,7 +23,7 @@ FIRST_FREE_FLAGS = (
     *("pack_tokens", "sampler_tokens", "activation_checkpointing", "cpu_offload", "shard_size"),
     *("max_stalled_steps", "max_sampler_gap"),
 )
-"""The free flags of the first release's scripts and runs, which do not name their own."""
+"""The free flags of the first release's runs, which do not name their own."""
 
 LENGTH_FLAGS = ("max_steps", "epochs")
 """A run may go on with larger values of these."""

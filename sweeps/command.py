@@ -29,16 +29,8 @@ def import_script(name: str | Path, beside: Path = Path()) -> ModuleType:
 
 
 def workload(script: ModuleType, args: Any) -> Workload:
-    return script.workload(args) if hasattr(script, "workload") else first_release_workload(vars(args))
-
-
-def first_release_workload(flags: dict[str, Any]) -> Workload:
-    """Its scripts and runs tell nothing, so their flags have to."""
-    if "group_size" not in flags:
-        return Workload(flags["batch_size"], 2)
-    frozen = [flags["model"]] if flags.get("kl_coef") and not flags.get("lora_rank") else []
-    sampling = flags["group_size"], flags.get("max_new_tokens", 0), flags.get("sampler_tokens")
-    return Workload(flags["batch_size"], 0, *sampling, frozen, flags.get("reward", ()))
+    require(hasattr(script, "workload"), f"{script.__file__} has no `workload`. A fork must keep that function.")
+    return script.workload(args)
 
 
 @contextmanager

@@ -9,7 +9,6 @@ from typing import Any
 from common import records
 from common.files import digest, read_json
 from common.messages import Stop, require
-from sweeps.command import first_release_workload
 
 
 @dataclass
@@ -40,7 +39,7 @@ class Result:
     @cached_property
     def batch_samples(self) -> int:
         """Samples in a step: pairs, or for GRPO, completions."""
-        return self.config.get("step-samples") or first_release_workload(self.config).step_samples
+        return self.config.get("step-samples") or self.config["batch_size"] * self.config.get("group_size", 1)
 
     def samples(self, record: dict[str, Any]) -> int:
         return record.get("train/samples", record["step"] * self.batch_samples)

@@ -266,22 +266,25 @@ def plant(target, fault):
     _before(target, lambda *given: eval(fault, {"torch": torch, "given": given}))
 
 
-def hub_on_two_nodes(model, rows):
-    """Stand-ins for the two downloads, which say which node asks."""
-    import huggingface_hub
-
+def hub_on_two_nodes(rows):
+    """Each download says which node asks. The data set's is a stand-in."""
     from common.data import sources
 
     node = os.environ["GROUP_RANK"] = str(int(os.environ["RANK"]) // 2)
 
-    def give(what, found):
+    def tell(what):
         os.write(1, f"[{node} asks for {what}]\n".encode())
-        if not found:
-            raise OSError("no such model")
-        return found
 
-    huggingface_hub.snapshot_download = lambda *_, **__: give("model", model)
-    sources._from_the_hub = lambda *_: give("data", [rows])
+    _before("common.hub.download:Snapshot._locate", lambda *_: tell("model"))
+    _before("common.hub.download:Snapshot._fetch", lambda *_: tell("files"))
+    sources._from_the_hub = lambda *_: tell("data") or [rows]
+
+
+def use_hub(url, cache, offline=False):
+    """As its environment variables would, had they been set before the library was imported."""
+    import mirror
+
+    mirror.use(setattr, url, cache, offline)
 
 
 def doctor_on_fake_cuda(folder):

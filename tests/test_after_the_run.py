@@ -14,7 +14,6 @@ from test_resume import STEP, assert_same_run, snapshot, weights
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from common import files
-from common.hub import ModelSource
 from common.messages import Stop
 from common.run.results import Best
 
@@ -144,13 +143,6 @@ def test_the_best_model_survives_a_resume(flags, tmp_path, metric, pick):
 def test_a_metric_with_no_clear_best_is_refused(tmp_path, metric):
     with pytest.raises(Stop, match="--keep-best"):
         Best(metric, tmp_path)
-
-
-def test_a_hub_revision_is_asked_for(llama, monkeypatch):
-    asked = []
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *name, **k: asked.append((*name, k)) or llama)
-    ModelSource("owner/model@v2")
-    assert (asked[0][0], asked[0][1]["revision"]) == ("owner/model", "v2")
 
 
 def test_the_report_pairs_rows_and_shows_texts_as_text(flags, tmp_path):

@@ -190,12 +190,13 @@ def test_sparse_rewards_are_healthy(flags):
 
 
 def test_a_solved_task_is_healthy():
-    from common.run.guards import check_rollouts
+    from common.run.guards import StallWatch
 
-    history = [
-        {"step": step, "train/reward": min(1, step / 5), "train/flat_groups": int(step >= 5)} for step in range(99)
-    ]
-    assert check_rollouts(history, max_stalled=10, max_gap=0.5) is None
+    watch = StallWatch(10, flat="flat", truncated="cut", reward="reward")
+    for step in range(99):
+        watch.see({"reward": min(1, step / 5), "flat": int(step >= 5)})
+        watch.judge(step)
+    assert watch.state["streaks"]["flat"] == 94
 
 
 @pytest.mark.parametrize("eval_size", [0, 2])

@@ -1,7 +1,6 @@
-"""Imports in common/ point one way, and the first release's paths lead to the same modules."""
+"""Imports in common/ point one way."""
 
 import ast
-import importlib
 import subprocess
 import sys
 
@@ -58,15 +57,6 @@ def test_a_script_imports_from_a_few_faces(script):
     names = [name for name in imports((ROOT / script).read_text()) if name[0] == "common"]
     assert max(map(len, names)) == 3 and {name[1] for name in names} <= ENTRIES
     assert len({name[1] for name in names}) <= 12
-
-
-def test_an_old_path_is_the_new_module_itself():
-    from common import guards
-
-    assert guards is importlib.import_module("common.run.guards") and guards.__spec__.name == "common.run.guards"
-    assert importlib.import_module("common.packing").Group is importlib.import_module("common.data").Group
-    with pytest.raises(ModuleNotFoundError):
-        importlib.import_module("common.nothing")
 
 
 def test_the_tools_that_compare_runs_need_no_torch():

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import os
-import re
 import socket
 import tempfile
 import types
@@ -105,20 +104,6 @@ def test_an_optimizer_on_the_host_gets_its_share_of_the_cores(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     machine.share_out_cores()
     assert asked == [12]
-
-
-@pytest.mark.parametrize("exists", [True, False])
-def test_one_rank_on_each_node_talks_to_the_hub(flags, llama, tmp_path, exists):
-    hooks = [("hub_on_two_nodes", llama if exists else None, flags("dpo.py")["data"])]
-    result = launch(
-        "dpo.py", ranks=4, hooks=hooks, **flags("dpo.py", model="some/model", data="some/data", dry_run=True)
-    )
-    if exists:
-        assert sorted(re.findall(r"\[(.) asks for (\w+)]", result.succeeded().output)) == [
-            (node, what) for node in "01" for what in ("data", "model")
-        ]
-    else:
-        result.failed_with("the Hub did not give it (no such model)")
 
 
 def test_the_doctor_passes_on_two_ranks_and_leaves_nothing(tmp_path):

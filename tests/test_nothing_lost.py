@@ -15,7 +15,7 @@ from launching import ROOT, Job, launch, wait_until
 from test_resume import STEP, assert_same_run, snapshot, weights
 
 from common import records
-from common.run import directory, guards, tracker
+from common.run import directory, tracker
 
 FUNCTIONS = "tests/reward_functions.py"
 
@@ -131,17 +131,3 @@ def test_cutting_back_a_long_log_reads_only_its_end(tmp_path):
     (tmp_path / "metrics.jsonl").write_text("\ufeff" + lines[0] + lines[1].strip())
     assert directory.rewind(tmp_path, 5)[0]["step"] == 1 and len(records.read_lines(tmp_path / "metrics.jsonl")) == 2
     assert (tmp_path / "metrics.jsonl").read_text().endswith("\n")
-
-
-def test_the_first_releases_guard_reads_each_step_once():
-    reads, history = [], []
-
-    class Counted(dict):
-        def get(self, *arguments):
-            reads.append(1)
-            return super().get(*arguments)
-
-    for step in range(2, 502):
-        history.append(Counted({"step": step, "train/reward": min(1, step / 5), "train/flat_groups": int(step >= 5)}))
-        guards.check_rollouts(history, 10, 0.5)
-    assert len(reads) <= 5 * len(history)

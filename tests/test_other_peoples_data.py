@@ -4,7 +4,6 @@ import bz2
 import io
 import json
 import lzma
-from dataclasses import make_dataclass
 from pathlib import Path
 
 import openpyxl
@@ -205,12 +204,9 @@ def test_patterns_and_links(load, tmp_path):
 
 
 def test_a_repeated_flag_is_never_dropped_in_silence(capsys):
-    one_source = make_dataclass("Released", [("model", str), ("data", str, ""), ("eval_data", str, "")])
     for words in (["--data", "a", "--data=b"], ["--data", "a", "b"], ["--eval_data=a", "--eval-data=b"]):
         args = parse(Args, ["--model=m", *words])
         assert ["a", "b"] in (args.data, args.eval_data)
-        with pytest.raises(Stop, match="takes one source, but got a, b"):
-            parse(one_source, ["--model=m", *words])
     assert parse(Args, ["--model=m", "--lr=1", "--lr=2"]).lr == 2
     assert "--lr is given more than once" in capsys.readouterr().out
 

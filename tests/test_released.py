@@ -1,19 +1,13 @@
-"""A release's scripts and forks, unchanged, on today's common/; and today's scripts on the runs that it began.
+"""Today's scripts on the runs that a release began.
 
-Each folder in released/ is frozen. It has the scripts, their inputs, and the runs that they left under that release's
-common/, without model/. `python tests/test_released.py CHECKOUT FOLDER` adds the runs to a new folder of scripts.
+Each folder in released/ is frozen. It has some inputs, and the runs that the release's scripts left, without model/.
 """
 
-import json
-import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-import tiny
-from launching import ROOT, Result, launch, words
+from launching import ROOT, Result, launch
 
 RELEASE = Path(__file__).with_name("released") / "0.1.0"
 SHARED = dict(model="model", data="rows.jsonl", batch_size=4, max_steps=3, save_every=2, eval_size=4, eval_every=1)
@@ -23,14 +17,10 @@ RUNS = {
     "dpo": {},
     "reward": {},
     "grpo": SAMPLED,
-    "simpo": dict(beta=2),
-    "rloo": SAMPLED,
-    "sft": dict(columns=["response=chosen"]),
     "dpo-named": dict(loss="ipo", beta=2, lora_rank=2, warmup_steps=1, weight_decay=0.1),
     "reward-named": dict(center_weight=0.1, lr_schedule="cosine"),
     "grpo-named": SAMPLED | dict(loss="gspo", updates_per_step=2, lora_rank=2),
 }
-OURS = [name for name in RUNS if name.startswith(("dpo", "reward", "grpo"))]
 NEW_FLAG = "    # Optimisation\n", "    novel: float = 0.5\n"
 
 
@@ -58,10 +48,9 @@ def folder(tmp_path):
     return shutil.copytree(RELEASE, tmp_path / "release", dirs_exist_ok=True)
 
 
-@pytest.mark.parametrize(("name", "frozen"), [*((name, True) for name in RUNS), *((name, False) for name in OURS)])
-def test_the_same_command_finishes_the_releases_run_and_gives_its_results_from_the_start(folder, name, frozen):
+@pytest.mark.parametrize("name", RUNS)
+def test_the_same_command_finishes_the_releases_run_and_gives_its_results_from_the_start(folder, name):
     (script, flags), expected = command(name), run_of(RELEASE, name)
-    script = (folder if frozen else ROOT) / script
     assert "resuming after step 2" in launch(script, cwd=folder, **flags).succeeded().output
     assert (run_of(folder, name).dir / "model/model.safetensors").is_file()
     assert_same_metrics(run_of(folder, name).metrics, expected.metrics)
@@ -71,11 +60,10 @@ def test_the_same_command_finishes_the_releases_run_and_gives_its_results_from_t
     assert_same_metrics(run_of(folder, name).metrics, expected.metrics)
 
 
-@pytest.mark.parametrize("frozen", [True, False])
 @pytest.mark.parametrize("name", ["dpo", "reward", "grpo", "reward-named"])
-def test_a_new_flag_counts_as_its_default_in_a_run_that_lacks_it(folder, name, frozen):
+def test_a_new_flag_counts_as_its_default_in_a_run_that_lacks_it(folder, name):
     script, flags = command(name)
-    text = ((folder if frozen else ROOT) / script).read_text()
+    text = (ROOT / script).read_text()
     assert NEW_FLAG[0] in text
     (folder / script).write_text(text.replace(*NEW_FLAG))
     began = run_of(folder, name).dir
@@ -85,32 +73,3 @@ def test_a_new_flag_counts_as_its_default_in_a_run_that_lacks_it(folder, name, f
     else:
         assert "resuming" not in changed.succeeded().output and not (began / "model").exists()
     assert f"{began.name}, resuming after step 2" in launch(folder / script, cwd=folder, **flags).succeeded().output
-
-
-def test_the_tools_take_the_releases_scripts(folder):
-    flags = command("rloo")[1]
-    fit = launch("sweeps.fit", "rloo.py", cwd=folder, devices=2, **flags).succeeded()
-    assert "has no `workload`" in fit.output and "sampler" in fit.output
-    sweep = dict(script="rloo.py", flags=flags, scale=dict(samples=3, lr=1))
-    (folder / "sweep.yaml").write_text(json.dumps(sweep))
-    assert "--lr=0.004" in launch("sweeps.run", "sweep.yaml", "--dry-run", cwd=folder).succeeded().output
-
-
-def write(checkout, folder):
-    pairs = tiny.pairs(16)
-    tiny.write_rows(folder / "rows.jsonl", [row | {"id": index} for index, row in enumerate(pairs)])
-    prompts = [{"prompt": row["prompt"], "answer": 1e-7, "meta": {"answer": [1.50, float("nan")]}} for row in pairs]
-    (folder / "prompts.json").write_text(json.dumps(prompts, indent=1))
-    shutil.copy(ROOT / "tests/reward_functions.py", folder / "rewards.py")
-    shutil.copytree(ROOT / "tests/stored/format-1/model", folder / "model")
-    for script, flags in map(command, RUNS):
-        environment = os.environ | {"PYTHONPATH": str(checkout), "PYTHONDONTWRITEBYTECODE": "1"}
-        subprocess.run([sys.executable, script, *words(flags)], cwd=folder, env=environment, check=True)
-    for path in (folder / "model", *folder.glob("runs/*/model"), *folder.glob("runs/*/adapter")):
-        shutil.rmtree(path)
-    for path in (*folder.glob("runs/*/*.py"), *folder.glob("runs/*/.lock")):  # nothing reads these back
-        path.unlink()
-
-
-if __name__ == "__main__":
-    write(*(Path(word).resolve() for word in sys.argv[1:]))

@@ -18,6 +18,8 @@ from common.data import Chat, Order, load_data
 from common.hub import ModelSource
 from common.messages import Stop
 from common.rollouts import Rewards, functions
+from common.rollouts.attempts import Attempt
+from common.rollouts.draws import Reply
 
 FUNCTIONS = "tests/reward_functions.py"
 CHATS = [{"prompt": [user("the cat")], "solution": "3"}, {"prompt": [user("a dog")], "solution": "4"}]
@@ -42,7 +44,12 @@ def score(tmp_path, llama, monkeypatch):
         run.rewards.load_models(torch.float32)
         ids = [source.tokenizer(text, add_special_tokens=False)["input_ids"] + [1] for text in texts]
         only = only or list(range(len(rows)))
-        return run.rewards.score(data, only, [ids] * len(only), step)[0].tolist()
+        replies = [Reply(tokens, [], "end", 0) for tokens in ids]
+        groups = [
+            [Attempt.of_one_turn(chat, data.prompt(row), group.prompt, reply) for reply in replies]
+            for row, group in zip(only, data.groups(only), strict=True)
+        ]
+        return run.rewards.judge(data, only, groups, len(texts), step)[0].tolist()
 
     return run
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from common import distributed, memory
 from common.data.chat import Chat
 from common.files import publish, read_json, write_json
-from common.hub import EXPORT_NOTE, INDEX, name_and_revision
+from common.hub import EXPORT_NOTE, INDEX, NOTE_MARK, PROCESSORS, name_and_revision
 from common.messages import Stop, require, say
 from common.model import lora
 from common.model.keymap import KeyMap, module_tensors
@@ -27,7 +27,6 @@ from common.model.weights import chunks
 
 FORMAT = 1
 _FILE_BYTES = 5 * 2**30
-_COPIED = [f"{name}_config.json" for name in ("preprocessor", "processor", "video_preprocessor")]
 
 Shapes = dict[str, tuple[torch.dtype, tuple[int, ...]]]
 
@@ -237,7 +236,7 @@ def _write_configs(model: Model, chat: Chat, folder: Path, dtype: torch.dtype) -
     if model.kind == "score":
         config.pad_token_id = config.get_text_config().pad_token_id = scoring_pad_id(chat)
     config.save_pretrained(folder)
-    for path in filter(Path.is_file, map(model.source.file, _COPIED)):
+    for path in filter(Path.is_file, map(model.source.file, PROCESSORS)):
         shutil.copyfile(path, folder / path.name)
     if model.kind == "lm":  # it stops where it was taught to
         path = model.source.file("generation_config.json")
@@ -258,6 +257,7 @@ def _write_tokenizer(model: Model, chat: Chat, folder: Path, more: dict[str, Any
         tokenizer.chat_template = template
     elif template is not None:
         tokenizer.chat_template["default"] = template
+    tokenizer.init_kwargs[NOTE_MARK] = True
     tokenizer.save_pretrained(folder)
     note = {"format": FORMAT, "raw_text": chat.template is None, "template_args": chat.arguments}
     write_json(

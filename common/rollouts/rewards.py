@@ -8,7 +8,6 @@ from collections import defaultdict
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +19,6 @@ from common.failure import StopTogether, job, stopping_together
 from common.messages import Stop, require, say, shorten, warn
 from common.rollouts import answers, usercode
 from common.rollouts.attempts import Attempt
-from common.rollouts.draws import Reply
 from common.rollouts.functions import INPUTS, Batch, Function, Scores, call_all
 from common.rollouts.math_reward import MathReward
 from common.rollouts.player import Player
@@ -33,7 +31,7 @@ class Rewards:
     """Making one checks every source against the data. Reward models get their weights in `load_models`.
 
     Unless they are `needed` there may be none, and then no completion has a reward. `timeout` is the seconds that the
-    functions have for one batch. The first release's scripts pass the number of steps as `order`.
+    functions have for one batch.
     The `player`'s environment or agent may bring a reward of its own, which has weight 1.
     """
 
@@ -43,7 +41,7 @@ class Rewards:
         weights: list[float],
         chat: Chat,
         data: list[Rows],
-        order: Order | int = 0,
+        order: Order,
         needed: bool = True,
         timeout: float = 1800,
         player: Player | None = None,
@@ -64,7 +62,7 @@ class Rewards:
             chat,
             torch.tensor((weights or [1.0] * len(specs)) + [1.0] * len(own), dtype=torch.float64),
         )
-        self._order, self._timeout = order if isinstance(order, Order) else Order(1, 1, 0, max_steps=order), timeout
+        self._order, self._timeout = order, timeout
         self._columns = list(
             dict.fromkeys(name for rows in data for row in range(len(rows)) for name in rows.columns(row))
         )
@@ -102,19 +100,6 @@ class Rewards:
         for source in self._sources:
             if isinstance(source, RewardModel):
                 source.load(dtype, pack_tokens)
-
-    def score(
-        self, data: Rows, rows: list[int], completions: list[list[list[int]]], step: int
-    ) -> tuple[Tensor, Tensor]:
-        """`judge`, for single turns as ids. All ranks pass the same arguments and get the same result."""
-        mine = slice(distributed.rank(), None, distributed.world())
-        groups = [
-            [Attempt.of_one_turn(self._chat, data.prompt(row), prompt, Reply(ids, [], "end", 0)) for ids in group]
-            for row, (prompt, _), group in zip(rows[mine], data.groups(rows[mine]), completions[mine], strict=True)
-        ]
-        total, by_source, _ = self.judge(data, rows[mine], groups, len(completions[0]), step)
-        whole = [torch.tensor(np.stack(distributed.interleave(list(values.numpy())))) for values in (total, by_source)]
-        return whole[0], whole[1]
 
     @memory.phase("scoring")
     def judge(

@@ -4,9 +4,8 @@ import dataclasses
 import math
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
 import torch
@@ -97,13 +96,6 @@ class Sampler:
             (cache_tokens or math.inf) >= self._longest,
             f"--sampler-tokens {cache_tokens} cannot hold one sequence. Give it {self._longest} or more.",
         )
-
-    @contextmanager
-    def paused(self, policy: Model) -> Iterator[None]:
-        """For a block that changes the policy: `release` before it, and `refresh` after. Every rank must enter."""
-        self.release()
-        yield
-        self.refresh(policy)
 
     def prepare(self, policy: Model) -> None:
         """Choose the decoder, and hold just the memory that it will hold while the policy trains."""

@@ -12,8 +12,6 @@ from common.messages import Stop, require, warn
 from common.model import Model, parallel
 from common.model.selfcheck import gives_finite_outputs
 
-History = list[dict[str, Any]]
-
 _STEPS_TO_MOVE = 10
 _SAMPLED = 2048
 _MOVED = 1e-15  # a weight that is exactly zero can take any step, however useless
@@ -91,7 +89,7 @@ class WeightWatch:
 
     def __init__(self, model: Any, peak_lr: float, grad_norm: str = "train/grad_norm", lr: str = "train/lr") -> None:
         self._model, self._peak_lr, self.metrics = model, peak_lr, (grad_norm, lr)
-        self._start, self._moved, self._seen = self._sample(), False, 0
+        self._start, self._moved = self._sample(), False
         self.state: dict[str, Any] = {"pushed": 0, "due": 0, "top_lr": 0.0}
 
     def start_here(self) -> None:
@@ -102,13 +100,6 @@ class WeightWatch:
             state, lr = self.state, record.get(self.metrics[1], self._peak_lr)
             state |= {"pushed": state["pushed"] + 1, "top_lr": max(state["top_lr"], lr)}
             state["due"] += lr >= min(self._peak_lr / 2, 1e-8)  # early in a warm-up, steps may be too small for fp32
-
-    def check(self, history: History, finished: bool = False) -> None:
-        """`see` and `judge`, as the first release's scripts call them."""
-        for record in history[self._seen :]:
-            self.see(record)
-        self._seen = len(history)
-        self.judge(history[-1]["step"], finished)
 
     def judge(self, step: int, finished: bool = False) -> None:
         if self._moved and not finished:
@@ -198,20 +189,3 @@ def check_sampler_gap(step: int, gap: float, limit: float, lag: int = 0) -> None
         "the policy being trained. Likely causes: bf16 rounding in a sensitive model, or a fork that does not refresh "
         f"the sampler. Try --precision fp32{', or a lower --lr or --max-staleness' * bool(lag)}.",
     )
-
-
-_followed: dict[int, tuple[History, StallWatch, int]] = {}  # by history: its watch, and the records seen
-
-
-def check_rollouts(history: History, max_stalled: int, max_gap: float) -> None:
-    """The last two guards as the first release's grpo.py calls them, with its names for the metrics."""
-    names = {"flat": "train/flat_groups", "truncated": "train/truncated", "reward": "train/reward"}
-    _, watch, seen = _followed.get(id(history)) or (history, StallWatch(max_stalled, **names), 0)
-    _followed[id(history)] = history, watch, len(history)
-    for record in history[seen:]:
-        watch.see(record)
-    for name in watch.metrics if history[-1]["step"] == 1 else ():
-        if name not in history[-1]:
-            warn(f"{name} is not logged, so its guard is off. See guards.StallWatch.")
-    check_sampler_gap(history[-1]["step"], history[-1].get("train/sampler_gap", 0), max_gap)
-    watch.judge(history[-1]["step"])

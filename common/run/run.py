@@ -22,7 +22,7 @@ from common.failure import StopTogether, job, stopping_together
 from common.files import code_digest, sync, write_json
 from common.flags import as_config
 from common.kernels.cpu.hollow import Hollow
-from common.messages import Stop, require, say, warn
+from common.messages import Stop, require, say
 from common.model import Model, Pack, export_model
 from common.run import checkpoint, directory, results, signals
 from common.run.guards import StallWatch, WeightWatch, warn_of_filler
@@ -36,7 +36,7 @@ class Run:
     `args` must have run_dir, wandb_project, save_every and keep_checkpoints. `inputs` are fingerprints of whatever else
     fixes the result; a flag that has one under its name is compared by it. `code` are the user's files besides the
     script. With the `rates` of all steps, a run can be extended. It also reads init_from, eval_only, keep_best, log_to
-    and profile, where `args` has them. The first release's scripts pass `args` as a dict, and never call `begin`.
+    and profile, where `args` has them.
     """
 
     def __init__(
@@ -55,8 +55,8 @@ class Run:
             len(data.eval) or not self._eval_only, "--eval-only needs rows: pass --eval-data, or raise --eval-size."
         )
         steps = 0 if self._eval_only else steps
-        self._steps, self._writes, self._must_begin = steps, distributed.rank() == 0, not isinstance(args, dict)
-        for name in ("run_dir", "wandb_project", "save_every", "keep_checkpoints") if self._must_begin else ():
+        self._steps, self._writes = steps, distributed.rank() == 0
+        for name in ("run_dir", "wandb_project", "save_every", "keep_checkpoints"):
             require(hasattr(args, name), f"Run reads the flag {name}, which this script lacks. Put it back in Args.")
         content = {"data": data.train.fingerprint, "eval_data": data.eval.fingerprint}
         content["other columns"] = data.train.columns_fingerprint + data.eval.columns_fingerprint
@@ -76,7 +76,7 @@ class Run:
         self._trackers: list[Tracker] = []
         self._episodes: list[dict[str, Any]] = []  # for the trackers
         self._by_row: dict[str, Any] = {}
-        self._stopping = self._unsent = self._updated_since_log = False
+        self._unsent = self._updated_since_log = False
         self._evaluates = len(data.eval) > 0
         self._bar: Any = None
         self._state: tuple[Any, ...] = ()  # what a checkpoint holds: the model, then the optimizers
@@ -175,7 +175,7 @@ class Run:
 
     def steps(self) -> Iterator[int]:
         """The steps still to do, counted from 1, under a progress bar. A signal saves and ends them after a step."""
-        require(self._state or not self._must_begin, "Call `run.begin` before `run.steps`, or nothing is resumed.")
+        require(self._state, "Call `run.begin` before `run.steps`, or nothing is resumed.")
         hook = register_optimizer_step_pre_hook(self._note_update)
         self._bar = tqdm(
             initial=self.start_step, total=self._steps, unit="step", dynamic_ncols=True, disable=not self._writes
@@ -188,14 +188,13 @@ class Run:
                 with self._profiled(step):
                     yield step
                 self._bar.update()
-                if self._state:
-                    require(not (problem := self._left_out(self._state)), problem)
-                    if self.stop_requested() and self._saved != step:
-                        self.save(step)
+                require(not (problem := self._left_out()), problem)
+                stopping = distributed.any_rank(job.signalled_at is not None)
+                if stopping and self._saved != step:
+                    self.save(step)
                 self._track()
-                if self._stopping:
-                    saved = ", which is saved" * (self._saved == step)
-                    raise StopTogether(f"Stopped by a signal after step {step}{saved}. Run the same command to resume.")
+                if stopping:
+                    raise StopTogether(f"Stopped by a signal after step {step}, which is saved.")
 
     def _profiled(self, step: int) -> AbstractContextManager[object]:
         """The second step that is taken, since the first warms up."""
@@ -231,11 +230,6 @@ class Run:
         """Before the first step, after the last and at `every`, if there are rows and the step has none logged yet."""
         done = self._last.get("step") == step and "eval/count" in self._last
         return self._evaluates and not done and (step in (0, self._steps) or self.is_due(step, every))
-
-    def stop_requested(self) -> bool:
-        """Whether any rank got a signal, after which `steps` ends. Every rank must ask."""
-        self._stopping = distributed.any_rank(job.signalled_at is not None)
-        return self._stopping
 
     def log(self, step: int, metrics: dict[str, Any]) -> None:
         """Write a step's one line of metrics.jsonl, or add to it. The watches see the first call."""
@@ -277,18 +271,11 @@ class Run:
             with (self.dir / "rollouts.jsonl").open("ab") as file:
                 file.write(b"".join(_as_line(start | line) for line in lines))
 
-    def log_rollouts(self, step: int, prompt: Any, completions: list[str], rewards: list[float]) -> None:
-        """One group of single turns, as the first release's scripts log it."""
-        scored = zip(completions, (None if math.isnan(reward) else reward for reward in rewards), strict=True)
-        self.log_episodes(step, [{"prompt": prompt, "completion": text, "reward": reward} for text, reward in scored])
-
-    def save(self, step: int, *state: Any) -> None:
-        """Checkpoint `step` once it is logged. Every rank must call this. `state` stands in for `begin`'s."""
-        logged = self._last.get("step") == step
-        require(state or logged, f"Step {step} is saved before it is logged. Call `run.log` first.")
-        model, *optimizers = state or self._state
-        if problem := self._left_out(optimizers):
-            warn(problem)
+    def save(self, step: int) -> None:
+        """Checkpoint `step` once it is logged. Every rank must call this."""
+        require(self._last.get("step") == step, f"Step {step} is saved before it is logged. Call `run.log` first.")
+        require(not (problem := self._left_out()), problem)
+        model, *optimizers = self._state
         for name in directory.LOGS if self._writes else ():
             if (self.dir / name).is_file():
                 sync(self.dir / name)
@@ -321,8 +308,8 @@ class Run:
         note = {"step": step, "evaluation": evaluation, "reference": reference}
         export_model(model, chat, folder, note, results.model_card(config, len(self._data.train), step, evaluation))
 
-    def _left_out(self, saved: Sequence[Any]) -> str:
-        names = ", ".join(sorted(type(optimizer).__name__ for optimizer in self._stepped.difference(saved)))
+    def _left_out(self) -> str:
+        names = ", ".join(sorted(type(optimizer).__name__ for optimizer in self._stepped.difference(self._state)))
         return names and f"{names} takes steps, but is left out of checkpoints. Pass every optimizer to `run.begin`."
 
     def _show(self, record: dict[str, Any]) -> None:

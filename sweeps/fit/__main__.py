@@ -147,8 +147,6 @@ def main(argv: list[str]) -> int:
     if flags.precision == "auto":
         flags.precision = "bf16" if args.device == "cuda" or model.compute_dtype("auto") == torch.bfloat16 else "fp32"
     source = ModelSource(flags.model)
-    if not hasattr(script, "workload"):
-        say(f"{args.script} has no `workload`, so it is taken to hold what the first release's scripts do.")
     read_data = any(word.partition("=")[0] in ("--data", "--config") for word in theirs)
     lengths = row_lengths(args, flags, workload(script, flags), source, read_data)
 

@@ -161,8 +161,7 @@ class Tracer:
         with FakeTensorMode(allow_non_fake_inputs=True):
             allocate(policy)
             trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
-            of_first_release = lambda *_: [torch.optim.AdamW(trained, fused=True)]  # noqa: E731
-            optimizers = getattr(script, "build_optimizers", of_first_release)(policy, flags)
+            optimizers = script.build_optimizers(policy, flags)
             checkpoint.allocate_state(policy, *optimizers)
             state = [value for each in optimizers for values in each.state.values() for value in values.values()]
             sizes = dict(zip(STATE, map(_bytes, (policy.parameters(), [p.grad for p in trained], state)), strict=True))

@@ -1,20 +1,29 @@
-"""Finds a model, on disk or on the Hub, and reads everything about it except the weights."""
+"""A model's config and tokenizer, and where its weights are."""
 
-import os
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from common import distributed, memory
 from common.files import digest, file_digest, first_bytes, read_json
+from common.hub.download import Snapshot
 from common.messages import Stop, first_line, require
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 EXPORT_NOTE = "plaintune.json"  # in an exported model: how its inputs were rendered
+NOTE_MARK = "has_plaintune_note"  # in its tokenizer's config, which every cache has
+PROCESSORS = [f"{name}_config.json" for name in ("preprocessor", "processor", "video_preprocessor")]
+_SMALL_FILES = [
+    *("config.json", ADAPTER_CONFIG, EXPORT_NOTE, *PROCESSORS, "chat_template.jinja", "chat_template.json"),
+    *("tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
+    *("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model", "spm.model", "tiktoken.model"),
+    "sentencepiece.bpe.model",
+    "generation_config.json",  # last, so that a cache which knows of it has all the others
+]
+_MISTRALS = ("mistral", "ministral", "mixtral", "pixtral", "voxtral")
 
 
 @cache
@@ -29,14 +38,8 @@ def weight_paths(folder: Path, name: str = _WEIGHTS[0]) -> list[Path]:
     return [folder / file for file in (sorted(set(read_json(index)["weight_map"].values())) if sharded else [name])]
 
 
-def name_and_revision(model: str) -> tuple[str, str | None]:
-    """Of NAME@REVISION. A folder's name may hold an @ of its own."""
-    name, _, revision = (model, "", "") if Path(model).expanduser().is_dir() else model.partition("@")
-    return name, revision or None
-
-
 class ModelSource:
-    """A model's config and tokenizer, and where its weights are. Nothing in the model's folder is ever executed.
+    """Nothing in the model's folder is ever executed.
 
     NAME@REVISION pins a model on the Hub. As in transformers, a peft adapter applies to the weights beside it, or else
     to the model that it names.
@@ -48,9 +51,11 @@ class ModelSource:
 
         transformers.logging.set_verbosity_error()  # what matters is checked and reported here
         self.name = name
-        self._local = Path(name).expanduser().is_dir()
-        self.folder = Path(name).expanduser() if self._local else self._download(_SMALL_FILES)
-        for path in (path for pattern in _SMALL_FILES for path in self.folder.glob(pattern) if path.is_file()):
+        self._snapshot = None if Path(name).expanduser().is_dir() else Snapshot(name)
+        self.folder = self._snapshot.folder if self._snapshot else Path(name).expanduser()
+        if self._snapshot:
+            self._snapshot.fetch(_SMALL_FILES)
+        for path in filter(Path.is_file, map(self.folder.joinpath, _SMALL_FILES)):
             first_bytes(path)  # refuses a Git LFS pointer
         adapter = read_json(self.folder / ADAPTER_CONFIG) if (self.folder / ADAPTER_CONFIG).is_file() else {}
         self._adapted, self._base = bool(adapter), None
@@ -60,13 +65,18 @@ class ModelSource:
             self.file("config.json").is_file(),
             f"The model {name} has no config.json. Pass a whole model, such as the model/ folder of a finished run.",
         )
+        if not self._base:
+            self._require_known("tokenizer_config.json")
         try:
             config, tokenizer = (self.file(file).parent for file in ("config.json", "tokenizer_config.json"))
             self.config: Any = transformers.AutoConfig.from_pretrained(config, trust_remote_code=False)
+            # This gives a Mistral the tokenizer that has a chat template, and mends the pattern that splits its text.
+            options = {"fix_mistral_regex": True} if self.config.model_type.startswith(_MISTRALS) else {}
             self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
-                tokenizer, config=self.config, trust_remote_code=False
+                tokenizer, config=self.config, trust_remote_code=False, **options
             )
         except Exception as error:
+            self._require_known("tokenizer.json")
             cause = first_line(error)
             raise Stop(
                 f"transformers {transformers.__version__} cannot read the config or tokenizer of {name}: {cause}\n"
@@ -76,6 +86,10 @@ class ModelSource:
             self.tokenizer("a b", add_special_tokens=False)["input_ids"],
             f"The model {name} has no tokenizer files. Save its tokenizer into the same folder.",
         )
+        if self.tokenizer.init_kwargs.get(NOTE_MARK) and not self._base:
+            self._require_known(EXPORT_NOTE)
+        if not self._base and "Classification" not in str(self.config.architectures):
+            self._require_known("generation_config.json")
         if adapter.get("task_type") == "SEQ_CLS":
             self.config.architectures, self.config.num_labels = ["PeftModelForSequenceClassification"], 1
         self.text_config: Any = self.config.get_text_config()
@@ -106,9 +120,13 @@ class ModelSource:
         return read_json(self.file(EXPORT_NOTE)) if self.file(EXPORT_NOTE).is_file() else {}
 
     @property
+    def is_local(self) -> bool:
+        return self._snapshot is None
+
+    @property
     def place(self) -> str:
         """A name that finds it from any folder."""
-        return str(self.folder.resolve()) if self._local else self.name
+        return str(self.folder.resolve()) if self.is_local else self.name
 
     def reference(self, name: str | None, max_length: int) -> "ModelSource":
         """The model `name`, checked to read the same token ids as this one. Without a name, this one."""
@@ -154,40 +172,26 @@ class ModelSource:
     def _files(self, kinds: tuple[str, ...]) -> list[Path]:
         """The files of the first kind that the model has, whole or in shards."""
         for kind in kinds:
+            if self._snapshot and not (self.folder / kind).is_file():
+                self._snapshot.fetch([f"{kind}.index.json"])
+                self._snapshot.fetch([path.name for path in weight_paths(self.folder, kind)], show_progress=True)
             paths = weight_paths(self.folder, kind)
-            if not self._local and not all(path.is_file() for path in paths):
-                self._download([path.name for path in paths], revision=self.folder.name)
-            if not any(path.is_file() for path in paths):
+            if paths == [self.folder / kind] and not paths[0].is_file():
                 continue
             for path in paths:
+                if self._snapshot:
+                    self._snapshot.require_known(path.name)
                 require(path.is_file(), f"The model {self.name} lacks {path.name}. Download or copy it again.")
                 first_bytes(path)
             return paths
+        for kind in kinds:
+            if self._snapshot:
+                self._snapshot.require_known(kind)
         raise Stop(f"The model {self.name} lacks {' or '.join(kinds)}. Download or copy it again, with its weights.")
 
-    def _download(self, patterns: list[str], revision: str | None = None) -> Path:
-        what = f"model {self.name} {digest(patterns, revision)}"
-        return Path(distributed.once_on_each_node(what, lambda: self._from_the_hub(patterns, revision)))
+    def _require_known(self, name: str) -> None:
+        """Of a file that it could do without. Offline mode is the user's word that the cache has the whole model."""
+        from huggingface_hub import is_offline_mode
 
-    def _from_the_hub(self, patterns: list[str], revision: str | None) -> str:
-        from huggingface_hub import errors, snapshot_download
-        from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
-
-        (
-            enable_progress_bars if revision and os.environ.get("GROUP_RANK", "0") == "0" else disable_progress_bars
-        )()  # weights only
-        try:
-            name, pinned = name_and_revision(self.name)
-            folder = snapshot_download(
-                name, revision=revision or pinned, allow_patterns=patterns, ignore_patterns=["*/*"]
-            )
-        except errors.GatedRepoError:
-            raise Stop(
-                f"The model {self.name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
-            ) from None
-        except (OSError, ValueError, errors.HfHubHTTPError) as error:
-            raise Stop(
-                f"The model {self.name} is not a folder here, and the Hub did not give it ({first_line(error)}). "
-                "Check the name and the network; for a private or gated model, run `hf auth login`."
-            ) from None
-        return folder
+        if self._snapshot and not is_offline_mode():
+            self._snapshot.require_known(name, "If the cache has the whole model, set HF_HUB_OFFLINE=1.")

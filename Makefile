@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-slow lint
+.PHONY: setup demo test test-slow stock lint
 
 setup: .venv/requirements.done
 
@@ -21,6 +21,9 @@ test: .venv/requirements-dev.done
 
 test-slow: .venv/requirements-dev.done
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 -q -m slow
+
+stock: setup
+	$(BIN)/python -c "from common.run import edits; edits.write_stock()"
 
 lint: .venv/requirements-dev.done
 	$(BIN)/ruff check .

@@ -40,6 +40,8 @@ class Args:
     """An earlier run's config.json, or a YAML file of flags. Flags on the command line win."""
     init_from: str | None = None
     """A checkpoint whose weights and optimizer state this run starts from. --model stays what it was."""
+    on_edit: Free[Literal["stop", "resume", "restart"]] = "stop"
+    """What to do if the code has changed since this run last started. `restart` sets the earlier run aside."""
     eval_only: bool = False
     """Evaluate, and train nothing."""
 

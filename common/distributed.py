@@ -144,6 +144,11 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def from_rank_0(work: Callable[[], T]) -> T:
+    """Only rank 0 does the work, and every rank gets its result. Every rank must call this."""
+    return gather(work() if rank() == 0 else None)[0]  # type: ignore[return-value]
+
+
 def interleave(mine: list[T]) -> list[T]:
     """The whole list, given that each rank holds `whole[rank::world]`."""
     parts = gather(mine)

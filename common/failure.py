@@ -15,8 +15,8 @@ from typing import Any, NoReturn, TextIO
 
 import torch.distributed as dist
 
-from common import distributed, memory
-from common.messages import Stop, first_line, printable
+from common import distributed, flags, memory, records
+from common.messages import BadRows, Stop, first_line, printable
 
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
 _KEY = f"plaintune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/failure"
@@ -98,6 +98,11 @@ def _outlive_readers() -> None:
 
 
 def _describe(error: BaseException) -> str:
+    if isinstance(error, BadRows) and flags.latest and (folder := records.run_with(flags.latest[0])):
+        return (
+            f"error: {error}\nThe run in {folder} is unchanged. If the rows that it began with were wrong, you can "
+            f"train on from its weights on the right ones: pass --init-from {folder} with another --run-dir."
+        )
     if isinstance(error, Stop):
         return f"error: {error}"
     if isinstance(error, KeyboardInterrupt):

@@ -5,20 +5,25 @@ import hashlib
 import importlib
 import io
 import json
+import math
 import os
 import pickle
 import re
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 import charset_normalizer
 import xxhash
+from filelock import FileLock, Timeout
 
 from common.messages import Stop, require
 
+NULLS = ("null", "Null", "NULL", "~", "")
+_SETTINGS_CHARACTERS, _SETTINGS_VALUES, _SETTINGS_DEPTH = 1_000_000, 100_000, 32
 _CODE = (".py", ".c", ".h", ".cpp")
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 _COMPRESSED = {"gzip": rb"\x1f\x8b", "lzma": rb"\xfd7zXZ", "bz2": rb"BZh\d1AY", "pyzstd": rb"\(\xb5/\xfd|P\*M\x18"}
@@ -109,6 +114,22 @@ def publish(partial: Path, final: Path) -> None:
 
 
 @contextmanager
+def creating(*paths: Path) -> Iterator[None]:
+    """Hold the lock of each file or folder that the block makes. None of them may exist."""
+    with ExitStack() as locks:
+        for path in paths:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            lock = path.with_name(f".{path.name}.lock")
+            try:
+                locks.enter_context(FileLock(lock, blocking=False))
+            except Timeout:
+                raise Stop(f"Another process is writing {path}. Wait for it, or choose another name.") from None
+            locks.callback(lock.unlink, missing_ok=True)
+            require(not path.exists(), f"{path} exists already. Choose another name, or remove it.")
+        yield
+
+
+@contextmanager
 def writing(path: Path) -> Iterator[Path]:
     """Yield a temporary path that replaces `path` if the block succeeds."""
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
@@ -131,6 +152,54 @@ def read_json(path: Path) -> Any:
         raise Stop(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except ValueError as error:
         raise Stop(f"{path} is not valid JSON: {error}. Restore the file from where it came.") from None
+
+
+def read_settings(path: Path) -> Any:
+    """A file of flags or a sweep, in YAML or JSON. Values stay as they were typed: 1e-6, 007, no and 4:00:00 too."""
+    import yaml
+
+    class AsTyped(yaml.BaseLoader):
+        depth = 0
+        sizes: dict[int, int] = {}  # of each node, with its aliases written out
+
+        def compose_node(self, parent: Any, index: Any) -> Any:
+            where = f"{path} line {self.peek_event().start_mark.line + 1}"
+            is_alias, self.depth = self.check_event(yaml.AliasEvent), self.depth + 1
+            require(self.depth <= _SETTINGS_DEPTH, f"{where}: it is nested over {_SETTINGS_DEPTH} deep. Flatten it.")
+            node, self.depth = super().compose_node(parent, index), self.depth - 1
+            assert node
+            if not is_alias:
+                inner = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+                inner = () if isinstance(node, yaml.ScalarNode) else inner
+                self.sizes[id(node)] = 1 + sum(self.sizes[id(each)] for each in inner)
+            require(
+                self.sizes.get(id(node), math.inf) <= _SETTINGS_VALUES,
+                f"{where}: with its aliases written out, it has over {_SETTINGS_VALUES:,} values. Remove some.",
+            )
+            return node
+
+        def construct_scalar(self, node: Any) -> Any:
+            return None if node.style is None and node.value in NULLS else node.value
+
+        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+            seen = set()
+            for key, _ in node.value:
+                name = str(key.value).lstrip("-").replace("-", "_")
+                require(name not in seen, f"{path} line {key.start_mark.line + 1}: {name} is given twice. Keep one.")
+                seen.add(name)
+            return super().construct_mapping(node, deep)
+
+    with open_text(path) as file:
+        text = file.read(_SETTINGS_CHARACTERS + 1)
+    require(len(text) <= _SETTINGS_CHARACTERS, f"{path} has over {_SETTINGS_CHARACTERS:,} characters. Shorten it.")
+    try:
+        return yaml.load(
+            text.expandtabs(1) if path.suffix == ".json" else text, AsTyped
+        )  # YAML takes JSON without tabs
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path} line {mark.line + 1}" if mark else path
+        raise Stop(f"{where}: not valid YAML ({getattr(error, 'problem', error)}). Correct it.") from None
 
 
 def unpickle(data: bytes, allowed: Collection[str]) -> Any:

@@ -7,13 +7,14 @@ import os
 import sys
 import time
 import typing
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from common import records
-from common.files import read_json
+from common.files import read_json, read_settings
 from common.messages import Stop, require, warn
+from common.messages.credentials import HIDDEN, without_credentials, without_credentials_in
 
 T = TypeVar("T")
 
@@ -23,6 +24,10 @@ Free = Annotated[T, "free"]
 Sources = Annotated[list[str], "sources"]
 """The type of --data. A run stores one source as a string and none as null."""
 
+latest: list[dict[str, Any]] = []
+"""The flags that were parsed last, for a message about the run that they name."""
+
+_NOT_INHERITED = ("run_dir", "on_edit", "dry_run")  # from an earlier run
 _BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
 
 
@@ -34,14 +39,20 @@ def parse(schema: type[T], argv: Sequence[str] | None = None, description: str |
     import tyro
 
     types = typing.get_type_hints(schema)
-    words = _normalise(_with_file(list(sys.argv[1:] if argv is None else argv), types), types)
+    words = list(sys.argv[1:] if argv is None else argv)
+    shown = without_credentials_in(words)
+    if argv is None:
+        sys.argv[1:] = shown  # trackers record the command line
+    words = _normalise(_with_file(words, types), types)
     speaks = os.environ.get("LOCAL_RANK", "0") == "0"
     try:
-        return tyro.cli(schema, args=words, description=description, console_outputs=speaks)
+        args = tyro.cli(schema, args=words, description=description, console_outputs=speaks)
     except SystemExit:
         if not speaks:
             time.sleep(5)  # torchrun kills every rank when one exits: let rank 0 print first
         raise
+    latest[:] = [without_credentials("", vars(args))]
+    return args
 
 
 def as_config(args: Any) -> dict[str, Any]:
@@ -57,13 +68,23 @@ def as_config(args: Any) -> dict[str, Any]:
         for table in (values, defaults):
             if isinstance(table.get(name), list) and len(table[name]) < 2:
                 table[name] = [*table[name], None][0]
-    return json.loads(json.dumps(values | {"free-flags": free, "flag-defaults": defaults}, default=str))
+    choices = [name for name, hint in hints.items() if _is_choice(hint)]
+    config = values | {"free-flags": free, "choice-flags": choices, "flag-defaults": defaults}
+    return without_credentials("", json.loads(json.dumps(config, default=str)))
+
+
+def _is_choice(hint: Any) -> bool:
+    return typing.get_origin(hint) is Literal or any(map(_is_choice, typing.get_args(hint)))
+
+
+def overridden(given: Collection[str]) -> set[str]:
+    """The flags that these take the place of. Each is one of two ways to say the same thing."""
+    pairs = [("epochs", "max_steps"), ("eval_data", "eval_size"), ("eval_size", "eval_data")]
+    return {other for name, other in pairs if name in given} - set(given)
 
 
 def _with_file(words: list[str], types: dict[str, Any]) -> list[str]:
-    """With the flags of --config that the command line does not set. An earlier run's directory is not one of them."""
-    import yaml
-
+    """With the flags of --config that the command line does not set."""
     names = [word.partition("=")[0].replace("_", "-") for word in words]
     if "config" not in types or "--config" not in names:
         return words
@@ -71,21 +92,29 @@ def _with_file(words: list[str], types: dict[str, Any]) -> list[str]:
     path = Path(words[at].partition("=")[2] or [*words, ""][at + 1]).expanduser()
     path = path / "config.json" if path.is_dir() else path
     require(path.is_file(), f"--config: there is no file {path}. Pass a run's config.json, or a YAML file of flags.")
-    try:
-        values = read_json(path) if path.suffix == ".json" else yaml.load(path.read_bytes(), yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        raise Stop(f"{path} is not valid YAML: {' '.join(str(error).split())}. Correct it.") from None
+    values = read_settings(path)
     require(isinstance(values, dict), f"{path} must map flags to values, as in `lr: 1e-5`.")
-    if "format" in values:
-        values = records.flags_of(values) | {"run_dir": None}
+    if "format" in values and "inputs" in values:
+        stored = read_json(path)
+        defaults = stored.get("flag-defaults", {})
+        values = {
+            name: value
+            for name, value in records.flags_of(stored).items()
+            if name not in _NOT_INHERITED and not (HIDDEN in str(value) and value == defaults.get(name))
+        }
+    given = {name[2:].replace("-", "_") for name in names if name.startswith("--")}
+    given |= {name.removeprefix("no_") for name in given} | overridden(given) | {"config"}
     for name, value in values.items():
-        flag, key = f"--{name.replace('_', '-')}", name.replace("-", "_")
+        key = name.lstrip("-").replace("-", "_")
+        flag = f"--{key.replace('_', '-')}"
         require(key in types, f"{path}: this script has no flag {flag}. Remove it, or run the script that has.")
-        items = value if isinstance(value, list) else [value] * (value not in (None, "null", "~", ""))
+        items = value if isinstance(value, list) else [] if value is None else [value]
         require(
             not any(isinstance(item, dict | list) for item in items), f"{path}: {name} is nested. Put JSON in quotes."
         )
-        if key != "config" and not {flag, f"--no-{flag[2:]}"} & set(names):
+        if key not in given:
+            require(HIDDEN not in str(value), f"{path} does not hold the credential in {flag}. Pass that flag too.")
+            without_credentials(key, value)
             words += [f"{flag}={item}" for item in items]
     return words
 
@@ -114,6 +143,8 @@ def _normalise(argv: Sequence[str], types: dict[str, Any]) -> list[str]:
             words.append(name if _BOOLEANS[values[0].lower()] else f"--no-{name[2:]}")
         elif typing.get_origin(kind) in (list, tuple):
             lists.setdefault(name, []).extend(values * (values != ["None"]))  # as a wandb agent spells none
+        elif not kind:  # the parser's complaint would show its value
+            words += [name, *without_credentials_in([name, *values])[1:]]
         elif len(values) == 1:
             words.append(f"{name}={values[0]}")  # joined, because a value may start with a dash
         else:

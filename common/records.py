@@ -3,17 +3,20 @@
 import json
 import mmap
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from common.files import read_json
 from common.messages import Stop, require
+from common.messages.credentials import without_credentials
 
 FORMAT = 1
 NOT_FLAGS = (
     *("format", "script", "steps", "versions", "kernels", "world_size", "inputs", "code", "wandb_id"),
     # With a dash, so that no fork can have a flag of that name:
     *("free-flags", "flag-defaults", "step-samples", "common-code", "earlier-code", "chat-scoring"),
+    *("choice-flags", "code-logic", "stock-script", "chat-arguments", "init-checkpoint", "kept-checkpoints"),
     "extended",
 )
 """The keys of config.json that describe the run. All others are flags."""
@@ -63,7 +66,21 @@ def read_config(run_dir: Path) -> dict[str, Any]:
         config["format"] == FORMAT,
         f"{run_dir} has format {config['format']}, but this release reads {FORMAT}. Upgrade plaintune.",
     )
-    return config
+    flags = without_credentials("", flags_of(config) | {"flag-defaults": config.get("flag-defaults", {})})
+    return config | flags  # 0.1.0 stored credentials
+
+
+def run_with(flags: dict[str, Any]) -> Path | None:
+    """A run with checkpoints that these flags name, or that read their data for their model in a default directory."""
+    folders = [Path(flags["run_dir"]).expanduser()] if flags.get("run_dir") else sorted(Path("runs").glob("*"))
+    for folder in (folder for folder in folders if any(folder.glob("checkpoints/step-*"))):
+        with suppress(Stop):
+            config = read_config(folder)
+            data = config.get("data")
+            is_same = config.get("model") == flags.get("model") and flags.get("data") in (data, [data])
+            if is_same or flags.get("run_dir"):
+                return folder
+    return None
 
 
 def flags_of(config: dict[str, Any]) -> dict[str, Any]:
@@ -79,7 +96,15 @@ def fixed_flags(config: dict[str, Any]) -> dict[str, Any]:
 def changed_flags(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     """The fixed flags that had other values, with those. A flag that did not exist yet counts as its default."""
     then = dict.fromkeys(now, "not a flag") | now["flag-defaults"] | before
-    return {name: then[name] for name, value in fixed_flags(now).items() if then[name] != value}
+    return {
+        name: then[name] for name, value in fixed_flags(now).items() if _meant(name, then[name]) != _meant(name, value)
+    }
+
+
+def _meant(name: str, value: Any) -> Any:
+    """--columns ignore=NAME only says that the rows are as they were read. Their fingerprint shows if they are."""
+    is_columns = name == "columns" and isinstance(value, list)
+    return [item for item in value if not str(item).startswith("ignore=")] if is_columns else value
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:

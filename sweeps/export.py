@@ -15,7 +15,10 @@ from common.failure import first_error_ends_the_job
 from common.flags import parse
 from common.messages import require, say
 from common.model import parallel
-from common.model.export import export_model
+from common.model.export import adapter_beside, export_model
+from common.run import checkpoint
+from common.run.results import export_note
+from sweeps import rowwise
 from sweeps.saved import Saved
 
 
@@ -32,15 +35,16 @@ class Args:
 def main(args: Args) -> None:
     distributed.start()
     require(args.checkpoint.is_dir(), f"{args.checkpoint} is not a folder. Pass RUN/checkpoints/step-N.")
-    require(not args.out.exists(), f"{args.out} exists already. Choose a new folder.")
     saved = Saved(str(args.checkpoint), args.model)
     require(saved.checkpoint, f"{args.checkpoint} is no checkpoint. Pass RUN/checkpoints/step-N.")
     dtype = torch.bfloat16 if saved.config["kernels"]["precision"] == "bf16" else torch.float32
     model, chat = saved.build(dtype, saved.source.max_length(saved.config.get("max_length"))), saved.chat()
-    mesh = distributed.device_mesh()
-    for module in [*model.blocks, model]:
-        fully_shard(module, mesh=mesh, shard_placement_fn=parallel.even_cut(model, mesh))
-    export_model(saved.fill(model), chat, args.out)
+    with rowwise.claim(args.out, *([adapter_beside(args.out)] if model.lora else [])):
+        mesh = distributed.device_mesh()
+        for module in [*model.blocks, model]:
+            fully_shard(module, mesh=mesh, shard_placement_fn=parallel.even_cut(model, mesh))
+        note = export_note(saved.config, saved.source, {"step": checkpoint.step_of(args.checkpoint)})
+        export_model(saved.fill(model), chat, args.out, note)
     say(f"Done. The model is {args.out}")
 
 

@@ -2,21 +2,29 @@
 
     python -m sweeps.generate --model runs/dpo/model --data prompts.jsonl --out samples.jsonl
 
-Each line has its row's columns, with `prompt`, `completion`, and `truncated` if it ran into --max-new-tokens.
+Each line has its row's columns, with `prompt`, `completion`, `completion_ids`, and `truncated` if it was cut off.
 """
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
 from common import distributed
-from common.data import Rows
+from common.data import Chat, Rows, load_data
+from common.data.columns import parse_columns
+from common.data.shapes import to_example
+from common.data.sources import find_source
+from common.data.turns import Malformed, Unusable
 from common.failure import first_error_ends_the_job
 from common.flags import Sources, check_ranges, parse
 from common.messages import require
 from common.model import compute_dtype
 from common.rollouts import Sampler, Seed
 from sweeps import rowwise
+from sweeps.rowwise import Line
 from sweeps.saved import Saved
 
 
@@ -43,34 +51,60 @@ class Args:
     """Rows that one rank takes at a time."""
 
 
+def load_prompts(chat: Chat, spec: str, columns: list[str], limit: int) -> Rows:
+    """Of rows that are prompts, or else pairs or demonstrations. The first row decides."""
+    first = next(rowwise.as_written(find_source(spec, "any", 0), columns), None)
+
+    def fits(responses: int) -> bool:
+        try:
+            with suppress(Unusable):
+                to_example(first.values if first else {}, responses, parse_columns(columns))
+        except Malformed:
+            return False
+        return True
+
+    responses = next(filter(fits, (0, 2, 1)), 0)
+    return load_data(chat, spec, None, 0, limit, columns, responses=responses, trains=False).train
+
+
 def main(args: Args) -> None:
     check_ranges(vars(args), positive="samples max_new_tokens max_length batch_size", non_negative="temperature seed")
+    require(args.data, "Pass --data.")
     distributed.start()
     saved = Saved(args.model)
     require(not saved.is_scorer, f"{args.model} is a reward model, which writes no text. Use sweeps.score.")
     chat, limit = saved.chat(), saved.source.max_length(args.max_length)
     room = limit - args.max_new_tokens
     require(room > 0, f"--max-new-tokens leaves no room for a prompt in {limit} tokens. Lower it.")
-    sources = rowwise.load(chat, args.data, args.columns, (0, 2, 1), room, args.out)
-    model = saved.frozen(compute_dtype(args.precision), limit, None)
-    longest = max(int(rows.lengths[:, 0].max()) for rows in sources)
-    sizes = {"max_new_tokens": args.max_new_tokens, "max_prompt_tokens": longest, "prompts": args.batch_size}
-    sampler = Sampler(model, chat.stop_ids, temperature=args.temperature, samples=args.samples, **sizes)
-    sampler.refresh(model)
+    with rowwise.claim(args.out):
+        sources = [load_prompts(chat, spec, args.columns, room) for spec in args.data]
+        model = saved.frozen(compute_dtype(args.precision), limit, None)
+        longest = max(int(rows.lengths[:, 0].max()) for rows in sources)
+        sizes = {"max_new_tokens": args.max_new_tokens, "max_prompt_tokens": longest, "prompts": args.batch_size}
+        sampler = Sampler(model, chat.stop_ids, temperature=args.temperature, samples=args.samples, **sizes)
+        sampler.refresh(model)
+        rowwise.write(args.out, chain(*(sampled(sampler, chat, rows, at, args) for at, rows in enumerate(sources))))
 
-    def sample(data: Rows, rows: list[int]) -> list[list[rowwise.Line]]:
-        seeds: list[list[Seed]] = [
-            [(args.seed, sources.index(data), row, n) for n in range(args.samples)] for row in rows
-        ]
-        lines = []
-        for row, group in zip(
-            rows, sampler.generate([group.prompt for group in data.groups(rows)], seeds), strict=True
-        ):
-            texts = [(chat.decode(ids[:-1] if stop == "end" else ids), stop == "length") for ids, _, stop in group]
-            lines.append([{"prompt": data.prompt(row), "completion": text, "truncated": cut} for text, cut in texts])
-        return lines
 
-    rowwise.write(args.out, sources, args.columns, args.batch_size, sample)
+def sampled(sampler: Sampler, chat: Chat, data: Rows, source: int, args: Args) -> Iterator[tuple[Line, list[Line]]]:
+    """Every row of one source, with its samples or the reason why it has none."""
+
+    def line(row: int, ids: list[int], stop: str) -> Line:
+        text = chat.decode(ids[:-1] if stop == "end" else ids)
+        return {"prompt": data.prompt(row), "completion": text, "truncated": stop == "length", "completion_ids": ids}
+
+    def sample(rows: list[int]) -> list[list[Line]]:
+        seeds: list[list[Seed]] = [[(args.seed, source, row, n) for n in range(args.samples)] for row in rows]
+        groups = sampler.generate([group.prompt for group in data.groups(rows)], seeds) if rows else []
+        return [[line(row, ids, stop) for ids, _, stop in group] for row, group in zip(rows, groups, strict=True)]
+
+    found = rowwise.shared_out(range(len(data)), args.batch_size, sample)
+    is_renamed = "prompt" in parse_columns(args.columns)
+    for row, why in zip(rowwise.as_written(data.sources[0], args.columns), data.why_dropped(), strict=True):
+        lines = [{"dropped": why}] if why else next(found)
+        if "prompt" in row.values and not is_renamed:  # it stays as it was written
+            lines = [{name: value for name, value in each.items() if name != "prompt"} for each in lines]
+        yield row.values, lines
 
 
 if __name__ == "__main__":

@@ -28,7 +28,8 @@ class Result:
     @property
     def versions(self) -> dict[str, str]:
         """Short hashes of what the flags do not show: the code that ran, and the content of the model and the data."""
-        code = [self.config.get(name) for name in ("code", "common-code", "earlier-code")]
+        own = self.config.get("code-logic") or self.config.get("code")
+        code = [own, self.config.get("common-code"), self.config.get("earlier-code")]
         return {"code version": digest(code)[:6], "input version": digest(self.config["inputs"])[:6]}
 
     @property

@@ -3,78 +3,57 @@
 import itertools
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 from common import distributed
-from common.data import Chat, Rows, load_data
 from common.data.columns import known_names, parse_columns
-from common.data.readers import Row, read_rows
-from common.data.shapes import to_example
-from common.data.sources import data_files
-from common.data.turns import Malformed, Unusable
-from common.files import writing
-from common.messages import require, say, warn
+from common.data.readers import Row
+from common.data.sources import Source
+from common.files import creating, writing
+from common.messages import say, warn
 
+T = TypeVar("T")
 Line = dict[str, Any]
 
 
-def as_written(files: list[Path], columns: list[str]) -> Iterator[Row]:
-    return (row for path in files for row in read_rows(path, known_names(parse_columns(columns)), Counter()))
+def claim(*paths: Path) -> AbstractContextManager[None]:
+    """Rank 0 writes these."""
+    return creating(*paths) if distributed.rank() == 0 else nullcontext()
 
 
-def load(chat: Chat, data: list[str], columns: list[str], shapes: tuple[int, ...], limit: int, out: Path) -> list[Rows]:
-    """Each source, with the first of these numbers of responses that its first row has."""
-    require(data, "Pass --data.")
-    require(not out.exists(), f"{out} exists already. Choose another --out, or remove it.")
-    loaded = []
-    for spec in data:
-        first, fitting = next(as_written(data_files(spec, "train", shapes[0]), columns), None), []
-        for responses in shapes if first else ():
-            with suppress(Malformed):
-                with suppress(Unusable):
-                    to_example(first.values, responses, parse_columns(columns))  # type: ignore[union-attr]
-                fitting.append(responses)
-        loaded.append(load_data(chat, spec, None, 0, limit, columns, responses=[*fitting, shapes[-1]][0]).train)
-    return loaded
+def as_written(source: Source, columns: list[str]) -> Iterator[Row]:
+    return source.rows(known_names(parse_columns(columns)), Counter())
 
 
-def write(
-    out: Path, sources: list[Rows], columns: list[str], size: int, work: Callable[[Rows, list[int]], list[list[Line]]]
-) -> None:
-    """`work` gives the lines of some rows. A rank does `size` at a time. A dropped row's line says why."""
-    rank, world, renamed = distributed.rank(), distributed.world(), set()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    progress = tqdm(total=sum(map(len, sources)), unit="row", disable=rank > 0)
-
-    def results(rows: Rows) -> Iterator[list[Line]]:
-        for start in range(0, len(rows), size * world):
-            batch = list(range(start, min(len(rows), start + size * world)))
-            lines = distributed.interleave(work(rows, batch[rank::world]) if batch[rank::world] else [])
+def shared_out(items: Sequence[T], size: int, work: Callable[[list[T]], list[list[Line]]]) -> Iterator[list[Line]]:
+    """The lines of each item. A rank does `size` at a time, and every rank calls `work`, if only with none."""
+    rank, world = distributed.rank(), distributed.world()
+    with tqdm(total=len(items), unit="row", disable=rank > 0) as progress:
+        for start in range(0, len(items), size * world):
+            batch = list(items[start : start + size * world])
+            yield from distributed.interleave(work(batch[rank::world]))
             progress.update(len(batch))
-            yield from lines
 
-    with progress, writing(out) if rank == 0 else nullcontext(Path("/dev/null")) as partial, partial.open("w") as file:
-        for rows in sources:
-            found = results(rows)
-            for row, why in zip(
-                as_written(rows.files, columns) if rank == 0 else itertools.repeat(None),
-                rows.why_dropped(),
-                strict=False,
-            ):
-                for line in [{"dropped": why}] if why else next(found):
-                    own = row.values if row else {}
-                    taken = {name for name in own.keys() & line.keys() if name != "prompt"}
-                    renamed |= taken
-                    own = {f"original_{name}" if name in taken else name: value for name, value in own.items()}
-                    print(
-                        json.dumps(own | {name: v for name, v in line.items() if name not in own}, default=str),
-                        file=file,
-                    )
+
+def write(out: Path, rows: Iterable[tuple[Line, list[Line]]]) -> None:
+    """Each row's own columns with each of its new lines. Every rank must call this."""
+    renamed = set()
+    with writing(out) if distributed.rank() == 0 else nullcontext(Path("/dev/null")) as path, path.open("w") as file:
+        for own, lines in rows:
+            for line in lines:
+                taken = {name for name in own.keys() & line.keys() if name != "dropped" or own[name] != line[name]}
+                renamed |= taken
+                kept = {_free_name(name, own) if name in taken else name: value for name, value in own.items()}
+                print(json.dumps(kept | line, default=str), file=file)
     for name in sorted(renamed):
         warn(f'The data has a column "{name}" already. It is now "original_{name}".')
     say(f"Wrote {out}")
+
+
+def _free_name(name: str, own: Line) -> str:
+    return next(new for new in ("original_" * count + name for count in itertools.count(1)) if new not in own)

@@ -1,5 +1,6 @@
 """Opens any model: a folder, a name on the Hub, an adapter, a checkpoint or a run directory."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -40,16 +41,15 @@ class Saved:
 
     def chat(self) -> Chat:
         if not self.checkpoint:
-            return Chat.as_trained(self.source, self.is_scorer)
+            return Chat(self.source, scoring=self.is_scorer)
         config, copy = self.config, self.checkpoint.resolve().parent.parent / directory.TEMPLATE
         template = str(copy) if copy.is_file() else "none"
         if "chat-scoring" not in config and (template := config.get("chat_template", "auto")) not in ("auto", "none"):
             warn(
                 f"This run kept no copy of its template, so {template} is used as it is now. Check that it is the same."
             )
-        return Chat(
-            self.source, template, config.get("template_args", "{}"), config.get("chat-scoring", self.is_scorer)
-        )
+        arguments = json.dumps(config["chat-arguments"]) if "chat-arguments" in config else config.get("template_args")
+        return Chat(self.source, template, arguments or "{}", config.get("chat-scoring", self.is_scorer), complete=True)
 
     def build(self, dtype: torch.dtype, max_length: int, pack_tokens: int | None = None) -> Model:
         names = ("lora_rank", "lora_alpha", "lora_experts", "freeze_router")

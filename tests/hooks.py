@@ -100,6 +100,41 @@ def limit_file_size_at(target, number, size):
     _at_call(target, number, 0, lambda *_: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)))
 
 
+def fill_disk_in(target, number):
+    """During that call of `module:function`, writes fail in the kernel."""
+    module, _, name = target.partition(":")
+    original, calls = getattr(importlib.import_module(module), name), itertools.count(1)
+
+    def limited(*arguments, **named):
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (300, limits[1]) if next(calls) == number else limits)
+        try:
+            return original(*arguments, **named)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    setattr(sys.modules[module], name, limited)
+
+
+def cache_misses(rank, seconds):
+    """As an NFS client does that looked for the run directory before it was made."""
+    stat, until = os.stat, []
+
+    def stale(path, *given, **named):
+        if str(path).startswith(_run_dir()):
+            until[:] = until or [time.monotonic() + seconds]
+            if time.monotonic() < until[0]:
+                raise FileNotFoundError(2, "No such file or directory", path)
+        return stat(path, *given, **named)
+
+    if int(os.environ["RANK"]) == rank:
+        os.stat = stale
+
+
+def show_exec():
+    os.execve = lambda _, command, __: sys.exit(print(*command))
+
+
 def fixed_completions(shift=0.0):
     """Replace the sampler's draws by completions that depend on the seed alone, with log-probs near the true ones."""
     import oracle

@@ -109,9 +109,12 @@ def test_containers(load, tmp_path, monkeypatch):
         {"config_name": "main", "data_files": files},
     ]
     (tmp_path / "repo/README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
-    for name, more in (("load_dataset", {"cache_dir": str(tmp_path / "hub")}), ("get_dataset_config_names", {})):
+    cache = {"cache_dir": str(tmp_path / "hub")}
+    for name, more in (("load_dataset", cache), ("load_dataset_builder", cache), ("get_dataset_config_names", {})):
         real = functools.partial(getattr(datasets, name), str(tmp_path / "repo"), **more)
-        monkeypatch.setattr(datasets, name, lambda _, *rest, real=real: real(*rest))
+        monkeypatch.setattr(datasets, name, lambda _, *rest, real=real, **named: real(*rest, **named))
+    assert ids(load(Path("owner/name@train[1:3]"))) == clean[1:3]
+    assert [path.name.rpartition("-")[2] for path in (tmp_path / "hub").rglob("*.arrow")] == ["train.arrow"]
     assert ids(load(Path("owner/name"))) == clean
     assert ids(load(Path("owner/name:main@test"))) == ids(load(Path("owner/name:other"))) == clean[:1]
     with pytest.raises(Stop, match="no split 'dev'"):
@@ -202,7 +205,7 @@ GOOD = json.dumps(ROWS[0]) + "\n"
         (GOOD.replace('"007"', '[{"role": "narrator", "content": "a"}]'), "role 'narrator'"),
         (GOOD.replace("007", "\\ud83d"), "surrogate"),
         (GOOD.replace("{", '{"chosen": "x", '), 'the key "chosen" occurs twice'),
-        (GOOD.replace("{", '{"margin": "1,5", '), '"margin" must be a finite number'),
+        (GOOD.replace("{", '{"margin": "1.5.0", '), '"margin" must be a finite number'),
         (json.dumps(ROWS, indent=1)[:-2], "before the array's closing bracket"),
         (json.dumps(ROWS, indent=1).replace('"NA"', "NA"), "line 9: not valid JSON"),
         (GOOD.replace('"007"', "[" * 100 + "]" * 100), "nested more than 64"),
@@ -247,14 +250,15 @@ def test_every_row_is_accounted_for(load, tmp_path):
         {"chosen": [user("a"), assistant("x")], "rejected": [user("b"), assistant("x")]},
     ]
     rows = [*unusable, {"prompt": "a </s>", **STRINGS}, *tiny.pairs(6)]
-    report = load(rows, eval_data=tiny.write_rows(tmp_path / "eval.jsonl", rows[-2:] + ROWS)).report
-    assert (report["train"]["rows"], report["train"]["kept"]) == (12, 7)
+    other = rows[-2] | STRINGS  # other responses to a prompt that is trained
+    report = load(rows, eval_data=tiny.write_rows(tmp_path / "eval.jsonl", [rows[-1], other, *ROWS])).report
+    assert (report["train"]["rows"], report["train"]["kept"]) == (12, 6)
     assert report["train"]["dropped"] == dict.fromkeys(
-        ("identical", "empty", "too long", "tied", "different prompts"), 1
+        ("identical", "empty", "too long", "tied", "different prompts", "also in the evaluation data"), 1
     )
     assert report["train"]["examples"]["too long"] == [f"{tmp_path}/data.jsonl line 3"]
     assert report["train"]["notes"] == {"text holds the model's control tokens": 1}
-    assert report["eval"]["notes"] == {"prompt also occurs in the training data": 2}
+    assert report["eval"]["notes"] == {"prompt also occurs in the training data": 1}
     with pytest.raises(Stop, match="Most rows are unusable"):
         load(unusable + ROWS)
 

@@ -29,7 +29,9 @@ def source(tags):
     markers |= {"<|tool_response>", "<|constrain|>", *["<tool_call>", "</tool_call>", "<|tool_call>", '<|"|>'] * tags}
     config = SimpleNamespace(eos_token_id=1, vocab_size=10**6)
     tokenizer = tiny.tokenizer(special=sorted(markers))
-    return SimpleNamespace(name="tiny", tokenizer=tokenizer, config=config, text_config=config, file=FOLDER.joinpath)
+    return SimpleNamespace(
+        name="tiny", tokenizer=tokenizer, config=config, text_config=config, file=FOLDER.joinpath, note={}
+    )
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Several sources of data, and flags from a file."""
 
 import json
+from pathlib import Path
 
 import pytest
 import tiny
@@ -42,7 +43,11 @@ def test_a_mixture_is_the_same_on_any_ranks_and_across_a_resume(flags, tmp_path,
     names = {"chosen": "chosen", "rejected": "rejected"} if script == "dpo.py" else {"messages": "chosen"}
     chats = [{name: turns(row, side) for name, side in names.items()} for row in tiny.pairs(5, seed=1)]
     data = [tiny.write_rows(tmp_path / f"{name}.jsonl", rows) for name, rows in (("plain", plain), ("chats", chats))]
-    options = flags(script, data=data, data_weights=[1, 3], eval_data=data, eval_size=None, max_steps=5, save_every=2)
+    (tmp_path / "held").mkdir()
+    held = [str(tmp_path / "held" / Path(path).name) for path in data]
+    for path, copy in zip(data, held, strict=True):
+        Path(copy).write_text(Path(path).read_text().replace('t": "', 't": "a '))
+    options = flags(script, data=data, data_weights=[1, 3], eval_data=held, eval_size=None, max_steps=5, save_every=2)
     whole = launch(script, **options | {"run_dir": tmp_path / "whole"}).succeeded()
     assert "plain gives 5 rows" in whole.output and "chats gives 15 rows" in whole.output
     assert launch(script, hooks=[("signal_at", STEP, 4)], **options).codes == [-9]
@@ -51,7 +56,7 @@ def test_a_mixture_is_the_same_on_any_ranks_and_across_a_resume(flags, tmp_path,
     last, report = whole.metrics[-1], json.loads((whole.dir / "data_report.json").read_text())
     assert [last[f"eval/{name}count"] for name in ("", "plain/", "chats/")] == [16, 11, 5]
     assert [source["kept"] for source in report["train"]["sources"]] == [11, 5]
-    alone = flags(script, model=whole.dir / "model", data=data[0], eval_data=data[1], eval_size=None, eval_only=True)
+    alone = flags(script, model=whole.dir / "model", data=data[0], eval_data=held[1], eval_size=None, eval_only=True)
     alone = launch(script, **alone | {"run_dir": tmp_path / "alone"}).succeeded()
     assert alone.series("eval/loss") == pytest.approx([last["eval/chats/loss"]], abs=1e-5)
     assert "also occurs" not in alone.output

@@ -13,7 +13,7 @@ import pyzstd
 import tiny
 from test_data import JSONL, MULTI, ROWS, SINGLE, STRINGS, SYSTEM, TURNS, assistant, ids, table, user
 
-from common.data import json_rows, tokenised, values
+from common.data import json_rows, sources, tokenised, values
 from common.flags import parse
 from common.messages import Stop
 from dpo import Args
@@ -213,14 +213,14 @@ def test_a_repeated_flag_is_never_dropped_in_silence(capsys):
 
 @pytest.mark.parametrize("restored", [False, True])
 def test_a_file_that_changes_while_it_is_read_poisons_nothing(load, tmp_path, monkeypatch, restored):
-    def overwritten(path, *rest, read=tokenised.read_rows):
+    def overwritten(path, *rest, read=sources.read_rows):
         tiny.write_rows(path, tiny.pairs(3))
         yield from read(path, *rest)
         if restored:
             path.write_text(JSONL)
 
     with monkeypatch.context() as patch, pytest.raises(Stop, match="changed while it was read"):
-        patch.setattr(tokenised, "read_rows", overwritten)
+        patch.setattr(sources, "read_rows", overwritten)
         load(JSONL)
     assert ROWS[0]["prompt"] in shown(load, load(JSONL, "copy.jsonl"))
 

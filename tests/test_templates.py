@@ -29,7 +29,9 @@ def source():
     markers = {found for path in FOLDER.glob("*.jinja") for found in re.findall(MARKERS, path.read_text())}
     config = SimpleNamespace(eos_token_id=1, vocab_size=10**6)
     tokenizer = tiny.tokenizer(special=sorted(markers))
-    return SimpleNamespace(name="tiny", tokenizer=tokenizer, config=config, text_config=config, file=FOLDER.joinpath)
+    return SimpleNamespace(
+        name="tiny", tokenizer=tokenizer, config=config, text_config=config, file=FOLDER.joinpath, note={}
+    )
 
 
 def chat_of(name, arguments="{}", **options):
@@ -121,7 +123,6 @@ def test_earlier_reasoning_goes_as_it_does_in_use_and_is_noted():
     ("name", "prompt", "response", "what"),
     [
         ("gemma3", "Rain?", [CALLING], "a tool call"),
-        ("phi3", [{"role": "developer", "content": "a"}, user("a")], "a", "the developer's text"),
         ("deepseek_r1_distill", [{"role": "system", "content": "a"}] * 2 + [user("b")], "c", "the system's text"),
     ],
 )

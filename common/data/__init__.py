@@ -2,5 +2,6 @@
 
 from common.data.chat import Chat
 from common.data.groups import Group, Response
+from common.data.loading import load_data
 from common.data.order import Order, in_batches, order_of
-from common.data.rows import Data, Rows, load_data, show_examples
+from common.data.rows import Data, Rows, show_examples

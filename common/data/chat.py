@@ -2,24 +2,29 @@
 
 import json
 import re
+from contextlib import suppress
 from functools import cached_property
+from itertools import groupby
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
 
+from common.data.callformat import CallFormat, answered
+from common.data.calls import TOOL_ROLES, results_after, with_ids
 from common.data.groups import Response, from_calls, shared_length
-from common.data.pieces import REASONING_FIELDS, split_reasoning
-from common.data.shapes import is_empty
+from common.data.masks import MARKS, is_marked_for_training, is_masked
+from common.data.pieces import split_reasoning
 from common.data.template import Template
-from common.data.turns import Malformed, Message, Text, Unusable, as_messages
+from common.data.turns import REASONING_FIELDS, Malformed, Message, Text, Unusable, as_messages, is_empty
 from common.files import digest, read_json
 from common.hub import ModelSource
 from common.messages import Stop, require, warn
 
 _SPEAKERS = {"user": "Human", "assistant": "Assistant", "system": "System", "developer": "System"}
-_NO_TEXT_OF_ITS_OWN = {"role", "content", "id", "tool_call_id", "type", *REASONING_FIELDS}
+_NO_TEXT_OF_ITS_OWN = {"role", "content", "id", "tool_call_id", "type", "status", *REASONING_FIELDS, *MARKS}
+_MARKED = "that is marked so, in whole or in part"
 _AROUND_REASONING = re.compile("think|thought|reason|channel|message", re.IGNORECASE)
 
 
@@ -32,16 +37,24 @@ class Encoded(NamedTuple):
 class Chat:
     """`template` is "auto" (the tokenizer's, or raw text without one), "none" (raw text) or a Jinja file.
 
-    `arguments` is a JSON object for the template, such as {"enable_thinking": false}. `scoring` is for a reward model,
-    whose users will call the template themselves: nothing is then added to what that renders.
+    `arguments` is a JSON object for the template, such as {"enable_thinking": false}. A model that plaintune exported
+    is rendered as it was trained, wherever these two do not say otherwise, unless they are `complete`. `scoring` is for
+    a reward model, whose users will call the template themselves: nothing is then added to what that renders.
     """
 
     def __init__(
-        self, source: ModelSource, template: str = "auto", arguments: str = "{}", scoring: bool = False
+        self,
+        source: ModelSource,
+        template: str = "auto",
+        arguments: str = "{}",
+        scoring: bool = False,
+        complete: bool = False,
     ) -> None:
         self.source, self.tokenizer, self.scoring = source, source.tokenizer, scoring
-        self.arguments = _parse_arguments(arguments)
-        self.template = _find_template(source, template)
+        trained = {} if complete else source.note
+        self.template = None if template == "auto" and trained.get("raw_text") else _find_template(source, template)
+        inherited = {k: v for k, v in trained.get("template_args", {}).items() if k in (self.template or "")}
+        self.arguments = inherited | _parse_arguments(arguments)
         self.added_end = ""
         """The token that ends a response, where the template closes no turn."""
         self.call_end = ""
@@ -73,11 +86,16 @@ class Chat:
                 "the model will not stop there. Add it to the tokenizer, or end turns with {{ eos_token }}."
             )
 
-    @classmethod
-    def as_trained(cls, source: ModelSource, scoring: bool = True) -> "Chat":
-        """The rendering that an exported model was trained with."""
-        template = "none" if source.note.get("raw_text") else "auto"
-        return cls(source, template, json.dumps(source.note.get("template_args", {})), scoring)
+    @property
+    def writes_calls(self) -> bool:
+        return self.template is not None and self._jinja.writes_calls
+
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        """None if grpo.py could not use tools with this template."""
+        with suppress(Unusable):
+            return CallFormat(self)
+        return None
 
     @cached_property
     def fingerprint(self) -> str:
@@ -105,21 +123,14 @@ class Chat:
         Whole conversations are tokenised and then cut where they stop agreeing with the prompt. So when tokens merge
         across the seam, the merged token belongs to the response and no character is lost.
         """
-        everything = [turn for text in (prompt, *responses) for turn in as_messages(text, "user")]
-        contents = [turn["content"] for turn in everything]
-        notes = ["text holds the model's control tokens"] if any(map(self._control.search, contents)) else []
-        fields = {name for turn in everything for name, value in turn.items() if value and isinstance(value, str)}
-        for name in sorted(fields - _NO_TEXT_OF_ITS_OWN):
-            if not re.search(rf"""[.'"]{re.escape(name)}\b""", self.template or ""):
-                notes.append(f'the field "{name}" of a message, which is not used')
+        notes = self._notes([turn for text in (prompt, *responses) for turn in as_messages(text, "user")])
         if self.template is None:
             opening, texts = _raw_texts(prompt, responses, tools)
         else:
             answers = [as_messages(response, "assistant") for response in responses]
             opening, texts = self._jinja.texts(as_messages(prompt, "user"), answers, tools, notes, shown)
             if self.added_end:
-                ends = [self.call_end if "tool_calls" in turns[-1] else self.added_end for turns in answers]
-                texts = [text.removesuffix(end) + end for text, end in zip(texts, ends, strict=True)]
+                texts = [self._ended(text, turns[-1]) for text, turns in zip(texts, answers, strict=True)]
 
         prompt_ids, *whole = self._ids([opening, *texts])
         if self.template is None:
@@ -131,40 +142,61 @@ class Chat:
         if not shared or any(len(ids) == shared for ids in whole):
             raise Unusable("empty")
         for index, response in enumerate(responses):
-            if any(turn["role"] != "assistant" for turn in as_messages(response, "assistant")) and self.template:
-                turns = as_messages(prompt, "user"), as_messages(response, "assistant")
-                whole[index] = self._masked(
-                    whole[index], texts[index], self._jinja.only_seen(*turns, tools, texts[index])
-                )
-                notes.append("a tool's output inside a response, which is seen and not trained")
+            turns = as_messages(prompt, "user"), as_messages(response, "assistant")
+            if all(is_masked(turn) for turn in turns[1] if turn["role"] == "assistant") and not is_empty(response):
+                raise Unusable("a response that is marked as not to be trained")
+            if any(turn["role"] != "assistant" or is_masked(turn) for turn in turns[1]):
+                whole[index] = self._masked(whole[index], texts[index], *turns, tools, notes)
         return Encoded(prompt_ids[:shared], [ids[shared:] for ids in whole], list(dict.fromkeys(notes)))
 
     def encode_turns(self, prompt: Text, response: Text, tools: list[Any] | None, only_response: bool) -> Encoded:
-        """Trains each assistant turn after the turns before it, as they are rendered when it is the last."""
-        earlier, later = _with_parallel_calls(as_messages(prompt, "user")), as_messages(response, "assistant")
+        """Trains each assistant turn after the context that the model would have when it writes that turn.
+
+        That is the turns before it, as they are rendered when it is the last. But from a tool call to the answer that
+        ends the exchange, the context only grows, as in grpo.py: by what the model wrote, and then by the results.
+        """
+        earlier, later = list(as_messages(prompt, "user")), as_messages(response, "assistant")
         prefill: list[int] = []
         if only_response and earlier[-1]["role"] == later[0]["role"] == "assistant":
             prefill = self.encode(earlier, [], tools).prompt
             later = [later[0] | {"content": earlier.pop()["content"] + later[0]["content"]}, *later[1:]]
-        turns, shown = _with_parallel_calls(earlier + later), 0
+        turns, shown = with_ids(earlier + later), 0
         calls: list[tuple[list[int], list[int]]] = []
         notes: list[str] = []
+        exchange: list[int] = []  # all that the model has seen and written, up to the end of its last call
+        results: list[Message] = []
         for index in range(len(earlier) * only_response, len(turns)):
             if (turn := turns[index])["role"] != "assistant":
                 continue
-            if why := _why_untrained(turn, turns[:index]):
+            why, own_results = _why_untrained(turn, turns[:index]), _results_answered(turns, index)
+            if why:
                 notes.append(f"an assistant turn {why}, which is not trained")
+            if why and not (own_results and self.call_format and is_masked(turn)):
+                exchange, results = [], []
                 continue
-            notes += ["an assistant turn whose weight counts as 1"] * (turn.get("weight", 1) != 1)
-            as_given = len(turns) == 2 and not prefill  # raw text joins strings, and writes messages as a transcript
-            given: tuple[Text, list[Text]] = (prompt, [response]) if as_given else (turns[:index], [[turn]])
-            context, (written,), more = self.encode(*given, tools, shown)
-            start = min(len(written) - 1, max(0, shared_length(prefill, context + written) - len(context)))
-            calls.append((context + written[:start], written[start:]))
-            notes, shown = notes + more, index + 1
+            if self.call_format and exchange:
+                _, written = self._reply(answered(results), turn, tools, notes, 0)
+                context = exchange + self.ids(self.call_format.result_text(results, tools))
+            elif self.call_format and (own_results or turns[index - 1]["role"] in TOOL_ROLES):
+                context, written = self._reply(turns[:index], turn, tools, notes, shown)
+            else:
+                as_given = (
+                    len(turns) == 2 and not prefill
+                )  # raw text joins strings, and writes a transcript of messages
+                given: tuple[Text, list[Text]] = (prompt, [response]) if as_given else (turns[:index], [[turn]])
+                context, (written,), more = self.encode(*given, tools, shown)
+                notes += more
+            exchange, results, shown = [], own_results, index + 1
+            if results and self.call_format and self.call_format.end_id in written:
+                exchange = context + written[: len(written) - written[::-1].index(self.call_format.end_id)]
+            if not why:
+                start = min(len(written) - 1, max(0, shared_length(prefill, context + written) - len(context)))
+                calls.append((context + written[:start], written[start:]))
         if not calls:
             raise Unusable("no assistant turn")
         notes += ["turns after the last trained one, left out"] * (shown < len(turns))
+        if any(turn["role"] != "assistant" and is_marked_for_training(turn) for turn in turns):
+            notes.append("a mark to train a turn that is not the assistant's, which is only seen")
         return Encoded(*from_calls(calls), list(dict.fromkeys(notes)))
 
     def encode_text(self, text: str) -> Encoded:
@@ -176,20 +208,72 @@ class Chat:
             raise Unusable("empty")
         return Encoded(ids[:1], [ids[1:]], [])
 
-    def _masked(self, ids: list[int], text: str, spans: list[range]) -> Response:
-        trained = [True] * len(ids)
+    def _reply(
+        self, prompt: list[Message], turn: Message, tools: list[Any] | None, notes: list[str], shown: int
+    ) -> list[list[int]]:
+        """The ids of a sampler's prompt, and of `turn` as it would be sampled. No token spans the two."""
+        notes += self._notes([*prompt, turn])
+        opening, reply = self._jinja.reply(prompt, turn, tools, notes, shown)
+        context, whole = self._ids([opening, opening + (reply := self._ended(reply, turn))])
+        return [context, whole[len(context) :] if whole[: len(context)] == context else self.ids(reply)]
+
+    def _ended(self, text: str, last: Message) -> str:
+        end = self.call_end if "tool_calls" in last else self.added_end
+        return text.removesuffix(end) + end
+
+    def _notes(self, turns: list[Message]) -> list[str]:
+        has_control = any(self._control.search(turn["content"]) for turn in turns)
+        notes = ["text holds the model's control tokens"] if has_control else []
+        fields = {
+            name
+            for turn in turns
+            for name, value in turn.items()
+            if value and isinstance(value, str) and not (name == "name" and turn["role"] in TOOL_ROLES)
+        }
+        for name in sorted(fields - _NO_TEXT_OF_ITS_OWN):
+            if not self.reads_field(name):
+                notes.append(f'the field "{name}" of a message, which is not used')
+        return notes
+
+    def reads_field(self, name: str) -> bool:
+        return bool(re.search(rf"""[.'"]{re.escape(name)}\b""", self.template or ""))
+
+    def _masked(
+        self,
+        ids: list[int],
+        text: str,
+        prompt: list[Message],
+        response: list[Message],
+        tools: list[Any] | None,
+        notes: list[str],
+    ) -> list[int]:
+        """A whole conversation's ids, in which marked turns and those that are not the assistant's are only seen."""
+        runs = [list(run) for _, run in groupby(response, lambda turn: turn["role"] == "assistant")]
+        others = [run for run in runs if run[0]["role"] != "assistant"]
+        if others and self.template is None:
+            return ids
+        spans = self._jinja.only_seen(prompt, response, tools, text) if others else []
+        notes += ["a tool's output inside a response, which is seen and not trained"] * bool(spans)
+        cuts = [0]
         for span in spans:
             own = len(self.call_end) if self.added_end and text.startswith(self.call_end, span.start) else 0
-            start, stop = (
-                shared_length(part, ids) for part in self._ids([text[: span.start + own], text[: span.stop]])
-            )
-            trained[start:stop] = [False] * (stop - start)
+            cuts += [shared_length(part, ids) for part in self._ids([text[: span.start + own], text[: span.stop]])]
+        answers = [run for run in runs if run[0]["role"] == "assistant"]
+        answers = [[], *answers] if runs[0][0]["role"] != "assistant" else answers
+        trained = [False] * len(ids)
+        for start, stop, run in zip(cuts[::2], [*cuts[1::2], len(ids)], answers, strict=False):
+            if any(map(is_masked, run)) and not self.scoring:  # a score is of the whole response
+                notes.append(f"an assistant turn {_MARKED}, which is not trained")
+            else:
+                trained[start:stop] = [True] * (stop - start)
+        if not any(trained):
+            raise Unusable("a response that is marked as not to be trained")
         return Response(ids, trained)
 
-    def whole(self, prompt: Text, response: Text) -> list[int]:
+    def whole(self, prompt: Text, response: Text, tools: list[Any] | None = None) -> list[int]:
         """The ids of a finished conversation, whatever the template leaves out of it."""
         if self.template is not None:
-            return self._ids([self._jinja.render(as_messages(prompt, "user") + as_messages(response, "assistant"))])[0]
+            return self.ids(self._jinja.render(as_messages(prompt, "user") + as_messages(response, "assistant"), tools))
         opening, (ids,), _ = self.encode(prompt, [response])
         return opening + ids
 
@@ -241,20 +325,17 @@ class Chat:
         return ids if ids[-1:] == [self.tokenizer.eos_token_id] else [*ids, self.tokenizer.eos_token_id]
 
 
-def _with_parallel_calls(turns: list[Message]) -> list[Message]:
-    """ShareGPT writes each call of one turn as a turn of its own."""
-    joined: list[Message] = []
-    for turn in turns:
-        if joined and joined[-1]["role"] == "assistant" and "tool_calls" in turn and not turn["content"]:
-            turn = (before := joined.pop()) | {"tool_calls": [*before.get("tool_calls", ()), *turn["tool_calls"]]}
-        joined.append(turn)
-    return joined
+def _results_answered(turns: list[Message], index: int) -> list[Message]:
+    """The results of this turn's calls, if the assistant goes on straight after them."""
+    results = results_after(turns, index) if "tool_calls" in turns[index] else []
+    following = turns[index + 1 + len(results) :][:1]
+    return results if following and following[0]["role"] == "assistant" else []
 
 
 def _why_untrained(turn: Message, before: list[Message]) -> str:
-    if any(turn.get(name) == 0 for name in ("weight", "loss", "train", "training")):
-        return "that is marked so"
-    if all(other["role"] == "system" for other in before):
+    if is_masked(turn):
+        return _MARKED
+    if all(other["role"] in ("system", "developer") for other in before):
         return "that opens the chat"
     return "that is blank" * is_empty([turn])
 

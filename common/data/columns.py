@@ -4,8 +4,9 @@ import re
 from datetime import datetime, timedelta
 from typing import Any
 
+from common.data.masks import MEANINGS
 from common.data.turns import Malformed
-from common.data.values import WrittenFloat, column_key, structure
+from common.data.values import UnclearCell, WrittenFloat, column_key, structure
 from common.messages import Stop
 
 PROMPTS = ("prompt", "question", "problem", "instruction", "messages", "conversations", "input", "context")
@@ -36,15 +37,16 @@ _PLACEHOLDER = re.compile(r"<\|?(image|video|audio)\w*\|?>")
 
 def parse_columns(pairs: list[str]) -> dict[str, str]:
     """`--columns ours=theirs ...` as a mapping."""
-    mapping = {}
+    mapping: dict[str, str] = {}
     for pair in (part for text in pairs for part in re.split(r",(?=\s*\w+=)", text)):
         ours, equals, theirs = pair.partition("=")
-        if not equals or column_key(ours) not in _RENAMABLE:
+        if not equals or column_key(ours) not in (*_RENAMABLE, *MEANINGS):
             raise Stop(
                 f"--columns {pair}: write OURS=YOURS, as in --columns chosen=good. "
-                f"OURS is one of: {', '.join(sorted(_RENAMABLE))}."
+                f"OURS is one of: {', '.join(sorted({*_RENAMABLE, *MEANINGS}))}."
             )
-        mapping[column_key(ours)] = column_key(theirs)
+        earlier = [mapping["ignore"]] if column_key(ours) == "ignore" and "ignore" in mapping else []
+        mapping[column_key(ours)] = ",".join([*earlier, column_key(theirs)])
     return mapping
 
 
@@ -55,6 +57,7 @@ def known_names(renamed: dict[str, str]) -> set[str]:
 
 class Columns:
     def __init__(self, values: dict[str, Any], renamed: dict[str, str]) -> None:
+        renamed = {ours: theirs for ours, theirs in renamed.items() if ours not in MEANINGS}
         self.values, self.renamed = values, renamed
         self.used: dict[str, set[str]] = {}  # by written name: the keys in it that were used, or none if it all was
         written = {column_key(name): name for name in values}
@@ -75,7 +78,10 @@ class Columns:
                 ) from None
 
     def get(self, name: str | None) -> Any:
-        return self._found.get(name or "", ("", None))[1]
+        value = self._found.get(name or "", ("", None))[1]
+        if isinstance(value, UnclearCell):
+            raise Malformed(value.problem)
+        return value
 
     def take(self, name: str) -> Any:
         """`get`, for a value that becomes part of the row's text."""
@@ -160,4 +166,6 @@ def plain(value: Any) -> Any:
         return datetime.fromisoformat(value.isoformat())
     if isinstance(value, timedelta):
         return timedelta(value.days, value.seconds, value.microseconds)
+    if isinstance(value, UnclearCell):
+        return str(value)
     return float(value) if isinstance(value, WrittenFloat) else value

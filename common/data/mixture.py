@@ -29,6 +29,12 @@ class Mixture:
     def sources(self, rows: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.starts, rows, "right") - 1
 
+    def turns(self, rows: np.ndarray) -> np.ndarray:
+        """The assistant turns of these rows, which are in rising order."""
+        wanted = np.zeros(len(self.records), bool)
+        wanted[rows] = True
+        return np.concatenate([table.turns for table in self.tables])[np.repeat(wanted, self.records["turns"])]
+
     def group(self, row: int) -> Group:
         table, row = self._find(row)
         return table.group(row)

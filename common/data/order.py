@@ -2,7 +2,7 @@
 
 import math
 from fractions import Fraction
-from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,7 @@ import numpy as np
 from common.data.rows import Rows
 from common.messages import require, say
 
-
-@lru_cache(maxsize=64)
-def _shuffled(count: int, *seed: int) -> np.ndarray:
-    return np.random.default_rng(seed).permutation(count)
+MAX_STEPS, MAX_BATCH_SIZE = 10_000_000, 1_000_000
 
 
 class Order:
@@ -22,12 +19,20 @@ class Order:
     def __init__(self, rows: int, batch_size: int, seed: int, epochs: float = 1, max_steps: int | None = None) -> None:
         self._rows, self._batch_size, self.seed = rows, batch_size, seed
         self.steps_per_epoch = math.ceil(rows / batch_size)
-        self.steps = math.ceil(round(epochs * self.steps_per_epoch, 9)) if max_steps is None else max_steps
+        steps = round(epochs * self.steps_per_epoch, 9) if max_steps is None else max_steps
+        require(batch_size <= MAX_BATCH_SIZE, f"--batch-size may be {MAX_BATCH_SIZE:,} at most. Lower it.")
+        require(
+            steps <= MAX_STEPS,
+            f"A run may have {MAX_STEPS:,} steps at most. Lower --{'epochs' if max_steps is None else 'max-steps'}: "
+            "a run with --lr-schedule constant can be extended later.",
+        )
+        self.steps = math.ceil(steps)
+        self._shuffles: dict[int, tuple[int, np.ndarray]] = {}  # by source: its latest epoch, and that one's order
 
     def rows(self, step: int) -> list[int]:
         """The batch of `step`, counted from 1."""
         epoch, index = divmod(step - 1, self.steps_per_epoch)
-        return _shuffled(self._rows, self.seed, epoch)[index * self._batch_size :][: self._batch_size].tolist()
+        return self._shuffled(self._rows, epoch)[index * self._batch_size :][: self._batch_size].tolist()
 
     def spare_rows(self, step: int, count: int) -> list[int]:
         """Up to `count` random rows outside the batch of `step`. Drawing them shifts no later batch."""
@@ -43,13 +48,20 @@ class Order:
 
     def used_rows(self) -> list[int]:
         """Every row that the run trains on."""
-        return _shuffled(self._rows, self.seed, 0)[: self.steps * self._batch_size].tolist()
+        return self._shuffled(self._rows, 0)[: self.steps * self._batch_size].tolist()
 
     def first_batches(self, after: int = 0) -> list[list[int]]:
         """The batches in which the rows of the steps past `after` first appear."""
         if self.steps > self.steps_per_epoch:
             after = 0
         return [self.rows(step) for step in range(after + 1, min(self.steps, self.steps_per_epoch) + 1)]
+
+    def _shuffled(self, count: int, epoch: int, source: int = -1) -> np.ndarray:
+        """Of all rows, or of one source's."""
+        if self._shuffles.get(source, (None,))[0] != epoch:
+            seed = [self.seed, epoch] if source < 0 else [self.seed, epoch, 2 + source]
+            self._shuffles[source] = epoch, np.random.default_rng(seed).permutation(count)
+        return self._shuffles[source][1]
 
 
 class Weighted(Order):
@@ -61,12 +73,16 @@ class Weighted(Order):
     def __init__(self, sizes: list[int], weights: list[float], *rest: Any) -> None:
         super().__init__(sum(sizes), *rest)
         self._sizes, self._weights = sizes, [Fraction(str(weight)) for weight in weights]
+        self._starts = [0, *accumulate(sizes)]
+        later = list(accumulate(reversed(self._weights)))[::-1]
+        self._shares = [weight and weight / total for weight, total in zip(self._weights, later, strict=True)]
+        """Of the rows that the sources before leave over."""
 
     def taken(self, step: int) -> list[int]:
         """The rows that each source has given once `step` is done."""
         left, counts = step * self._batch_size, []
-        for at, weight in enumerate(self._weights):
-            counts.append(int(left * weight / sum(self._weights[at:]) + Fraction(1, 2)) if weight else 0)
+        for share in self._shares:
+            counts.append((2 * left * share.numerator + share.denominator) // (2 * share.denominator))  # rounded
             left -= counts[-1]
         return counts
 
@@ -75,6 +91,8 @@ class Weighted(Order):
         return [self._row(source, place) for source, places in spans for place in places]
 
     def spare_rows(self, step: int, count: int) -> list[int]:
+        if not count:
+            return []
         chances = np.repeat(
             [float(weight) / max(1, n) for weight, n in zip(self._weights, self._sizes, strict=True)], self._sizes
         )
@@ -93,16 +111,19 @@ class Weighted(Order):
         return [self._row(source, place) for source, count in enumerate(counts) for place in range(count)]
 
     def first_batches(self, after: int = 0) -> list[list[int]]:
-        def is_new(step: int) -> bool:
-            return any(
-                a < min(b, size) for a, b, size in zip(self.taken(step - 1), self.taken(step), self._sizes, strict=True)
-            )
-
-        return [self.rows(step) for step in range(1, self.steps + 1) if is_new(step)]
+        batches, before = [], self.taken(0)
+        for step in range(1, self.steps + 1):
+            unseen = [at for at, size in enumerate(self._sizes) if self._weights[at] and before[at] < size]
+            if not unseen:
+                break
+            now = self.taken(step)
+            batches += [self.rows(step)] if any(now[at] > before[at] for at in unseen) else []
+            before = now
+        return batches
 
     def _row(self, source: int, place: int) -> int:
         epoch, index = divmod(place, self._sizes[source])
-        return sum(self._sizes[:source]) + int(_shuffled(self._sizes[source], self.seed, epoch, 2 + source)[index])
+        return self._starts[source] + int(self._shuffled(self._sizes[source], epoch, source)[index])
 
 
 def order_of(data: Rows, weights: list[float], *rest: Any) -> Order:

@@ -5,10 +5,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from common.data.turns import Message
+from common.data.turns import REASONING_FIELDS, Message
 
 REASONING = "the reasoning"
-REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _CALLED = ("name", "arguments")
 TAG = re.compile(r"(<[^<>\s'\"]{1,40}>|\[[/g]?[A-Z_]{2,}\]|/no_?think\b|/think\b)")
 

@@ -1,25 +1,17 @@
 """Recognises a row's shape, and turns it into one prompt and its responses. docs/data.md lists the shapes."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from common.data.calls import TOOL_ROLES, as_tools, untagged, without_listing
 from common.data.columns import CHOSEN, PROMPTS, REJECTED, REQUEST, RESPONSE, Columns, plain
-from common.data.pieces import REASONING_FIELDS
+from common.data.conversations import as_text, from_transcript, unpacked
+from common.data.masks import MEANINGS, as_meant, ignored, is_labelled_bad
 from common.data.tables import MESSAGE_LIST
-from common.data.turns import (
-    Malformed,
-    Text,
-    Unusable,
-    as_messages,
-    as_number,
-    as_string,
-    as_text,
-    as_tools,
-    from_transcript,
-    unpacked,
-)
-from common.data.values import structure
+from common.data.turns import Malformed, Message, Text, Unusable, as_messages, as_number, as_string, is_empty
+from common.data.values import UnclearCell, column_key, structure
 
 
 @dataclass
@@ -33,6 +25,21 @@ class Example:
     unused: list[str] = field(default_factory=list)  # the columns that are not in the text
     prompt_is_context: bool = False  # whether its assistant turns are never trained
 
+    @property
+    def conversations(self) -> list[list[Message]]:
+        """The prompt with each response, or alone if there is none."""
+        prompt = as_messages(self.prompt or [], "user")
+        return [prompt + as_messages(response, "assistant") for response in self.responses] or [prompt]
+
+    @property
+    def unused_values(self) -> dict[str, Any]:
+        return {name: self.columns.get(name, self.columns.get(name.partition(".")[0])) for name in self.unused}
+
+    def change_turns(self, change: Callable[[list[Message]], list[Message]]) -> None:
+        self.prompt, *self.responses = (
+            change(text) if isinstance(text, list) else text for text in (self.prompt, *self.responses)
+        )
+
 
 def to_example(
     values: dict[str, Any],
@@ -40,16 +47,25 @@ def to_example(
     columns: dict[str, str],
     every_turn: bool = False,
     may_be_blank: bool = False,
+    writes_calls: bool = False,
 ) -> Example:
     """Read one row. `responses` is what the script needs of it: 2 (a pair), 1 (a demonstration) or 0 (a prompt).
 
     With `every_turn`, a demonstration may also be plain text, which is then a response to an empty prompt. A prompt
-    `may_be_blank`, or missing, where the user's code writes its own.
+    `may_be_blank`, or missing, where the user's code writes its own. Where the chat template `writes_calls`, calls and
+    results that are written as text are read, so that it can.
     """
     row = Columns(values, columns)
+    for column, value in values.items() if not responses else ():  # rewards get every column
+        if isinstance(value, UnclearCell) and column_key(column) not in ignored(columns):
+            raise Malformed(value.problem)
+    if responses and is_labelled_bad(values, columns):
+        raise Unusable("labelled as not to be trained")
     if every_turn and row.get("text") is not None and ("text" in columns or not row.first((*PROMPTS, *RESPONSE))):
         if isinstance(text := unpacked(row.take("text")), list | dict):
-            return to_example(values, responses, {"messages": columns.get("text", "text")}, every_turn)
+            renamed = {name: columns[name] for name in MEANINGS if name in columns}
+            renamed["messages"] = columns.get("text", "text")
+            return to_example(values, responses, renamed, every_turn, writes_calls=writes_calls)
         row.refuse_media(text := as_string(text, "text"))
         if not text.strip():
             raise Unusable("empty")
@@ -57,7 +73,7 @@ def to_example(
     notes: list[str] = []
     chat = _whole_chat(row) if every_turn and not columns.keys() & {*PROMPTS, *RESPONSE, "chosen"} else None
     prompt_name, prompt, tools = _prompt(row, notes, chat)
-    example = Example(prompt or "", [], as_tools(row.take("tools") or tools), notes=notes)
+    example = Example(prompt or "", [], _tools(row, tools), notes=notes)
     answered = isinstance(prompt, list) and bool(prompt) and prompt[-1]["role"] == "assistant"
     name = row.first((*RESPONSE, "chosen"))
     continued = name and (name in columns or prompt_name == "prompt" or not answered)
@@ -97,9 +113,44 @@ def to_example(
         raise Unusable("empty")
     if any(MESSAGE_LIST.match(turn["content"]) for turn in turns):
         notes.append("text that starts like a list of messages, used as text")
-    _add_earlier_turns(row, example)
+    _add_earlier_turns(row, example, prompt_name)
+    if writes_calls and (example.tools or any(turn["role"] in TOOL_ROLES for turn in turns)):
+        _read_tags(example)
+    if responses and columns.keys() & set(MEANINGS):
+        example.change_turns(lambda turns: [as_meant(turn, columns) for turn in turns])
     example.unused = row.unused()
     return example
+
+
+def _tools(row: Columns, inside_the_prompt: Any) -> list[Any] | None:
+    """OpenAI's older name for them is `functions`, which data about code uses for other things."""
+    tools = as_tools(row.take("tools") or inside_the_prompt) or []
+    older = structure(row.get("functions"))
+    if isinstance(older, list) and older and all(_is_schema(structure(entry)) for entry in older):
+        tools += [tool for tool in as_tools(row.take("functions")) or [] if tool not in tools]
+    return tools or None
+
+
+def _is_schema(entry: Any) -> bool:
+    return isinstance(entry, dict) and (
+        "function" in entry or {"name"} < entry.keys() & {"name", "description", "parameters"}
+    )
+
+
+def _read_tags(example: Example) -> None:
+    """Hermes' data has its calls, results and schemas as text between tags."""
+    before = [as_messages(example.prompt, "user"), *(as_messages(text, "assistant") for text in example.responses)]
+    prompt, *responses = map(untagged, before)
+    if prompt and prompt[0]["role"] == "system":
+        system, listed = without_listing(prompt[0]["content"])
+        if listed:
+            own = example.tools or []
+            names = [tool.get("function", {}).get("name") for tool in own]
+            example.tools = own + [tool for tool in listed if tool.get("function", {}).get("name") not in names]
+            prompt = [prompt[0] | {"content": system}, *prompt[1:]] if system else prompt[1:]
+            example.notes.append("tools that the system turn lists, which the chat template lists in its place")
+    if [prompt, *responses] != before:
+        example.prompt, example.responses = prompt, list(responses)
 
 
 def _whole_chat(row: Columns) -> str | None:
@@ -116,17 +167,16 @@ def _prompt(row: Columns, notes: list[str], name: str | None) -> tuple[str | Non
         return None, None, None
     value = unpacked(row.take(name))
     if isinstance(request := structure(value) if name == REQUEST else value, dict) and "role" not in request:
-        row.used[row.written(name)] = {"messages", "tools", "input", "instructions"}
+        row.used[row.written(name)] = {"messages", "tools", "functions", "input", "instructions", "system"}
+        system = as_messages(
+            as_text(request.get("instructions") or request.get("system") or [], name, "system"), "system"
+        )
+        tools = request.get("tools") or request.get("functions")
         if "messages" in request:  # OpenAI's preference format
-            return name, as_text(request["messages"], name), request.get("tools")
+            return name, system + as_messages(as_text(request["messages"], name), "user"), tools
         if "input" in request:  # a request to its Responses API, as in NeMo Gym
-            system = as_messages(request.get("instructions") or [], "system")
-            tools = [
-                tool if "function" in tool else {"type": tool.pop("type", "function"), "function": tool}
-                for tool in map(dict, as_tools(request.get("tools")) or [])
-            ]
             return name, system + as_messages(as_text(request["input"], name), "user"), tools
-    prompt = as_text(value, name)
+    prompt = as_text(value, name, "user")
     for other in (other for other in PROMPTS if other != name and isinstance(prompt, str)):
         given = row.get(other)
         if other in ("input", "context") and not isinstance(given, list | dict | None):
@@ -140,7 +190,7 @@ def _prompt(row: Columns, notes: list[str], name: str | None) -> tuple[str | Non
     return name, prompt, None
 
 
-def _add_earlier_turns(row: Columns, example: Example) -> None:
+def _add_earlier_turns(row: Columns, example: Example, prompt_name: str | None) -> None:
     """From the columns `history`, which has messages or pairs of a question and an answer, and `system`."""
     history = structure(row.get("history"))
     earlier: list[Any] = []
@@ -157,7 +207,8 @@ def _add_earlier_turns(row: Columns, example: Example) -> None:
         row.take("history")
         if not all(turn in turns for turn in earlier) or len(turns) <= len(earlier):  # unless the prompt has them
             example.prompt = turns = [*turns[:start], *plain(earlier), *turns[start:]]
-    given = as_text(row.take("system"), "system") if row.get("system") is not None else ""
+    name = row.first(("system", "instructions") if prompt_name == "input" else ("system",))  # as in the Responses API
+    given = as_text(row.take(name), name, "system") if name else ""
     system = "\n\n".join(turn["content"] for turn in as_messages(given, "system"))
     if system.strip():
         if turns[0]["role"] != "system":
@@ -233,8 +284,3 @@ def _separate_prompt(example: Example) -> None:
         else:
             example.notes.append("prompt column left out, because the messages hold another prompt")
     example.prompt, example.responses = opening, list(tails)
-
-
-def is_empty(text: Text) -> bool:
-    turns = as_messages(text, "user")
-    return not any(turn["content"].strip() or any(map(turn.get, ("tool_calls", *REASONING_FIELDS))) for turn in turns)

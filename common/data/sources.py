@@ -1,31 +1,73 @@
 """Turns a --data value into files: a file, a folder, a pattern, `save_to_disk` output, a Hub data set, or `demo`."""
 
 import glob
+import itertools
 import os
 import re
+import sys
 from collections import Counter
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from common import distributed
 from common.data import demo
+from common.data.readers import Row, read_rows
 from common.files import cache_dir, digest, read_json, writing
 from common.messages import Stop, require, say
 
 _EXTENSIONS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".xls", ".ods")
 _COMPRESSION = re.compile(r"\.(gz|xz|bz2|zstd?)$", re.IGNORECASE)
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
-_SPLITS = {"train": ("train",), "eval": ("test", "validation", "valid", "val", "dev", "eval")}
+_SPLITS = {"train": ("train",), "any": ("train",), "eval": ("test", "validation", "valid", "val", "dev", "eval")}
+_SLICED = re.compile(r"(?P<source>.*@[^@]*?)\[\s*(?P<start>-?\d{1,18}%?)?\s*:\s*(?P<stop>-?\d{1,18}%?)?\s*\]")
 _HUB_NAME = re.compile(r"(?P<name>[\w-][\w.-]*/[\w.-]+)(:(?P<config>[^@]+))?")
 
 
-def data_files(spec: str, role: str, responses: int) -> list[Path]:
-    """The files behind `spec`. `role` ("train" or "eval") picks the split unless `spec` ends in @SPLIT."""
+class Source(NamedTuple):
+    files: list[Path]
+    bounds: tuple[str, str] = ("", "")  # of a slice, as they were typed: numbers of rows, or percentages
+    test_files: tuple[int, ...] = ()  # the indices of those that a pattern took in beside the train split
+
+    def rows(self, known_columns: Collection[str], notes: Counter[str]) -> Iterator[Row]:
+        def every_row(notes: Counter[str]) -> Iterator[Row]:
+            return (row for path in self.files for row in read_rows(path, known_columns, notes))
+
+        count = sum(1 for _ in every_row(Counter())) if re.search("[-%]", "".join(self.bounds)) else sys.maxsize
+        start, stop = (
+            round(int(bound[:-1]) * count / 100) if bound.endswith("%") else int(bound) if bound else None
+            for bound in self.bounds
+        )
+        return itertools.islice(every_row(notes), *slice(start, stop).indices(count))
+
+
+def find_source(spec: str, role: str, responses: int) -> Source:
+    """`role` picks the split unless `spec` ends in @SPLIT. It is "train", "eval", or "any" where nothing is trained."""
+    if (sliced := _SLICED.fullmatch(spec)) and not Path(spec).expanduser().exists():
+        source = find_source(sliced["source"].removesuffix("@"), role, responses)
+        return source._replace(bounds=(sliced["start"] or "", sliced["stop"] or ""))
+    files = _files(spec, role, responses)
+    if role != "train" or not set("*?[") & set(spec):
+        return Source(files)
+    paths = [path.absolute() for path in files]
+    top = os.path.commonpath(paths)
+    splits = [_split_of(path.relative_to(top), None) for path in paths]
+    has_train = any(split.startswith("train") for split in splits)
+    return Source(files, test_files=tuple(at for at, split in enumerate(splits) if has_train and _is_held_out(split)))
+
+
+def _is_held_out(split: str) -> bool:
+    return bool(set(re.findall("[a-z]+", split.lower())) & set(_SPLITS["eval"])) and "train" not in split.lower()
+
+
+def _files(spec: str, role: str, responses: int) -> list[Path]:
     if spec == "demo":
-        return [demo.write(responses, role)]
+        return [demo.write(responses, "eval" if role == "eval" else "train")]
     name, split = spec, None
     if not Path(spec).expanduser().exists() and "@" in spec:
         name, split = spec.rsplit("@", 1)
     path = Path(name).expanduser()
+    require(not (split or "").endswith("]"), f"{spec}: write a slice as {name}@train[:1000], [10:20] or [:5%].")
     if path.is_file():
         require(split is None, f"{name} is one file, so it has no split {split!r}. Leave out @{split}.")
         return [path]
@@ -49,8 +91,15 @@ def _choose_split(source: object, available: list[str], role: str, split: str | 
         if wanted in available:
             return wanted
     similar = [name for name in available if name.startswith(_SPLITS[role])]
-    if not split and (len(similar) == 1 or (len(available) == 1 and role == "train")):
-        return (similar or available)[0]
+    if not split and len(similar) == 1:
+        return similar[0]
+    if not split and len(available) == 1 and role != "eval":
+        require(
+            role == "any" or not _is_held_out(available[0]),
+            f"{source} has only the split {available[0]!r}, which is meant for evaluation. To train on it all the "
+            f"same, write {source}@{available[0]}.",
+        )
+        return available[0]
     raise Stop(
         f"{source} has no split {split or _SPLITS[role][0]!r} (found: {', '.join(available)}). "
         f"Name one, as in {source}@{available[0]}."
@@ -60,9 +109,12 @@ def _choose_split(source: object, available: list[str], role: str, split: str | 
 def _folder_files(folder: Path, role: str, split: str | None) -> list[Path]:
     if (folder / "dataset_dict.json").is_file():
         chosen = _choose_split(folder, read_json(folder / "dataset_dict.json")["splits"], role, split)
-        return _folder_files(folder / chosen, role, None)
+        return _folder_files(folder / chosen, "any", None)
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
-        require(split is None, f"{folder} holds one split only. Leave out @{split}.")
+        own = read_json(folder / "state.json").get("_split") or ""
+        require(split in (None, own), f"{folder} holds one split only. Leave out @{split}.")
+        if role == "train" and _is_held_out(own):
+            _choose_split(folder, [own], role, split)
         return [folder / entry["filename"] for entry in read_json(folder / "state.json")["_data_files"]]
 
     found = sorted(_walk(folder, set()))
@@ -130,14 +182,18 @@ def _from_the_hub(name: str, config: str | None, role: str, split: str | None) -
     try:
         if config is None and len(configs := datasets.get_dataset_config_names(name)) > 1 and "main" in configs:
             config = "main"
-        splits = datasets.load_dataset(name, config)
+        files = datasets.load_dataset_builder(name, config).config.data_files
+        chosen = _choose_split(f"{name}:{config}" if config else name, list(map(str, files)), role, split)
+        only = {"data_files": {chosen: files[chosen]}, "verification_mode": "no_checks"}  # or every split is downloaded
+        rows = datasets.load_dataset(name, config, split=chosen, **only)
+    except Stop:
+        raise
     except Exception as error:
         cause = " ".join(str(error).split())[:400]
         raise Stop(
             f"{name} is not a path here, and it did not load as a Hub data set ({cause}). Check the name and the "
             f"network. Write {name}:CONFIG@SPLIT to choose a part; for a gated data set, run `hf auth login`."
         ) from None
-    rows = splits[_choose_split(f"{name}:{config}" if config else name, list(splits), role, split)]
     if rows.cache_files:
         return [entry["filename"] for entry in rows.cache_files]
     path = cache_dir("hub") / f"{digest(name, config, role, split)}.parquet"  # `datasets` kept it in memory

@@ -8,9 +8,10 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from common.data.conversations import is_message
+from common.data.sheets import open_sheets
 from common.data.values import MAX_ROW_CHARACTERS, TooLarge, column_key, lines, structure
-from common.files import open_bytes
-from common.messages import Stop, first_line
+from common.messages import Stop
 
 _HEADER_SEARCH_LINES = 30
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
@@ -50,30 +51,24 @@ def csv_rows(path: Path, text: IO[str], known: Collection[str], notes: Counter[s
 
 def sheet_rows(path: Path, known: Collection[str], notes: Counter[str]) -> Table:
     """Of the first sheet that names one of our columns, or else of the first that holds anything."""
-    import python_calamine
+    with open_sheets(path) as sheets:
+        heads = {name: list(itertools.islice(read(), _HEADER_SEARCH_LINES)) for name, read in sheets.items()}
+        if not (heads := {name: rows for name, rows in heads.items() if rows}):
+            return
+        name = max(heads, key=lambda name: any(column_key(cell) in known for _, row in heads[name] for cell in row))
+        notes.update(f'the sheet "{other}", not read' for other in heads if other != name)
+        as_lines = ["\t".join(" ".join(cell.split()) for cell in row) for _, row in heads[name]]
+        skipped, _ = _find_header(path, as_lines, known, notes, "\t")
+        last, header = heads[name][skipped]
 
-    def as_text(cell: Any) -> str:
-        return str(int(cell) if isinstance(cell, float) and cell.is_integer() and abs(cell) < 1e15 else cell)
+        def padded() -> Iterator[tuple[int, list[str]]]:
+            nonlocal last
+            for number, cells in itertools.islice(sheets[name](), skipped, None):
+                notes["blank rows, skipped"] += max(0, number - last - 1)
+                last = number
+                yield number, cells + [""] * (len(header) - len(cells))
 
-    def names_ours(name: str) -> bool:
-        return any(column_key(cell) in known for row in sheets[name][:_HEADER_SEARCH_LINES] for cell in row)
-
-    try:
-        with open_bytes(path) as file:
-            book = python_calamine.CalamineWorkbook.from_filelike(file)
-        cells = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names}
-    except python_calamine.CalamineError as error:
-        raise Stop(
-            f"{path} is a zip or a damaged spreadsheet ({first_line(error)}). Unpack it, or save it again."
-        ) from None
-    sheets = {name: [list(map(as_text, row)) for row in rows] for name, rows in cells.items() if rows}
-    if not sheets:
-        return iter(())
-    rows = sheets.pop(max(sheets, key=names_ours))
-    notes.update(f'the sheet "{name}", not read' for name in sheets)
-    head = ["\t".join(" ".join(cell.split()) for cell in row) for row in rows[:_HEADER_SEARCH_LINES]]
-    skipped, _ = _find_header(path, head, known, notes, "\t")
-    return _named(path, "row", enumerate(rows[skipped:], skipped + 1), "Name every column", notes)
+        yield from _named(path, "row", padded(), "Name every column", notes)
 
 
 def _named(path: Path, unit: str, rows: Iterator[tuple[int, list[str]]], remedy: str, notes: Counter[str]) -> Table:
@@ -102,11 +97,14 @@ def _named(path: Path, unit: str, rows: Iterator[tuple[int, list[str]]], remedy:
 
 
 def _cell(text: str, where: str) -> Any:
+    """Messages, or NeMo-RL's ranked completions. Any other JSON is text."""
     if not MESSAGE_LIST.match(text):
         return text
-    if isinstance(value := structure(text), str):
+    value = structure(text)
+    if isinstance(value, str) and re.search(r"""["'](role|from|rank)["']\s*:""", text):
         raise Stop(f"{where}: a cell starts like a list of messages, but is not valid JSON. Save the data as JSONL.")
-    return value
+    is_ours = isinstance(value, list) and (is_message(value[0]) or {"rank", "completion"} <= set(value[0]))
+    return value if is_ours else text
 
 
 def _names(cells: list[str]) -> set[str]:

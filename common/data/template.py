@@ -10,8 +10,9 @@ from typing import Any
 
 import jinja2
 
-from common.data.pieces import REASONING, REASONING_FIELDS, TAG, left_out, split_reasoning
-from common.data.turns import Message, Unusable
+from common.data.calls import with_encoded_arguments, with_ids
+from common.data.pieces import REASONING, TAG, left_out, split_reasoning
+from common.data.turns import REASONING_FIELDS, Message, Unusable
 from common.messages import shorten
 
 PINNED_DATE = datetime(2025, 1, 1)  # for templates that print today's date, which would change the ids every day
@@ -24,6 +25,7 @@ _PINNED_CLOCK = (  # a macro that hides the function of the same name
 _HERE = "\ue000here\ue000"
 _MARK = "qxmarkzj"
 _ASKED, _ANSWERED = {"role": "user", "content": _HERE}, {"role": "assistant", "content": _HERE}
+_USUAL_ROLES = {"developer": "system", "ipython": "tool"}
 _EARLIER_REASONING = "reasoning in earlier turns, which the chat template leaves out"
 
 Tools = list[Any] | None
@@ -34,15 +36,21 @@ class Template:
 
     def __init__(self, tokenizer: Any, text: str, arguments: dict[str, Any], as_is: bool) -> None:
         self._tokenizer, self._text, self._arguments, self._as_is = tokenizer, text, arguments, as_is
+        self._usual_roles = {
+            role: usual for role, usual in _USUAL_ROLES.items() if not re.search(f"[\"']{role}[\"']", text)
+        }
+        self._encodes_arguments = False
         self._proven: set[tuple[object, ...]] = set()
         self._before, self._generation_prompt = self._around([_ASKED], 2, opening=True)
         self.around_an_exchange = self._around([_ASKED, _ANSWERED], 3)
         _, self._seam, self.closing = self.around_an_exchange
+        self._encodes_arguments = not self._shows_a_call()  # DeepSeek's take them as JSON text
+        self.writes_calls = self._shows_a_call()
 
     def render(self, turns: list[Message], tools: Tools = None, opening: bool = False) -> str:
         try:
             return self._tokenizer.apply_chat_template(
-                turns,
+                self._in_its_terms(turns),
                 tools=tools,
                 chat_template=_PINNED_CLOCK * ("strftime_now" in self._text) + self._text,
                 add_generation_prompt=opening,
@@ -53,6 +61,26 @@ class Template:
             raise
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise Unusable(f"refused by the chat template ({shorten(str(error), 120)})") from None
+
+    def _in_its_terms(self, turns: list[Message]) -> list[Message]:
+        """A developer's turn is the system's, or part of it, and `ipython` is a tool, unless the template has them."""
+        merges = "developer" in self._usual_roles and any(turn["role"] == "developer" for turn in turns)
+        found: list[Message] = []
+        for turn in with_ids(turns):
+            turn = turn | {"role": self._usual_roles.get(turn["role"], turn["role"])}
+            if merges and found and found[-1]["role"] == turn["role"] == "system":
+                turn["content"] = f"{found.pop()['content']}\n\n{turn['content']}"
+            if "tool_calls" in turn and self._encodes_arguments:
+                turn["tool_calls"] = list(map(with_encoded_arguments, turn["tool_calls"]))
+            found.append(turn)
+        return found
+
+    def _shows_a_call(self) -> bool:
+        call = {"type": "function", "function": {"name": _MARK, "arguments": {"a": "b"}}}
+        try:
+            return _MARK in self.render([_ASKED, {"role": "assistant", "content": "", "tool_calls": [call]}])
+        except Unusable:
+            return False
 
     def texts(
         self, prompt: list[Message], responses: list[list[Message]], tools: Tools, notes: list[str], shown: int = 0
@@ -80,6 +108,25 @@ class Template:
             opening = max((commonprefix([candidate, *texts]) for candidate in candidates), key=len)
             notes.append("the finished chat does not start with the generation prompt")
         return opening, texts
+
+    def reply(
+        self, prompt: list[Message], turn: Message, tools: Tools, notes: list[str], shown: int
+    ) -> tuple[str, str]:
+        """The generation prompt exactly as a sampler gets it, and what a model would write after that to say `turn`."""
+        opening = self.render(prompt, tools, opening=True)
+        text = self._conversation(prompt, [turn], tools, notes, shown)
+        if text.startswith(opening):
+            return opening, text[len(opening) :]
+        # The generation prompt opens or closes the reasoning, and the finished turn does otherwise.
+        starts = [self.render([*prompt, _ANSWERED], tools).partition(_HERE)[0], opening]
+        shared = max((commonprefix([start, text]) for start in starts), key=len)
+        reply = text[len(re.sub(r"(\s*</?think>)*\s*(<[^<>]*)?$", "", shared[-64:])) + len(shared[:-64]) :].lstrip()
+        if opening.rstrip().endswith("<think>"):
+            reply = reply.removeprefix("<think>").lstrip()
+            return opening, reply if "</think>" in reply else f"</think>{reply}"
+        if split_reasoning(turn)[0]:
+            raise Unusable(f"left out by the chat template ({REASONING})")
+        return opening, re.sub(r"^(<think>)?\s*</think>\s*", "", reply)
 
     def only_seen(self, prompt: list[Message], response: list[Message], tools: Tools, text: str) -> list[range]:
         """Where `text`, the whole conversation, has what the model would not write itself: each run of other turns.

@@ -26,6 +26,12 @@ class WrittenFloat(float):
         self.text = text
 
 
+class UnclearCell(str):
+    """A spreadsheet's cell whose text we cannot be sure of. Reading it as part of a row stops with its `problem`."""
+
+    problem: str
+
+
 def column_key(name: str) -> str:
     """Column names match whatever their case and the spaces around them."""
     return name.strip().strip("\ufeff").casefold()

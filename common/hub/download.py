@@ -58,8 +58,8 @@ class Snapshot:
             except Exception as error:  # the library's errors share no base with those of its HTTP client
                 outage = outage or _cause(error)
         else:
-            for path in filter(None, map(self._cached, _CONFIGS)):
-                return str(path.parent), outage
+            for cached in filter(None, map(self._cached, _CONFIGS)):
+                return str(cached.parent), outage
         for name in _CONFIGS:
             if path := self._download(name):
                 return str(path.parent), ""

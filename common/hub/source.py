@@ -14,6 +14,8 @@ _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 EXPORT_NOTE = "plaintune.json"  # in an exported model: how its inputs were rendered
+PLACES = ("reference", "base")  # the models that it names
+LOCAL = "(a local model)"  # in place of a path, which is in the `places_file`
 NOTE_MARK = "has_plaintune_note"  # in its tokenizer's config, which every cache has
 PROCESSORS = [f"{name}_config.json" for name in ("preprocessor", "processor", "video_preprocessor")]
 _SMALL_FILES = [
@@ -36,6 +38,11 @@ def weight_paths(folder: Path, name: str = _WEIGHTS[0]) -> list[Path]:
     index = folder / f"{name}.index.json"
     sharded = index.is_file() and not (folder / name).is_file()
     return [folder / file for file in (sorted(set(read_json(index)["weight_map"].values())) if sharded else [name])]
+
+
+def places_file(export: Path) -> Path:
+    """Beside an export, so that it is not uploaded with it."""
+    return export.with_name(f".{export.name}.places.json")
 
 
 class ModelSource:
@@ -132,7 +139,12 @@ class ModelSource:
         """The model `name`, checked to read the same token ids as this one. Without a name, this one."""
         if name is None:
             return self
-        other = ModelSource(name)
+        is_noted = name == self.note.get("reference")
+        other = ModelSource(self._noted_place("reference", "Pass it as --ref-model.") if is_noted else name)
+        require(
+            not is_noted or self.note.get("reference_fingerprint") in (None, other.fingerprint),
+            f"{other.name} has changed since it was the reference of {self.name}. Pass that one as --ref-model.",
+        )
         other.max_length(max_length)
         require(
             other.tokenizer.get_vocab() == self.tokenizer.get_vocab(),
@@ -158,9 +170,21 @@ class ModelSource:
         mine = files[distributed.rank() :: distributed.world()]
         return digest(distributed.interleave([_digest(path, path.stat().st_ctime_ns) for path in mine]))
 
+    def _noted_place(self, kind: str, remedy: str) -> str:
+        if self.note[kind] != LOCAL:
+            return self.note[kind]
+        path = places_file(self.file(EXPORT_NOTE).parent.resolve())
+        require(
+            path.is_file(),
+            f"The {kind} of {self.name} was a local folder, whose path is not exported. {remedy}".strip(),
+        )
+        return read_json(path)[kind]
+
     def _base_of(self, adapter: dict[str, Any]) -> "ModelSource":
         name = adapter.get("base_model_name_or_path")
         try:
+            if not name and self.note.get("base"):
+                name = self._noted_place("base", "")
             require(name and Path(name).resolve() != self.folder.resolve(), "It names no other model.")
             return ModelSource(f"{name}@{adapter['revision']}" if adapter.get("revision") else str(name))
         except Stop as error:

@@ -2,9 +2,11 @@
 
 import copy
 import math
+import os
+import re
 import shutil
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Callable, Iterator
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +18,17 @@ from torch import Tensor
 
 from common import distributed, memory
 from common.data.chat import Chat
+from common.failure import StopTogether
 from common.files import publish, read_json, write_json
-from common.hub import EXPORT_NOTE, INDEX, NOTE_MARK, PROCESSORS, name_and_revision
+from common.hub import INDEX, NOTE_MARK, PROCESSORS, name_and_revision
 from common.messages import Stop, require, say
 from common.model import lora
 from common.model.keymap import KeyMap, module_tensors
 from common.model.model import Model
+from common.model.note import write_note
 from common.model.tensorfile import Stored, lay_out
 from common.model.weights import chunks
 
-FORMAT = 1
 _FILE_BYTES = 5 * 2**30
 
 Shapes = dict[str, tuple[torch.dtype, tuple[int, ...]]]
@@ -39,26 +42,81 @@ def export_model(model: Model, chat: Chat, folder: Path, note: dict[str, Any] | 
     LoRA is merged into the weights, and the adapter alone goes into `adapter` beside `folder`. `note` goes into
     our own file there, and `card` is the README.
     """
-    writes = distributed.rank() == 0
-    partial = _fresh(folder) if writes else folder
-    _write_weights(model, partial, dtype := _precision(model, module_tensors(model)))
-    if model.lora:
-        export_adapter(model, folder.with_name("adapter" if folder.name == "model" else f"{folder.name}-adapter"), chat)
-    if writes:
-        _write_configs(model, chat, partial, dtype)
+    folders = [adapter_beside(folder), folder] if model.lora else [folder]
+    with _Staging(folders) as staging:
+        partial, dtype = staging.partial(folder), _precision(model, module_tensors(model))
+        _write_weights(model, staging, partial, dtype, with_unused=True)
+        if model.lora:
+            _write_adapter(model, staging, staging.partial(folders[0]))
+            staging.write(_write_tokenizer, model, chat, staging.partial(folders[0]))
+            staging.write(write_note, staging.partial(folders[0]), folders[0], chat, {"base": model.source.place})
+        staging.write(_write_configs, model, chat, partial, dtype)
         if card:
-            (partial / "README.md").write_text(card, "utf-8")
-        _write_tokenizer(model, chat, partial, note)
-        publish(partial, folder)
-    distributed.barrier()
+            staging.write((partial / "README.md").write_text, card, "utf-8")
+        staging.write(_write_tokenizer, model, chat, partial)
+        staging.write(write_note, partial, folder, chat, note or {})
+
+
+def adapter_beside(folder: Path) -> Path:
+    return folder.with_name("adapter" if folder.name == "model" else f"{folder.name}-adapter")
 
 
 def export_weights(model: Model, folder: Path) -> None:
     """Only the weights, for an engine to load. Every rank must call this."""
-    if distributed.rank() == 0:
-        folder.mkdir(parents=True)
-        shutil.copyfile(model.source.file("config.json"), folder / "config.json")
-    _write_weights(model, folder, model.dtype)
+    with _Staging([folder], durable=False) as staging:
+        staging.write(shutil.copyfile, model.source.file("config.json"), staging.partial(folder) / "config.json")
+        _write_weights(model, staging, staging.partial(folder), model.dtype)
+
+
+def export_adapter(model: Model, folder: Path) -> None:
+    """Only the adapter, likewise."""
+    with _Staging([folder], durable=False) as staging:
+        _write_adapter(model, staging, staging.partial(folder))
+
+
+class _Staging:
+    """Folders that get their names once all are whole. Rank 0 writes.
+
+    If the disk fails it, that rank still takes part in gathering the tensors, and then all ranks stop together.
+    """
+
+    def __init__(self, folders: list[Path], durable: bool = True) -> None:
+        self._folders, self._durable, self._problem = folders, durable, ""
+
+    @staticmethod
+    def partial(folder: Path) -> Path:
+        return folder.with_name(f".{folder.name}.partial")
+
+    def write(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        if distributed.rank() or self._problem:
+            return None
+        try:
+            return work(*arguments)
+        except Exception as error:
+            in_rust = re.search(r"os error (\d+)", str(error))  # as tokenizers and safetensors put it
+            if not (in_rust or isinstance(error, OSError)):
+                raise
+            self._problem = os.strerror(int(in_rust[1])) if in_rust else getattr(error, "strerror", "") or str(error)
+
+    def __enter__(self) -> "_Staging":
+        self._discard()
+        for folder in self._folders:
+            self.write(os.makedirs, self.partial(folder))
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        for folder in self._folders if kind is None else ():
+            self.write(publish if self._durable else os.rename, self.partial(folder), folder)
+        self._discard()
+        if kind is None and (problem := distributed.gather(self._problem)[0]):
+            raise StopTogether(
+                f"{self._folders[-1]} could not be written ({problem}). The likely cause is a full disk or quota. Free "
+                "space and run the same command."
+            )
+
+    def _discard(self) -> None:
+        for folder in self._folders if distributed.rank() == 0 else ():
+            shutil.rmtree(self.partial(folder), ignore_errors=True)
 
 
 def whole_tensors(model: Model) -> Iterator[tuple[str, Tensor]]:
@@ -68,20 +126,32 @@ def whole_tensors(model: Model) -> Iterator[tuple[str, Tensor]]:
         yield key, torch.cat([values.to(shapes[key][0]) for *_, values in parts]).view(shapes[key][1])
 
 
-def _as_stored(model: Model, dtype: torch.dtype) -> tuple[Shapes, Iterator[tuple[str, int, Tensor]]]:
+def _as_stored(
+    model: Model, dtype: torch.dtype, with_unused: bool = False
+) -> tuple[Shapes, Iterator[tuple[str, int, Tensor]]]:
+    """Stored tensors that training does not use, such as those for multi-token prediction, may be copied through."""
     keys, tensors = KeyMap(model), module_tensors(model)
     model.hf._weight_conversions = [rule for rule in keys.rules if rule.was_used()]
-    return _stored_shapes(model, keys, tensors, dtype), _stored_rows(model, keys, tensors)
+    shapes, rows = _stored_shapes(model, keys, tensors, dtype), _stored_rows(model, keys, tensors)
+    unused = [keys.stored[key] for key in keys.passed_through if with_unused and key not in shapes]
+    copied = (
+        (stored.key, part.start, stored.read(part))
+        for stored in (unused if distributed.rank() == 0 else ())
+        for part in chunks(torch.empty(stored.shape, device="meta"), range(stored.shape[0] if stored.shape else 1))
+    )
+    return shapes | {stored.key: (stored.dtype, stored.shape) for stored in unused}, chain(rows, copied)
 
 
-def _write_weights(model: Model, folder: Path, dtype: torch.dtype) -> None:
-    shapes, rows = _as_stored(model, dtype)
-    files = _start_files(folder, shapes) if distributed.rank() == 0 else {}
+def _write_weights(
+    model: Model, staging: _Staging, folder: Path, dtype: torch.dtype, with_unused: bool = False
+) -> None:
+    shapes, rows = _as_stored(model, dtype, with_unused)
+    files = staging.write(_start_files, folder, shapes)
     for key, first_row, values in rows:
         if values.is_floating_point() and not values.sum(dtype=torch.float32).isfinite():
             raise Stop(f"{key} became non-finite in the last update, so no model was written. Lower --lr.")
         if files:
-            files[key].write(values, first_row)
+            staging.write(files[key].write, values, first_row)
 
 
 def _precision(model: Model, tensors: dict[str, Tensor]) -> torch.dtype:
@@ -95,13 +165,6 @@ def _precision(model: Model, tensors: dict[str, Tensor]) -> torch.dtype:
         return model.dtype
     say(f"Merged in bf16, the adapter would lose {lost:.0%} of its change. So the model is in fp32: load it as that.")
     return torch.float32
-
-
-def _fresh(folder: Path) -> Path:
-    partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    return partial
 
 
 def _whole(tensor: Tensor) -> Tensor:
@@ -208,24 +271,19 @@ def _start_files(folder: Path, shapes: Shapes) -> dict[str, Stored]:
     return {key: stored for file in files for key, stored in file.items()}
 
 
-def export_adapter(model: Model, folder: Path, chat: Chat | None = None) -> None:
-    """For peft, and with a `chat` its tokenizer too. Every rank must call this."""
+def _write_adapter(model: Model, staging: _Staging, folder: Path) -> None:
+    """For peft. It names its base model only if that is on the Hub."""
     assert model.lora
     tensors = module_tensors(model)
     trained = {name: _whole(tensor) for name, tensor in tensors.items() if ".lora_" in name or name == "score.weight"}
-    if distributed.rank() == 0:
-        trained, stacked = lora.as_in_peft(trained)
-        partial, layers = _fresh(folder), lora.adapted_layers(model.hf)
-        save_file(trained, partial / "adapter_model.safetensors", {"format": "pt"})
-        transposed = any(layer.fan_in_fan_out for layer in layers.values())
-        task: dict[str, Any] = {"task_type": "SEQ_CLS" if model.kind == "score" else "CAUSAL_LM"}
-        task |= {"target_parameters": stacked} if stacked else {}
-        base, task["revision"] = name_and_revision(model.source.place)
-        config = lora.peft_config(list(layers), model.lora, transposed, base_model_name_or_path=base, **task)
-        config.save_pretrained(partial)
-        if chat:
-            _write_tokenizer(model, chat, partial)
-        publish(partial, folder)
+    (trained, stacked), layers = lora.as_in_peft(trained), lora.adapted_layers(model.hf)
+    staging.write(save_file, trained, folder / "adapter_model.safetensors", {"format": "pt"})
+    transposed = any(layer.fan_in_fan_out for layer in layers.values())
+    options: dict[str, Any] = {"task_type": "SEQ_CLS" if model.kind == "score" else "CAUSAL_LM"}
+    options |= {"target_parameters": stacked} if stacked else {}
+    if not model.source.is_local:
+        options["base_model_name_or_path"], options["revision"] = name_and_revision(model.source.name)
+    staging.write(lora.peft_config(list(layers), model.lora, transposed, **options).save_pretrained, folder)
 
 
 def _write_configs(model: Model, chat: Chat, folder: Path, dtype: torch.dtype) -> None:
@@ -233,6 +291,8 @@ def _write_configs(model: Model, chat: Chat, folder: Path, dtype: torch.dtype) -
     config.architectures = [type(model.hf).__name__]
     for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
         part.dtype = dtype
+        for name in ("auto_map", "_name_or_path"):  # the code that it names is neither used nor exported
+            vars(part).pop(name, None)
     if model.kind == "score":
         config.pad_token_id = config.get_text_config().pad_token_id = scoring_pad_id(chat)
     config.save_pretrained(folder)
@@ -247,7 +307,7 @@ def _write_configs(model: Model, chat: Chat, folder: Path, dtype: torch.dtype) -
         write_json(folder / path.name, own)
 
 
-def _write_tokenizer(model: Model, chat: Chat, folder: Path, more: dict[str, Any] | None = None) -> None:
+def _write_tokenizer(model: Model, chat: Chat, folder: Path) -> None:
     tokenizer, template = copy.deepcopy(chat.tokenizer), chat.template
     if model.kind == "score":
         tokenizer.pad_token, tokenizer.padding_side = tokenizer.convert_ids_to_tokens(scoring_pad_id(chat)), "right"
@@ -257,13 +317,9 @@ def _write_tokenizer(model: Model, chat: Chat, folder: Path, more: dict[str, Any
         tokenizer.chat_template = template
     elif template is not None:
         tokenizer.chat_template["default"] = template
+    tokenizer.init_kwargs.pop("auto_map", None)
     tokenizer.init_kwargs[NOTE_MARK] = True
     tokenizer.save_pretrained(folder)
-    note = {"format": FORMAT, "raw_text": chat.template is None, "template_args": chat.arguments}
-    write_json(
-        folder / EXPORT_NOTE,
-        note | (more or {}) | {"files": sorted({p.name for p in folder.iterdir()} - {"README.md"})},
-    )
 
 
 def scoring_pad_id(chat: Chat) -> int:

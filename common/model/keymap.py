@@ -14,6 +14,10 @@ from common.model.adapters import Delta, check_adapter, read_adapter
 from common.model.model import Model
 from common.model.tensorfile import Stored, read_header
 
+_OBSOLETE = re.compile(
+    r"^((model|language_model)\.)?(lm_head|embed_out|score|v_head)\.|(inv_freq|\.att(n|ention)\.(masked_)?bias|position_ids)$"
+)
+
 
 @dataclass
 class Origin:
@@ -104,6 +108,11 @@ class KeyMap:
                 "its weights, or a file is missing.",
             )
             self.origins[names[0]] = present[0] if present else Origin("new")
+
+    @property
+    def passed_through(self) -> list[str]:
+        """The unused tensors that an export keeps: all but a head of another kind, and buffers that old files held."""
+        return [key for key in self.unused if not _OBSOLETE.search(key)]
 
     @functools.lru_cache(maxsize=1)  # noqa: B019 (consecutive names share one conversion)
     def convert(self, first_target: str) -> dict[str, Tensor]:

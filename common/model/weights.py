@@ -58,11 +58,13 @@ def load_weights(model: Model, seed: int = 0, cpu_offload: bool = False) -> None
         say(f"{model.source.name}: the adapter {path} is added to the weights")
     if keys.deltas and (lost := max(distributed.gather(rounding.lost))) > Rounding.MATTERS:
         warn(f"Rounding to bf16 loses {lost:.0%} of what that adapter adds. To keep it all, pass --precision fp32.")
-    if keys.unused:
-        say(
-            f"{model.source.name}: {len(keys.unused)} stored tensor(s) are not used or exported, "
-            f"such as {keys.unused[0]}"
-        )
+    dropped = [key for key in keys.unused if key not in keys.passed_through]
+    for unused, fate in (
+        (keys.passed_through, "not trained, and exported as they are"),
+        (dropped, "not used or exported"),
+    ):
+        if unused:
+            say(f"{model.source.name}: {len(unused)} stored tensor(s) are {fate}, such as {unused[0]}")
 
 
 def allocate(model: Model, cpu_offload: bool = False) -> None:

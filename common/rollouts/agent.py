@@ -10,7 +10,9 @@ from contextlib import closing
 from typing import Any
 
 from common.data import Chat, Rows
-from common.data.turns import Malformed, Message, Unusable, as_messages, as_text, as_tools
+from common.data.calls import as_tools
+from common.data.conversations import as_text
+from common.data.turns import Malformed, Message, Unusable, as_messages
 from common.files import digest
 from common.messages import Stop, require, warn
 from common.rollouts import usercode

@@ -93,6 +93,18 @@ def final_answer(completion: str, in_words: bool = False) -> str | None:
     return _in_its_formula(numbers[-1]) if numbers else _marked(text, in_words=True)  # it may be spelt out
 
 
+def stated_answer(cut_off: str) -> str:
+    """Of a completion that was cut off, only a closed box, or a marker with its whole sentence, states an answer."""
+    text = _in_ascii(after_reasoning(cut_off))
+    if boxes := _boxes(re.sub(r"\\(?:boxed|fbox) \S*$", "", text), last=1):
+        return f"\\boxed{{{boxes[0]}}}"
+    for marker in list(_MARKER_OF_WORDS.finditer(text))[-1:]:
+        if sentence := re.match(r"[\s*]*\S.*?(?:\n|[.!] |</answer>)", text[marker.end() :][:MAX_ANSWER]):
+            stated = marker[0] + sentence[0]
+            return stated if _marked(stated, in_words=False) or not _NUMBER.search(stated) else ""
+    return ""
+
+
 def gold_cell(columns: dict[str, Any]) -> Any:
     """The value of the first gold column that has one."""
     by_key = {column_key(str(name)): value for name, value in columns.items()}

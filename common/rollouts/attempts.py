@@ -44,6 +44,7 @@ class Attempt:
     environment: Any = None
     opening: list[Message] | None = None  # an agent's first request
     failure: str = ""  # how an agent ended, if it did not return
+    given_ids: list[int] | None = None  # of a completion that was sampled elsewhere
 
     @classmethod
     def of_one_turn(cls, chat: Chat, prompt: Text, context: list[int], reply: Reply) -> "Attempt":
@@ -58,6 +59,11 @@ class Attempt:
         return self.completion
 
     @property
+    def is_cut_off(self) -> bool:
+        """Whether its last reply is."""
+        return self.calls[-1][1].stop == "length" if self.calls else bool(self.counts["truncated"])
+
+    @property
     def sampled(self) -> int:
         return sum(len(reply.tokens) for _, reply in self.calls)
 
@@ -65,7 +71,7 @@ class Attempt:
     def completion_ids(self) -> list[int]:
         """All that follows the first context, as in TRL. If that was rewritten, just what was sampled."""
         if not self.calls:
-            return []
+            return self.given_ids or []
         first, (context, last) = self.calls[0][0], self.calls[-1]
         if all(context[: len(c) + len(r.tokens)] == c + array("i", r.tokens) for c, r in self.calls[:-1]):
             return [*context[len(first) :], *last.tokens]

@@ -113,8 +113,7 @@ class Collector:
             )
 
     def _is_done(self, ticket: Ticket) -> bool:
-        if self._player.source:  # an episode may outlast the notice, and the signal may have ended a tool's helpers
-            self._scorer.distrust_after_a_signal()
+        self._scorer.give_up_on_a_signal()
         with self._lock:
             if ticket.error:
                 raise ticket.error

@@ -2,21 +2,18 @@
 
 import json
 import re
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
 from common.data import Chat
-from common.data.turns import Malformed, Message, Unusable, as_text
+from common.data.callformat import PROBE, PROBE_TOOLS, CallFormat
+from common.data.conversations import as_text
+from common.data.turns import Malformed, Message, Unusable
 from common.files import read_json
 from common.messages import Stop, first_line, require, shorten
 
-_MARK = "qxmarkzj"
 _OPEN_REASONING = re.compile(r"(<think>|<\|channel>thought)\s*$")
 _PROBES = ({"text": '  an "indented"\n  12', "digits": "007", "count": 3, "flag": False}, {"text": "a b", "count": 3})
-_TYPES = {"text": "string", "digits": "string", "count": "integer", "flag": "boolean"}
-_PARAMETERS = {"type": "object", "properties": {n: {"type": t, "description": n} for n, t in _TYPES.items()}}
-_PROBE_TOOLS = [{"type": "function", "function": {"name": _MARK, "description": "A probe.", "parameters": _PARAMETERS}}]
 
 
 def _pattern(call: dict[str, Any], arguments: str = "{content}", **others: dict[str, Any]) -> dict[str, Any]:
@@ -27,7 +24,7 @@ def _pattern(call: dict[str, Any], arguments: str = "{content}", **others: dict[
         "tool_calls": {"content": "json", "repeats": True, "transform": {"function": named}} | call,
         "content": {"repeats": True, "content_args": {"strip": False}},
     }
-    return {"start_anchor": _MARK, "fields": fields | others}
+    return {"start_anchor": PROBE, "fields": fields | others}
 
 
 def _tagged(opening: str, argument: str) -> dict[str, Any]:
@@ -107,40 +104,22 @@ class Dialect:
         return {"role": "assistant", "content": text}, problem
 
     def result_ids(self, results: list[Message], tools: list[Any] | None) -> list[int]:
-        """What follows the token that ends a call, up to where the model writes again.
-
-        It is cut from a made-up exchange, because rendering the real one might not give the ids that were sampled.
-        """
-        calls = [{"name": result["name"], "arguments": {}} for result in results]
-        rendered = self._chat.render(_exchange(calls, results), tools, opening=True).partition(_MARK + "?")[2]
-        return self._chat.ids(rendered.partition(self._end)[2] if self._is_own_end else rendered.split(self._end, 2)[2])
+        """What follows the token that ends a call, up to where the model writes again."""
+        return self._chat.ids(self._format.result_text(results, tools))
 
     def _choose(self, patterns: list[dict[str, Any]]) -> None:
-        remedy = "Pass a --chat-template that writes calls and their results, or train a model that has one."
-        if self._chat.template is None:
-            raise Unusable(f"no chat template is in use. {remedy}")
-        asked = self._chat.render(_exchange([], [])[:1], _PROBE_TOOLS, opening=True).partition(_MARK + "?")[2]
+        self._format = CallFormat(self._chat)
+        self.stop_ids = self._chat.stop_ids | {self._format.end_id}
         for arguments in _PROBES:
-            call = {"name": _MARK, "arguments": arguments}
-            whole = self._chat.render(_exchange([call], []), _PROBE_TOOLS).partition(_MARK + "?")[2]
-            written = whole[len(re.sub("<[^<>]*$", "", commonprefix([asked, whole]))) :].rstrip()
-            if _MARK not in written:
-                raise Unusable(f"the chat template leaves them out. {remedy}")
-            ids = self._chat.ids(written.removesuffix(self._chat.call_end) + self._chat.call_end)
-            ids = ids[: 1 + next((at for at, token in enumerate(ids) if token in self._chat.stop_ids), len(ids))]
-            self._end, self.stop_ids = self._chat.decode(ids[-1:], special=True), self._chat.stop_ids | {ids[-1]}
-            self._is_own_end = self._end not in asked  # or the user's turn ends with it too
-            if ids[-1] not in self._chat.tokenizer.added_tokens_decoder:
-                raise Unusable(f"a call ends with {written[-20:]!r}, which is no token to stop at. {remedy}")
+            written, ids = self._format.probe(arguments)
             for self._pattern in patterns:
-                message, problem = self.read([], ids, _PROBE_TOOLS)
-                if [found["function"] for found in message.get("tool_calls", ())] == [call]:
-                    result = self.result_ids([{"role": "tool", "name": "probe", "content": _MARK}], _PROBE_TOOLS)
-                    if _MARK not in self._chat.decode(result):
-                        raise Unusable(f"the chat template leaves their results out. {remedy}")
+                message, problem = self.read([], ids, PROBE_TOOLS)
+                if [call["function"] for call in message.get("tool_calls", ())] == [
+                    {"name": PROBE, "arguments": arguments}
+                ]:
                     return
         raise Unusable(
-            f"the chat template writes one as {written.replace(_MARK, 'probe')!r}, which does not read back "
+            f"the chat template writes one as {written.replace(PROBE, 'probe')!r}, which does not read back "
             f"({problem if len(patterns) == 1 and problem else 'no pattern finds it'}). Describe it in a JSON file, as "
             "a response template of transformers', and pass --response-template FILE. docs/episodes.md has an example."
         )
@@ -170,14 +149,3 @@ class Dialect:
 
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value] * bool(value)
-
-
-def _exchange(calls: list[dict[str, Any]], results: list[Message]) -> list[Message]:
-    ids = [f"call{number:05}" for number in range(len(calls))]
-    made = [{"type": "function", "id": id, "function": call} for id, call in zip(ids, calls, strict=True)]
-    answers = [result | {"tool_call_id": id} for id, result in zip(ids, results, strict=False)]
-    return [
-        {"role": "user", "content": _MARK + "?"},
-        {"role": "assistant", "content": "", "tool_calls": made},
-        *answers,
-    ]

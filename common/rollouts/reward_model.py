@@ -28,7 +28,7 @@ class RewardModel:
             "the model/ that reward.py wrote.",
         )
         has_format = source.file(EXPORT_NOTE).is_file() or source.tokenizer.chat_template
-        self._chat = Chat.as_trained(source) if has_format else None
+        self._chat = Chat(source, scoring=True) if has_format else None
         self._context = source.max_length(None, default=2**31)
         self._model: Any = None
 
@@ -58,13 +58,19 @@ class RewardModel:
         return sequences
 
     def _ids(self, prompt: Text, completion: Text) -> list[int]:
-        turns, (first, *later) = as_messages(prompt, "user"), as_messages(completion, "assistant")
-        if not self._chat:
-            asked, said = ("\n\n".join(turn["content"] for turn in part) for part in (turns, [first, *later]))
-            return self.source.tokenizer(asked + said)["input_ids"]
-        if turns[-1]["role"] == "assistant":  # a prefill
-            return self._chat.whole(turns[:-1], [first | {"content": turns[-1]["content"] + first["content"]}, *later])
-        return self._chat.whole(prompt, completion)
+        if self._chat:
+            return whole_ids(self._chat, prompt, completion)
+        parts = as_messages(prompt, "user"), as_messages(completion, "assistant")
+        asked, said = ("\n\n".join(turn["content"] for turn in part) for part in parts)
+        return self.source.tokenizer(asked + said)["input_ids"]
+
+
+def whole_ids(chat: Chat, prompt: Text, completion: Text, tools: list[Any] | None = None) -> list[int]:
+    """Of the finished conversation. A completion goes on from a prefill."""
+    turns, (first, *later) = as_messages(prompt, "user"), as_messages(completion, "assistant")
+    if turns[-1]["role"] == "assistant":
+        prompt, completion = turns[:-1], [first | {"content": turns[-1]["content"] + first["content"]}, *later]
+    return chat.whole(prompt, completion, tools)
 
 
 def load_scorer(source: ModelSource, dtype: torch.dtype, max_length: int, pack_tokens: int | None) -> Any:
@@ -74,7 +80,14 @@ def load_scorer(source: ModelSource, dtype: torch.dtype, max_length: int, pack_t
     except Stop:  # an encoder, or a head of several layers
         from transformers import AutoModelForSequenceClassification as Classifier
 
-        own = Classifier.from_pretrained(source.folder, dtype=dtype, trust_remote_code=False)
+        folder = [*source.weight_files, *source.adapter_files][-1].parent  # which downloads them
+        options = {"output_loading_info": True, "ignore_mismatched_sizes": True, "trust_remote_code": False}
+        own, loading = Classifier.from_pretrained(folder, dtype=dtype, **options)
+        if missing := sorted({*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}):
+            raise Stop(
+                f"The files of {source.name} have no tensor of the right shape for {', '.join(missing[:4])}, so its "
+                "scores would be random. Pass a reward model that was saved with its head."
+            ) from None
         return own.to(distributed.device()).eval()
     load_weights(model)
     self_check(model)

@@ -39,7 +39,7 @@ class Rewards:
         self,
         specs: list[str],
         weights: list[float],
-        chat: Chat,
+        chat: Chat | None,
         data: list[Rows],
         order: Order,
         needed: bool = True,
@@ -112,9 +112,9 @@ class Rewards:
         batch = self._batch(data, rows, groups, size, step)
         batches = {f: self._for_math(attempts, batch) if f.spec == "math" else batch for f in self._functions}
         with stopping_together():
-            self.distrust_after_a_signal()
+            self.give_up_on_a_signal()
             called = call_all(batches, self._timeout) if rows and batches else {}
-            self.distrust_after_a_signal()
+            self.give_up_on_a_signal()
             scores = [s.score(batch) if isinstance(s, RewardModel) else called.get(s, Scores()) for s in self._sources]
         own = Scores([math.nan if attempt.reward is None else attempt.reward for attempt in attempts])
         scores += [own] * (len(self.names) - len(scores))
@@ -134,10 +134,12 @@ class Rewards:
         )
         return total, by_source, [extras[start : start + size] for start in range(0, len(extras), size)]
 
-    def distrust_after_a_signal(self) -> None:
-        """It may have ended a function's helpers too, and a grader whose tests were killed scores 0."""
-        exposed = job.rescue and (self._played or any(function.spec != "math" for function in self._functions))
-        require(job.signalled_at is None or not exposed, "Stopped by a signal. The rollouts in progress are given up.")
+    @staticmethod
+    def give_up_on_a_signal() -> None:
+        """The time to save may be short. The signal may also have ended a grader's helpers, so that it scores 0."""
+        require(
+            job.signalled_at is None or not job.rescue, "Stopped by a signal. The rollouts in progress are given up."
+        )
 
     def _conclude(self, *found: Any) -> None:
         """From what each rank found: its metrics, a row without a reward, whether any had one, and an agent's error."""
@@ -187,10 +189,10 @@ class Rewards:
         texts = []
         for attempt in attempts:
             *earlier, last = as_messages(attempt.prompt, "user") + as_messages(attempt.completion, "assistant")
-            start = earlier[-1]["content"] if earlier[-1]["role"] == "assistant" and len(attempt.calls) == 1 else ""
-            if not self._played and answers.opens_reasoning(self._chat.decode(list(attempt.calls[0][0]), True), start):
-                start = "<think>"
-            texts.append("" if "tool_calls" in last else start + last["content"])
+            start = earlier[-1]["content"] if earlier[-1]["role"] == "assistant" and len(attempt.calls) <= 1 else ""
+            rendered = self._chat.decode(list(attempt.calls[0][0]), True) if self._chat and not self._played else ""
+            text = ("<think>" if answers.opens_reasoning(rendered, start) else start) + last["content"]
+            texts.append("" if "tool_calls" in last else answers.stated_answer(text) if attempt.is_cut_off else text)
         return dataclasses.replace(batch, values=batch.values | {"completions": texts})
 
     def _check_maths(self, completions: list[str], **given: Any) -> list[float | None]:

@@ -1,21 +1,28 @@
 """One stock `vllm serve`, over HTTP: the settings that it needs, and replies that are checked before they count."""
 
 import asyncio
+import base64
 import functools
 import json
 import math
+import os
 import shlex
 from collections.abc import Coroutine
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import parse_qsl, unquote_to_bytes, urlsplit
 
 from common.hub import ModelSource, name_and_revision
-from common.messages import Stop, first_line, shorten
+from common.messages import Stop, first_line, require, shorten
+from common.messages.credentials import without_credentials
 from common.rollouts.workers import event_loop
 
 T = TypeVar("T")
 _SHAPE = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "model_type")
+GUARD = ["--middleware", "sweeps.guard.RequireKey"]
+ROOT = Path(__file__).parents[2]  # from which the server imports that
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM takes as a limit
 
 
@@ -44,13 +51,15 @@ class Needs(NamedTuple):
             rank = min((rank for rank in _LORA_RANKS if rank >= self.lora_rank), default=self.lora_rank)
             words += ["--enable-lora", "--max-lora-rank", str(rank)]
         words += ["--weight-transfer-config", '{"backend": "nccl"}'] * (self.sync == "nccl")
-        return [*words, "--max-model-len", str(self.length)]
+        return [*words, *GUARD, "--max-model-len", str(self.length)]
 
     def refusal(self, url: str, cause: str) -> Stop:
         setting = [f"{name}={value}" for name, value in self.environment.items()]
+        setting += ['VLLM_API_KEY="$VLLM_API_KEY"', f"PYTHONPATH={shlex.quote(str(ROOT))}"]
         command = " ".join([*setting, shlex.join(["vllm", "serve", *self.flags])])
         return Stop(
-            f"The server at {url} {cause}. Start it like this, with your own host, port and parallelism:\n  {command}"
+            f"The server at {url} {cause}. Start it like this, with your own host, port and parallelism, and with "
+            f"the same secret in VLLM_API_KEY as the trainer has:\n  {command}"
         )
 
 
@@ -60,7 +69,16 @@ def soon(work: Coroutine[Any, Any, T]) -> Future[T]:
 
 class Server:
     def __init__(self, url: str, needs: Needs) -> None:
-        self.url, self._needs = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1"), needs
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        login, _, address = parts.netloc.rpartition("@")
+        self.url = f"{parts.scheme}://{address}{parts.path}".rstrip("/").removesuffix("/v1")
+        """Without any credential."""
+        self._needs, self._query, self._headers = needs, dict(parse_qsl(parts.query)), {}
+        if login:
+            self._headers["Authorization"] = f"Basic {base64.b64encode(unquote_to_bytes(login)).decode()}"
+        elif key := os.environ.get("VLLM_API_KEY"):
+            without_credentials("key", key)
+            self._headers["Authorization"] = f"Bearer {key}"
         self.restarts = 0
 
     async def call(self, path: str, body: Any = None, seconds: float | None = None) -> Any:
@@ -69,10 +87,16 @@ class Server:
 
         try:
             method, timeout = "GET" if body is None else "POST", aiohttp.ClientTimeout(seconds)
-            async with aiohttp.request(method, self.url + path, json=body, timeout=timeout) as response:
+            options: dict[str, Any] = {"json": body, "params": self._query, "headers": self._headers}
+            async with aiohttp.request(method, self.url + path, timeout=timeout, **options) as response:
                 text = await response.text(errors="replace")
         except (aiohttp.ClientError, TimeoutError) as error:
             raise Fault(f"does not answer ({first_line(error) or 'timed out'})") from None
+        require(
+            response.status not in (401, 403),
+            f"The server at {self.url} refused {'our key' if self._headers else 'a request without a key'} "
+            f"({response.status}). Set VLLM_API_KEY to the key that it was started with.",
+        )
         if response.status != 200:
             raise Fault(
                 f"answered {path.partition('?')[0]} with {response.status}: {shorten(text, 300)}", response.status
@@ -118,6 +142,8 @@ class Server:
         except Fault as fault:
             if 404 in fault.args:
                 raise needs.refusal(self.url, "has no route that takes token ids") from None
+        with suppress(Fault):  # --api-key guards only such routes, and the weights must not be zeroed before that shows
+            await self.call("/v1/models", seconds=seconds)
         return model | {"backend": backend}
 
     async def generate(

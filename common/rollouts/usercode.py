@@ -24,7 +24,7 @@ from common import failure
 from common.files import digest
 from common.messages import Stop, require
 
-_AFTER_A_SIGNAL = 15  # seconds that a call still gets. The signal may have ended a helper that it waits for
+_AFTER_A_SIGNAL = 1  # seconds that a call still gets. Its scores will not be used
 _OURS = Path(__file__).parent.parent
 _imported: dict[str, tuple[ModuleType, list[Path]]] = {}
 

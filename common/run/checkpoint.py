@@ -2,7 +2,9 @@
 
 import shutil
 import warnings
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +15,9 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 from torch.distributed.checkpoint.state_dict import _init_optim_state
 from torch.optim import Optimizer
 
-from common import distributed, memory
-from common.files import file_digest, publish, read_json, unpickle, write_json
-from common.messages import Stop, require, warn
+from common import distributed, memory, records
+from common.files import digest, file_digest, publish, read_json, unpickle, write_json
+from common.messages import Stop, require
 
 FORMAT = 1
 _MANIFEST = "manifest.json"
@@ -58,16 +60,16 @@ def _tensors(model: Any, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
 
 
 @memory.phase("saving a checkpoint")
-def save(
-    root: Path, step: int, model: nn.Module, optimizers: Sequence[Optimizer], keep: int, watches: Any = None
-) -> None:
-    """Write root/step-N, then delete all but the newest `keep`. Every rank must call this."""
+def save(root: Path, step: int, model: nn.Module, optimizers: Sequence[Optimizer], watches: Any = None) -> None:
+    """Write root/step-N. Every rank must call this."""
     partial, first = root / f".step-{step}.partial", distributed.rank() == 0
     try:
         with warnings.catch_warnings(action="ignore"):
             dcp.save(_tensors(model, optimizers), storage_writer=dcp.FileSystemWriter(partial))
-        files = distributed.gather(sorted(path.name for path in partial.iterdir()))[0]
-        manifest = {"format": FORMAT, "step": step, "files": dict(zip(files, _digests(partial, files), strict=True))}
+        # Each rank lists its own files, because NFS may not show it those of other nodes yet.
+        mine = [*partial.glob(f"__{distributed.rank()}_*"), *([partial / ".metadata"] if first else [])]
+        by_rank = distributed.gather({path.name: file_digest(path) for path in mine})
+        manifest = {"format": FORMAT, "step": step, "files": dict(sorted(ChainMap(*by_rank).items()))}
         if first:
             write_json(partial / _MANIFEST, manifest | {"watches": watches})
             publish(partial, root / f"step-{step}")
@@ -82,25 +84,56 @@ def save(
             f"The likely cause is a full disk or quota. Free space and run the same command: it continues from "
             f"{earlier[0] if earlier else 'the start'}."
         ) from None
-    for old in listed(root)[keep:] if first else ():
-        shutil.rmtree(old.replace(root / f".{old.name}.partial"))  # renamed first, so that no half of it stays visible
     distributed.barrier()
 
 
-def latest(root: Path) -> tuple[int, Path | None]:
-    """The newest whole checkpoint and its step, or (0, None). Damaged ones are set aside. Every rank must call this."""
-    first = distributed.rank() == 0
-    for leftover in root.glob(".*.partial") if first else ():
-        shutil.rmtree(leftover)
-    for folder in distributed.gather(listed(root))[0]:
+def prune(root: Path, keep: int, spared: Collection[int]) -> None:
+    """Delete all but the newest `keep`, and those of the `spared` steps."""
+    for old in [folder for folder in listed(root) if step_of(folder) not in spared][keep:]:
+        shutil.rmtree(old.replace(root / f".{old.name}.partial"))  # renamed first, so that no half of it stays visible
+
+
+def latest(root: Path) -> tuple[Path | None, dict[Path, str]]:
+    """The newest whole checkpoint, and what is wrong with each later one. Every rank must call this."""
+    damaged: dict[Path, str] = {}
+    for folder in distributed.from_rank_0(lambda: listed(root)):
         if not (problem := damage(folder)):
-            return int(folder.name.removeprefix("step-")), folder
-        aside = root / f"damaged-{folder.name}"
-        warn(f"The checkpoint {folder} is damaged ({problem}). It is now {aside.name}; going back to the one before.")
-        if first:
-            shutil.rmtree(aside, ignore_errors=True)
-            folder.replace(aside)
-    return 0, None
+            return folder, damaged
+        damaged[folder] = problem
+    return None, damaged
+
+
+def named(name: str) -> Path:
+    """The checkpoint that --init-from names, itself or as a run's newest. It may not exist."""
+    path = Path(name).expanduser()
+    return [*listed(path / "checkpoints"), path][0]
+
+
+def fingerprint(folder: Path) -> str | None:
+    """Of its tensors, if it is a checkpoint."""
+    with suppress(Stop, KeyError, TypeError):
+        return digest([found for name, found in read_json(folder / _MANIFEST)["files"].items() if name != ".metadata"])
+    return None
+
+
+def check_start(name: str, config: dict[str, Any]) -> Path:
+    """The checkpoint that --init-from names, which must fit the run with this `config`. Every rank must call this."""
+    path = distributed.from_rank_0(lambda: named(name))
+    require(path.is_dir(), f"--init-from {name}: there is no such folder. Pass RUN/checkpoints/step-N.")
+    problem = damage(path)
+    require(not problem, f"--init-from {path} is no whole checkpoint ({problem}). Pass RUN/checkpoints/step-N.")
+    if (path.parent.parent / "config.json").is_file():
+        before = config["flag-defaults"] | records.read_config(path.parent.parent)
+        require(
+            before["inputs"]["model"] == config["inputs"]["model"],
+            f"--init-from {path} was trained from {before['model']}. Pass that as --model: it stays the reference.",
+        )
+        for key in ("lora_rank", "lora_alpha", "lora_experts", "freeze_router"):
+            flag = f"--{key.replace('_', '-')}"
+            require(
+                before.get(key) == config.get(key), f"--init-from {path} had {flag} {before.get(key)}. Pass that too."
+            )
+    return path
 
 
 def watches(folder: Path) -> dict[str, Any]:
@@ -154,7 +187,11 @@ class _SafeReader(dcp.FileSystemReader):
 def listed(root: Path) -> list[Path]:
     """Newest first."""
     folders = [path for path in root.glob("step-*") if path.name.removeprefix("step-").isdigit()]
-    return sorted(folders, key=lambda path: -int(path.name.removeprefix("step-")))
+    return sorted(folders, key=step_of, reverse=True)
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step-"))
 
 
 def _digests(folder: Path, names: list[str]) -> list[str]:

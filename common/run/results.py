@@ -9,9 +9,10 @@ from torch import Tensor
 
 from common import records
 from common.data import Chat, Rows
-from common.files import read_json
-from common.hub import EXPORT_NOTE, name_and_revision
+from common.files import digest, read_json
+from common.hub import EXPORT_NOTE, ModelSource, name_and_revision
 from common.messages import require, shorten
+from common.run import edits
 
 _WORST = 20
 _NO_DIRECTION = re.compile("length|turns|count|tool_calls|score_|_reward$|longer_wins")
@@ -48,27 +49,59 @@ class Best:
         known = ", ".join(name for name in record if name.startswith("eval/"))
         require(self.metric in record, f"--keep-best: no {self.metric} is logged. Choose from: {known}.")
         note = read_json(self.folder / EXPORT_NOTE) if (self.folder / EXPORT_NOTE).is_file() else {}
-        before = note.get("evaluation", {}).get(self.metric)
+        figures = note.get("evaluation", {})
+        before = figures.get(_public_name(self.metric), figures.get(self.metric))
         return before is None or self._sign * record[self.metric] > self._sign * before
 
+    def ranked(self, logged: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The evaluations among these steps that beat it, best first."""
+        better = [record for record in logged if "eval/count" in record and self.is_beaten_by(record)]
+        return sorted(better, key=lambda record: -self._sign * record[self.metric])
 
-def model_card(config: dict[str, Any], rows: int, step: int, evaluation: dict[str, Any]) -> str:
-    """The user's text is in indented blocks, where it stays text. Of a path on this machine, only the name is shown."""
 
-    def public(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(public, value))
-        return Path(value).name if isinstance(value, str) and value.startswith(("/", "~", "..")) else value
+def export_note(config: dict[str, Any], source: ModelSource, record: dict[str, Any]) -> dict[str, Any]:
+    """What an export says of its training, given the metrics of its step."""
+    reference = config.get("ref_model") or source.place
+    return {
+        "step": record["step"],
+        "evaluation": {_public_name(name): value for name, value in record.items() if name.startswith("eval/")},
+        "reference": str(path.resolve()) if (path := Path(reference).expanduser()).is_dir() else reference,
+        "reference_fingerprint": config["inputs"].get("ref_model", config["inputs"].get("model")),
+    }
 
-    flags = {name: public(value) for name, value in records.fixed_flags(config).items() if value not in (None, [])}
-    base = name_and_revision(str(config["model"]))[0]
-    is_on_the_hub = re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", base) and not Path(base).exists()
+
+def model_card(config: dict[str, Any], source: ModelSource, rows: int, record: dict[str, Any]) -> str:
+    """People publish it, so it has only the flags that are numbers, switches or choices, and no text of the user's."""
+    flags = {
+        name: value
+        for name, value in records.fixed_flags(config).items()
+        if value not in (None, []) and (name in config["choice-flags"] or _is_numeric(value))
+    }
+    script = config["script"] if config["script"] in read_json(edits.STOCK)["current"] else "a fork"
+    evaluation = {
+        name: value for name, value in record.items() if name.startswith("eval/") and _public_name(name) == name
+    }
     task = "text-classification" if config["kernels"]["head"] == "score" else "text-generation"
     head = ["library_name: transformers", f"pipeline_tag: {task}", "tags: [plaintune]"]
-    head += [f"base_model: {base}"] * bool(is_on_the_hub)
-    sections = {"Flags": {"script": config["script"]} | flags, "Evaluation": evaluation, "Versions": config["versions"]}
-    lines = ["---", *head, "---", "", f"Trained with plaintune for {step:,} steps, on a set of {rows:,} rows."]
+    head += [] if source.is_local else [f"base_model: {name_and_revision(source.name)[0]}"]
+    sections = {"Flags": {"script": script} | flags, "Evaluation": evaluation, "Versions": config["versions"]}
+    lines = [
+        "---",
+        *head,
+        "---",
+        "",
+        f"Trained with plaintune for {record['step']:,} steps, on a set of {rows:,} rows.",
+    ]
     for title, values in sections.items():
         block = [f"    {json.dumps(name)[1:-1]}: {json.dumps(value)}" for name, value in values.items()]
-        lines += ["", f"## {title}", "", *block] * bool(block)
+        lines += ["", f"## {title}", "", *block] if block else []
     return "\n".join(lines) + "\n"
+
+
+def _public_name(metric: str) -> str:
+    """A metric of one source or one reward has that one's name in it, so only its hash is exported."""
+    return metric if metric.count("/") == 1 else digest(metric)
+
+
+def _is_numeric(value: Any) -> bool:
+    return all(isinstance(item, int | float) for item in (value if isinstance(value, list) else [value]))

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,20 +12,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import BaseFileLock
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from tqdm import tqdm
 
 from common import distributed, memory, records
-from common.data import Chat, Data, Group
+from common.data import Chat, Data, Group, Rows
 from common.data.groups import count_tokens
 from common.failure import StopTogether, job, stopping_together
 from common.files import code_digest, sync, write_json
 from common.flags import as_config
 from common.kernels.cpu.hollow import Hollow
-from common.messages import Stop, require, say
+from common.messages import Stop, require, say, warn
+from common.messages.credentials import hide_known, without_credentials
 from common.model import Model, Pack, export_model
-from common.run import checkpoint, directory, results, signals
+from common.run import checkpoint, directory, edits, results, signals
 from common.run.guards import StallWatch, WeightWatch, warn_of_filler
 from common.run.results import Best
 from common.run.tracker import Tracker
@@ -35,8 +38,8 @@ class Run:
 
     `args` must have run_dir, wandb_project, save_every and keep_checkpoints. `inputs` are fingerprints of whatever else
     fixes the result; a flag that has one under its name is compared by it. `code` are the user's files besides the
-    script. With the `rates` of all steps, a run can be extended. It also reads init_from, eval_only, keep_best, log_to
-    and profile, where `args` has them.
+    script. With the `rates` of all steps, a run can be extended. It also reads init_from, on_edit, eval_only,
+    keep_best, log_to and profile, where `args` has them.
     """
 
     def __init__(
@@ -58,64 +61,112 @@ class Run:
         self._steps, self._writes = steps, distributed.rank() == 0
         for name in ("run_dir", "wandb_project", "save_every", "keep_checkpoints"):
             require(hasattr(args, name), f"Run reads the flag {name}, which this script lacks. Put it back in Args.")
-        content = {"data": data.train.fingerprint, "eval_data": data.eval.fingerprint}
-        content["other columns"] = data.train.columns_fingerprint + data.eval.columns_fingerprint
-        self._config: dict[str, Any] = as_config(args) | {
+        self._script = Path(script)
+        self._config: dict[str, Any] = as_config(args) | edits.describe(self._script, code)
+        self._config |= {
             "format": records.FORMAT,
-            "script": Path(script).name,
+            "script": self._script.name,
             "steps": steps,
             "step-samples": work and work.step_samples,
             "world_size": distributed.world(),
             "versions": directory.versions(),
-            "inputs": inputs | content,
-            "code": directory.code_fingerprints([Path(script), *code]),
+            "inputs": inputs | _fingerprints(data.train, data.eval),
             "common-code": code_digest(),
             "chat-scoring": data.chat.scoring,
+            "chat-arguments": without_credentials("", data.chat.arguments),
             "wandb_id": os.environ.get("WANDB_RUN_ID") or os.urandom(6).hex(),
         }
         self._trackers: list[Tracker] = []
         self._episodes: list[dict[str, Any]] = []  # for the trackers
         self._by_row: dict[str, Any] = {}
+        self._last: dict[str, Any] = {}
         self._unsent = self._updated_since_log = False
         self._evaluates = len(data.eval) > 0
         self._bar: Any = None
         self._state: tuple[Any, ...] = ()  # what a checkpoint holds: the model, then the optimizers
         self._stepped: set[Optimizer] = set()
         self._watches: Sequence[WeightWatch | StallWatch] = ()
+        self._lock: BaseFileLock | None = None
 
-        self.dir: Path = distributed.gather(directory.find(self._config, rates) if self._writes else Path())[0]
+        # Until the directory exists, only rank 0 looks: NFS would remember on the other nodes that it did not.
+        if init_from := getattr(args, "init_from", None):
+            start = distributed.from_rank_0(lambda: checkpoint.named(init_from))
+            self._config["init-checkpoint"] = str(start.resolve())
+            if content := distributed.from_rank_0(lambda: checkpoint.fingerprint(start)):
+                self._config["inputs"]["init_from"] = content
+        self.dir: Path = distributed.from_rank_0(lambda: directory.find(self._config, rates))
         self._best = Best(args.keep_best, self.dir / "best") if getattr(args, "keep_best", None) else None
         require(self._evaluates or not self._best, "--keep-best needs rows: pass --eval-data, or raise --eval-size.")
         self._init_from: Path | None = None
-        has_own = distributed.gather(
-            bool(checkpoint.listed(self.dir / "checkpoints")) or (self.dir / "model").is_dir()
-        )[0]
-        if getattr(args, "init_from", None) and not has_own:  # by then, the other run may have removed it
-            self._init_from = directory.starting_point(args.init_from, self._config)
-        if directory.Checked.instead:
-            if self._config.get("precision") == "auto":  # the machine that asks may not be the one that trains
-                self._config["inputs"].pop("precision", None)
-            directory.compare(self.dir, self._config, rates)
-            raise directory.Checked
-        self._lock = directory.claim(self.dir, self._config, Path(script), data, rates) if self._writes else None
-        self.finished: bool = distributed.gather(self._lock is None)[0]
+        if init_from and not distributed.from_rank_0(lambda: directory.stored_run(self.dir)):
+            self._init_from = checkpoint.check_start(init_from, self._config)
+        self._before, finished = distributed.from_rank_0(lambda: self._claim(rates))
+        self.finished: bool = finished
         """Whether this run had already ended. The script then has nothing to do."""
         if self.finished:
             say(f"This run is already finished. Its model is {self.dir / 'model'}")
             return
-        require(
-            (self.dir / "config.json").is_file(),
-            f"Rank {distributed.rank()} cannot see {self.dir}. Put --run-dir on a file system that all nodes share.",
-        )
-        self.start_step, self.checkpoint = checkpoint.latest(self.dir / "checkpoints")
-        kept = directory.rewind(self.dir, self.start_step) if self._writes else ({}, 0)
-        self._last, self._last_offset = distributed.gather(kept)[0]
-        self._saved = self.start_step
-        if getattr(args, "init_from", None) and not (self.checkpoint or self._init_from):
-            self._init_from = directory.starting_point(args.init_from, self._config)
-        for name in ["wandb"] * bool(self._config.get("wandb_project")) + list(getattr(args, "log_to", ())):
-            self._trackers += [Tracker(name, self._config, self.dir, self.start_step)] if self._writes else []
+        directory.await_visible(self.dir)
+        self.checkpoint, self._damaged = checkpoint.latest(self.dir / "checkpoints")
+        self.start_step = self._saved = checkpoint.step_of(self.checkpoint) if self.checkpoint else 0
+        if self._before and not self.checkpoint:
+            with stopping_together():
+                if self._writes:
+                    directory.refuse_to_start_again(self.dir, self._before)
+        if init_from and not (self.checkpoint or self._init_from):  # later on, the other run may have removed it
+            self._init_from = checkpoint.check_start(init_from, self._config)
+
+    def _claim(self, rates: Sequence[float]) -> tuple[dict[str, Any], bool]:
+        """Lock the directory. Returns the config of the run that it holds, if any, and whether that is finished."""
+        folder, config, only_checks = self.dir, self._config, directory.Checked.instead
+        self._lock = None if only_checks else directory.lock(folder)
+        before = directory.stored_run(folder)
+        if directory.must_restart(folder, before, config):
+            before = {}
+            if not only_checks:
+                aside = directory.set_aside(folder.resolve(), f"{folder.resolve().name}.before-edit")
+                say(f"The code has changed. The earlier run is now in {aside}, and this one starts again.")
+                self._lock = directory.lock(folder.resolve())
+        if before and "code-logic" not in before and before["inputs"]["data"] != config["inputs"]["data"]:
+            in_full = _fingerprints(self._data.train.in_full(), self._data.eval.in_full())
+            if all(before["inputs"].get(name, value) == value for name, value in in_full.items()):
+                before["inputs"] |= _fingerprints(self._data.train, self._data.eval)
+        if only_checks and config.get("precision") == "auto":  # the machine that asks may not be the one that trains
+            config["inputs"].pop("precision", None)
+        finished = bool(before) and directory.compare(folder, before, config, rates)
+        if only_checks:
+            raise directory.Checked(finished)
+        if finished and self._lock:
+            self._lock.release()
+        elif before:
+            directory.take_over(folder, before, config)
+        elif not (folder / directory.LOGS[0]).exists():
+            directory.record(folder, config, self._script, self._data)
+        return before, finished
+
+    def _commit(self, kernels: dict[str, Any]) -> None:
+        """The run is now sure to go on from its checkpoint, so what an earlier start left after that may go."""
+        self._config["kernels"] = kernels
+        self._last, self._last_offset = distributed.from_rank_0(self._rewrite_directory)
+        shown = {name: ", ".join(value) if isinstance(value, list) else value for name, value in kernels.items()}
+        say("kernels: " + "; ".join(f"{name} {value}" for name, value in shown.items() if value))
+        resumed = f", resuming after step {self.start_step}" if self.start_step else ""
+        say(f"run: {self._steps:,} steps on {distributed.world()} rank(s), in {self.dir}{resumed}")
+        names = ["wandb"] * bool(self._config.get("wandb_project")) + list(self._config.get("log_to", ()))
+        self._trackers = [Tracker(name, self._config, self.dir, self.start_step) for name in names if self._writes]
         job.last_words = lambda: self._end_tracking(failed=True)
+
+    def _rewrite_directory(self) -> tuple[dict[str, Any], int]:
+        for leftover in self.dir.glob("checkpoints/.*.partial"):
+            shutil.rmtree(leftover)
+        for folder, problem in self._damaged.items():
+            aside = directory.set_aside(folder, f"damaged-{folder.name}")
+            warn(
+                f"The checkpoint {folder} is damaged ({problem}). It is now {aside.name}; going back to the one before."
+            )
+        kept = directory.rewind(self.dir, self.start_step)
+        directory.record(self.dir, self._config, self._script, self._data)
+        return kept
 
     @cached_property
     def history(self) -> list[dict[str, Any]]:
@@ -141,18 +192,20 @@ class Run:
             raise Stop(f"{name} is in none of the optimizers that `run.begin` got. Pass them all, or freeze it.")
         kernels = model.describe() | (kernels or {})
         if self._eval_only:
-            self.describe(kernels)
             self._state = (model,)
-            return checkpoint.restore(self._init_from, model)
+            checkpoint.restore(self._init_from, model)
+            return self._commit(kernels)
         warn_of_filler(model, self._config["step-samples"])
         with memory.phase("the memory rehearsal"), Hollow() if distributed.device().type == "cpu" else nullcontext():
             checkpoint.allocate_state(model, *optimizers)
             model(costliest).sum().backward()
         model.zero_grad(set_to_none=False)
         model.hold_if_roomy()
-        self.describe(kernels | {"weights": "gathered once a step" if model.holds_weights else None})
         model.stage, self._state, self._watches = "training", (model, *optimizers), watches
+        distributed.from_rank_0(lambda: directory.clear_exports(self.dir, is_new_run=not self._before))
+        self._catch_up_on_best()
         checkpoint.restore(self.checkpoint or self._init_from, *self._state)
+        self._commit(kernels | {"weights": "gathered once a step" if model.holds_weights else None})
         for watch in watches if self._init_from else ():
             if isinstance(watch, WeightWatch):
                 watch.start_here()
@@ -163,15 +216,20 @@ class Run:
             for record in self.history if self.checkpoint and _name(watch) not in stored else ():
                 watch.see(record)
 
-    def describe(self, kernels: dict[str, Any]) -> None:
-        """Record and show how the run will compute."""
-        self._config["kernels"] = kernels
-        if self._writes:
-            write_json(self.dir / "config.json", self._config)
-        shown = {name: ", ".join(value) if isinstance(value, list) else value for name, value in kernels.items()}
-        say("kernels: " + "; ".join(f"{name} {value}" for name, value in shown.items() if value))
-        resumed = f", resuming after step {self.start_step}" if self.start_step else ""
-        say(f"run: {self._steps:,} steps on {distributed.world()} rank(s), in {self.dir}{resumed}")
+    def _catch_up_on_best(self) -> None:
+        """--keep-best may be new to this run. The starting model and the checkpoints can still be had."""
+        if not (self._best and self.checkpoint):
+            return
+        best, root = self._best, self.dir / "checkpoints"
+        with stopping_together():
+            steps = {*map(checkpoint.step_of, checkpoint.listed(root)), *([] if self._config.get("init_from") else [0])}
+            logged = records.read_forwards(self.dir / "metrics.jsonl") if self._writes else ()
+            ranked = best.ranked([line for line in logged if line["step"] in steps and line["step"] <= self.start_step])
+        for record in distributed.gather(ranked)[0]:
+            folder = root / f"step-{record['step']}" if record["step"] else None
+            if not (folder and checkpoint.damage(folder)):
+                checkpoint.restore(folder, self._state[0])
+                return self._export(self._data.chat, best.folder, record)
 
     def steps(self) -> Iterator[int]:
         """The steps still to do, counted from 1, under a progress bar. A signal saves and ends them after a step."""
@@ -233,6 +291,7 @@ class Run:
 
     def log(self, step: int, metrics: dict[str, Any]) -> None:
         """Write a step's one line of metrics.jsonl, or add to it. The watches see the first call."""
+        require(self._state, "Call `run.begin` before `run.log`.")
         record = {"step": step} | {k: v.item() if isinstance(v, torch.Tensor) else v for k, v in metrics.items()}
         for name, value in record.items():
             require(
@@ -250,7 +309,7 @@ class Run:
             with stopping_together():
                 is_best = self._writes and self._best.is_beaten_by(record)
             if distributed.gather(is_best)[0]:
-                self._export(self._data.chat, self._best.folder, step)
+                self._export(self._data.chat, self._best.folder, self._last)
         if self._by_row:
             write_json(self.dir / "evaluation.json", {"step": step} | self._by_row)
             self._by_row = {}
@@ -267,7 +326,7 @@ class Run:
         """Add to rollouts.jsonl."""
         start = {"step": step} | ({"eval": True} if evaluation else {})
         if self._writes and lines:
-            self._episodes += [start | line for line in lines] if self._trackers else []
+            self._episodes += [json.loads(_as_line(start | line)) for line in lines] if self._trackers else []
             with (self.dir / "rollouts.jsonl").open("ab") as file:
                 file.write(b"".join(_as_line(start | line) for line in lines))
 
@@ -279,8 +338,10 @@ class Run:
         for name in directory.LOGS if self._writes else ():
             if (self.dir / name).is_file():
                 sync(self.dir / name)
-        keep, watches = self._config.get("keep_checkpoints", 2), {_name(watch): watch.state for watch in self._watches}
-        checkpoint.save(self.dir / "checkpoints", step, model, optimizers, keep, watches)
+        root, watches = self.dir / "checkpoints", {_name(watch): watch.state for watch in self._watches}
+        checkpoint.save(root, step, model, optimizers, watches)
+        if self._writes:
+            checkpoint.prune(root, self._config["keep_checkpoints"], self._config.get("kept-checkpoints", ()))
         self._saved = step
 
     def finish(self, chat: Chat | None = None) -> None:
@@ -293,20 +354,16 @@ class Run:
                     watch.judge(step, finished=True)
                 if self._config["save_every"] and self._saved != step:
                     self.save(step)
-            self._export(chat, self.dir / "model", step)
+            self._export(chat, self.dir / "model", self._last | {"step": step})
         self._end_tracking()
         if self._lock:
             self._lock.release()
         say(f"Done. The results are in {self.dir}" if self._eval_only else f"Done. The model is {self.dir / 'model'}")
 
-    def _export(self, chat: Chat, folder: Path, step: int) -> None:
+    def _export(self, chat: Chat, folder: Path, record: dict[str, Any]) -> None:
         model, config = self._state[0], self._config
-        evaluation = {name: value for name, value in self._last.items() if name.startswith("eval/")}
-        reference = (
-            str(Path(name).resolve()) if Path(name := config.get("ref_model") or model.source.place).is_dir() else name
-        )
-        note = {"step": step, "evaluation": evaluation, "reference": reference}
-        export_model(model, chat, folder, note, results.model_card(config, len(self._data.train), step, evaluation))
+        card = results.model_card(config, model.source, len(self._data.train), record)
+        export_model(model, chat, folder, results.export_note(config, model.source, record), card)
 
     def _left_out(self) -> str:
         names = ", ".join(sorted(type(optimizer).__name__ for optimizer in self._stepped.difference(self._state)))
@@ -354,12 +411,17 @@ class Run:
         return f"\nThe same command resumes after step {self._saved}, which is saved." if self._saved else ""
 
 
+def _fingerprints(train: Rows, held_out: Rows) -> dict[str, str]:
+    columns = train.columns_fingerprint + held_out.columns_fingerprint
+    return {"data": train.fingerprint, "eval_data": held_out.fingerprint, "other columns": columns}
+
+
 def _name(watch: WeightWatch | StallWatch) -> str:
     return " ".join([type(watch).__name__, *watch.metrics])
 
 
 def _as_line(record: dict[str, Any]) -> bytes:
-    return json.dumps(record, default=str).encode() + b"\n"
+    return hide_known(json.dumps(record, default=str)).encode() + b"\n"
 
 
 def _describe_evaluation(record: dict[str, Any]) -> str:

@@ -2,54 +2,85 @@
 
 import json
 import os
+import queue
 import re
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from common import records
 from common.messages import first_line, warn
 
-_LOG_SECONDS, _FINISH_SECONDS = 10, 300
+_PATIENCE, _HURRY = 300, 10  # seconds
+_BACKLOG = 10_000  # steps
 _PACKAGES = {"mlflow": "mlflow-skinny alembic"}
 
 Record = dict[str, Any]
 
 
 class Tracker:
-    """One of `KINDS`, called in a thread, because it may wait for ever on a helper or a server that has died."""
+    """One of `KINDS`, on a thread of its own, because it may wait for ever on a helper or a server that has died.
+
+    Steps queue up while it is slow, and are sent when it answers again.
+    """
 
     def __init__(self, name: str, config: Record, folder: Path, start_step: int) -> None:
-        self._name, self._works = name, True
-        self._guarded(lambda: setattr(self, "_target", KINDS[name](config, folder, start_step)), _FINISH_SECONDS)
+        self._name, self._calls = name, queue.SimpleQueue[tuple[str, tuple[Any, ...], threading.Event]]()
+        self._latest, self._answered_at = threading.Event(), time.monotonic()  # set once the latest call has returned
+        self._unsent = self._failed = 0
+        self._thread = threading.Thread(
+            target=self._serve, args=(config, folder, start_step, self._latest), daemon=True
+        )
+        self._thread.start()
+        self._latest.wait(_PATIENCE)
 
     def log(self, record: Record, episodes: list[Record]) -> None:
-        self._guarded(lambda: self._target.log(dict(record), episodes), _LOG_SECONDS)  # type: ignore[attr-defined]
+        """Waits briefly, so that a kill loses no step, unless it is behind already."""
+        if not self._thread.is_alive() or self._calls.qsize() >= _BACKLOG:
+            self._unsent += 1
+            return
+        is_behind, self._latest = not self._latest.is_set(), threading.Event()
+        self._calls.put(("log", (dict(record), episodes), self._latest))
+        self._latest.wait(0 if is_behind else _HURRY)
 
     def finish(self, failed: bool = False) -> None:
-        self._guarded(lambda: self._target.finish(failed), _LOG_SECONDS if failed else _FINISH_SECONDS)  # type: ignore[attr-defined]
-        self._works = False
+        """Waits for as long as it keeps answering. A run that has failed waits only briefly."""
+        if not self._thread.is_alive():
+            return
+        self._calls.put(("finish", (failed,), threading.Event()))
+        self._answered_at = began = time.monotonic()
+        while self._thread.is_alive() and time.monotonic() < (
+            began + _HURRY if failed else self._answered_at + _PATIENCE
+        ):
+            self._thread.join(0.1)
+        if missed := self._unsent + self._failed + self._calls.qsize():
+            warn(f"{self._name} did not get {missed:,} step(s). metrics.jsonl has every step.")
 
-    def _guarded(self, call: Callable[[], None], seconds: float) -> None:
-        outcome = [f"no answer in {seconds} s"]
-
-        def attempt() -> None:
+    def _serve(self, config: Record, folder: Path, start_step: int, started: threading.Event) -> None:
+        try:
+            target = KINDS[self._name](config, folder, start_step)
+        except Exception as error:
+            remedy = f"; pip install {_PACKAGES.get(self._name, self._name)}" if isinstance(error, ImportError) else ""
+            warn(f"{self._name} failed ({_cause(error)}{remedy}), so it gets nothing. metrics.jsonl has every step.")
+            return
+        finally:
+            started.set()
+        method = ""
+        while method != "finish":
+            method, arguments, returned = self._calls.get()
             try:
-                call()
-                outcome[0] = ""
-            except ImportError as error:
-                outcome[0] = f"{first_line(error)}; pip install {_PACKAGES.get(self._name, self._name)}"
+                getattr(target, method)(*arguments)
             except Exception as error:
-                outcome[0] = first_line(error) or type(error).__name__
+                if not self._failed:
+                    warn(f"{self._name} failed ({_cause(error)}). Later steps are still sent to it.")
+                self._failed += method == "log"
+            self._answered_at = time.monotonic()
+            returned.set()
 
-        if self._works:
-            (thread := threading.Thread(target=attempt, daemon=True)).start()
-            thread.join(seconds)
-            if outcome[0]:
-                self._works = False
-                warn(f"{self._name} failed ({outcome[0]}), so it gets nothing more. metrics.jsonl has every step.")
+
+def _cause(error: Exception) -> str:
+    return first_line(error) or type(error).__name__
 
 
 def _numbers(record: Record) -> dict[str, float]:

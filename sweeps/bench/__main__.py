@@ -30,9 +30,8 @@ from common import distributed, records
 from common.data.chat import Chat
 from common.data.columns import KNOWN_COLUMNS
 from common.data.groups import trained_flags
-from common.data.readers import read_rows
 from common.data.shapes import to_example
-from common.data.sources import data_files
+from common.data.sources import find_source
 from common.data.turns import Malformed, Unusable, as_messages
 from common.files import read_json, write_json
 from common.flags import check_ranges, parse
@@ -176,8 +175,7 @@ def tune_peer(job: dict[str, Any], folder: Path, sizes: list[int]) -> dict[str, 
 
 
 def source_rows(spec: str, responses: int) -> Iterator[Any]:
-    for file in data_files(spec, "train", responses):
-        yield from read_rows(file, KNOWN_COLUMNS, Counter())
+    return find_source(spec, "any", responses).rows(KNOWN_COLUMNS, Counter())
 
 
 def write_rows(script: str, spec: str, count: int, chat: Chat, limit: int, path: Path) -> list[list[int]]:

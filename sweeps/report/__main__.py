@@ -15,7 +15,7 @@ import numpy as np
 from scipy import stats
 from tyro.conf import Positional
 
-from common.files import digest
+from common.files import digest, writing
 from common.flags import parse
 from common.messages import printable, say
 from common.records import should_fall
@@ -186,11 +186,11 @@ def main(args: Args) -> None:
     side_by_side = [samples.of_files(args.samples)] if args.samples else []
     out = args.out or (args.runs[0] if len(args.runs) == 1 else Path())
     out.mkdir(parents=True, exist_ok=True)
-    with (out / "report.csv").open("w", newline="", encoding="utf-8") as file:
+    with writing(out / "report.csv") as partial, partial.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows([map(as_cell, row) for row in rows])
-    (out / "report.html").write_text(
-        page.render([setting.results for setting in settings], shown, notes, metric, side_by_side), "utf-8", "replace"
-    )
+    html = page.render([setting.results for setting in settings], shown, notes, metric, side_by_side)
+    with writing(out / "report.html") as partial:
+        partial.write_text(html, "utf-8", "replace")
     say(f"Wrote {out / 'report.csv'} and {out / 'report.html'}")
 
 

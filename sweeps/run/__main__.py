@@ -14,13 +14,15 @@ from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NoReturn
 
 from filelock import FileLock, Timeout
 from tyro.conf import Positional
 
-from common.files import read_json, write_json
+from common.files import read_json, write_json, writing
 from common.flags import parse
 from common.messages import Stop, require, say, warn
+from common.messages.credentials import HIDDEN, without_credentials, without_credentials_in
 from common.run.directory import is_finished
 from sweeps.command import ROOT, errors_exit_with_2
 from sweeps.run import slurm
@@ -90,9 +92,9 @@ def cause_of_failure(log: Path, start: int, code: int) -> str:
     return f"killed by signal {-code}, perhaps for lack of memory" if code < 0 else f"exit code {code}: {last[0]}"
 
 
-def run_here(sweep: Sweep, out: Path, parallel: int | None, longer: Collection[str] = ()) -> int:
-    """Returns the number of trials that failed. The `longer` ones had finished, and now have more steps."""
-    waiting = deque(trial for trial in sweep.trials if not is_finished(out / trial.name) or trial.name in longer)
+def run_here(sweep: Sweep, out: Path, parallel: int | None, finished: Collection[str]) -> int:
+    """Run all but the `finished` trials. Returns the number that failed."""
+    waiting = deque(trial for trial in sweep.trials if trial.name not in finished)
     say(f"{len(sweep.trials)} trials in {out}, {len(sweep.trials) - len(waiting)} already finished")
     free, failed = device_groups(sweep.ranks, parallel), 0
     running: dict[subprocess.Popen[bytes], tuple[Trial, dict[str, str], int]] = {}
@@ -139,8 +141,8 @@ def run_here(sweep: Sweep, out: Path, parallel: int | None, longer: Collection[s
     return failed
 
 
-def run_on_this_node(out: Path, index: int) -> None:
-    """Become this node's torchrun for one trial of a Slurm array, or keep its server up."""
+def run_on_this_node(sweep: Path, out: Path, index: int) -> NoReturn:
+    """Be this node's part of one trial of a Slurm array: its torchrun, or its server."""
     plan = read_json(out / "trials.json")
     require(
         plan["format"] == FORMAT, f"{out / 'trials.json'} has format {plan['format']}. Write it again with --slurm."
@@ -148,42 +150,68 @@ def run_on_this_node(out: Path, index: int) -> None:
     words, engine = plan["trials"][index], plan["engines"][index] if plan.get("engines") else {"nodes": 0}
     options = slurm.torchrun_options(engine["nodes"])
     servers = slurm.server_addresses(engine["nodes"]) if engine["nodes"] else []
-    if (from_the_end := int(os.environ["SLURM_NODEID"]) - int(os.environ["SLURM_JOB_NUM_NODES"])) >= -len(servers):
-        folder = Path(words[-1].removeprefix("--run-dir="))
-        return slurm.serve(engine, *servers[from_the_end], lambda: is_finished(folder))
+    ending = slurm.Ending(out / f".trial-{index}.ended") if servers else None
+    if ending and (from_the_end := int(os.environ["SLURM_NODEID"]) - int(os.environ["SLURM_JOB_NUM_NODES"])) >= -len(
+        servers
+    ):
+        sys.exit(slurm.serve(engine, *servers[from_the_end], ending))
+    if any(HIDDEN in word for word in words):
+        real = read_sweep(sweep, {}).trials[0].arguments(Path())
+        secrets = dict(zip(without_credentials_in(real), real, strict=True))
+        words = [secrets.get(word, word) for word in words]
+        require(all(HIDDEN not in word for word in words), f"{sweep} has changed. Write the job again with --slurm.")
     urls = [f"--engine=http://{host}:{port}" for host, port in servers]
     command = [*torchrun(plan["ranks"], *options), plan["script"], *words, *urls]
+    if ending and os.environ["SLURM_NODEID"] == "0":
+        sys.exit(slurm.train(command, environment({}), ending))
     os.execve(command[0], command, environment({}))
+
+
+def write_job(sweep: Sweep, path: Path, out: Path, overrides: dict[str, str]) -> None:
+    """Credentials stay in the sweep file, from which each task reads them again."""
+    commands = [trial.arguments(out / trial.name) for trial in sweep.trials]
+    stored = [without_credentials_in(words) for words in commands]
+    secrets = {
+        (word, hidden) for each in zip(commands, stored, strict=True) for word, hidden in zip(*each, strict=True)
+    }
+    secrets = {(word, hidden) for word, hidden in secrets if word != hidden}
+    require(
+        without_credentials("", overrides) == overrides and len(secrets) == len({hidden for _, hidden in secrets}),
+        f"A credential for a Slurm job must be the same in all trials, under `flags` in {path}. Put it there, or have "
+        "the script read it from the environment.",
+    )
+    engines = [slurm.server_plan(sweep, trial, path) for trial in sweep.trials if sweep.engine]
+    plan = {"format": FORMAT, "script": sweep.script, "ranks": sweep.ranks, "trials": stored, "engines": engines}
+    script = slurm.script(sweep, path.resolve(), out)
+    write_json(out / "trials.json", plan)
+    with writing(out / "sweep.sbatch") as partial:
+        partial.write_text(script)
+    say(f"Wrote {len(commands)} trials. Submit them, again if need be, with: sbatch {out / 'sweep.sbatch'}")
 
 
 def main(args: Args) -> None:
     out = (args.out or Path("runs") / args.sweep.stem).resolve()
     if args.trial is not None:
-        return run_on_this_node(out, args.trial)
+        run_on_this_node(args.sweep, out, args.trial)
     for item in args.set:
         require("=" in item, f"--set {item}: write NAME=VALUE, as in --set max_steps=2.")
     overrides = {name.replace("-", "_"): value for name, _, value in (item.partition("=") for item in args.set)}
     require(min(args.ranks or 1, args.parallel or 1) > 0, "--ranks and --parallel must be 1 or more.")
     sweep = read_sweep(args.sweep, overrides)
     sweep.ranks = args.ranks or sweep.ranks
-    longer = validate(sweep, args.sweep, out)
-    commands = [trial.arguments(out / trial.name) for trial in sweep.trials]
+    validate(sweep, args.sweep, out)
     if args.dry_run:
+        commands = (without_credentials_in(trial.arguments(out / trial.name)) for trial in sweep.trials)
         return say("\n".join(" ".join([sweep.script.name, *words]) for words in commands))
     if sweep.engine and not args.slurm:
         warn("Only a Slurm job starts the servers under `engine`. To use some of your own, pass --set engine=URL.")
-    if args.check:
-        open_inputs(sweep, out)
+    finished = open_inputs(sweep, out) if args.check else set()
     out.mkdir(parents=True, exist_ok=True)
-    if args.slurm:
-        plan = {"format": FORMAT, "script": sweep.script, "ranks": sweep.ranks, "trials": commands}
-        engines = [slurm.server_plan(sweep, trial, args.sweep) for trial in sweep.trials if sweep.engine]
-        write_json(out / "trials.json", plan | {"engines": engines})
-        (out / "sweep.sbatch").write_text(slurm.script(sweep, args.sweep.resolve(), out))
-        return say(f"Wrote {len(commands)} trials. Submit them, again if need be, with: sbatch {out / 'sweep.sbatch'}")
     try:
         with FileLock(out / ".lock", blocking=False):
-            sys.exit(1 if run_here(sweep, out, args.parallel, longer) else 0)
+            if args.slurm:
+                return write_job(sweep, args.sweep, out, overrides)
+            sys.exit(1 if run_here(sweep, out, args.parallel, finished) else 0)
     except Timeout:
         raise Stop(f"Another sweep is running in {out}. Wait for it, or choose another --out.") from None
 

@@ -7,12 +7,14 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from common.files import digest
 from common.messages import require
+from common.messages.credentials import without_credentials_in
 from common.rollouts import Needs
+from common.rollouts.servers import GUARD
 from sweeps.command import ROOT, import_script
 from sweeps.run.spec import Sweep, Trial
 
@@ -20,13 +22,14 @@ GRACE_SECONDS = 300
 _CPUS_PER_RANK = 4
 _SERVER_STARTS = 4
 
+_KEY = "export VLLM_API_KEY=$(od -An -N24 -tx1 /dev/urandom | tr -d ' \\n')  # only this job may use its servers\n"
 _BODY = """
 cd {folder} || exit 1
 export PYTHONPATH={root}${{PYTHONPATH:+:$PYTHONPATH}}
 [ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK  # srun does not inherit it
 export MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
-
+{key}
 # Slurm sends USR1 shortly before the time limit: let the trial save, then queue it again.
 # On pre-emption Slurm sends TERM to the trial itself, and --requeue queues it again.
 trap 'out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID.0"' USR1
@@ -68,7 +71,8 @@ def script(sweep: Sweep, path: Path, out: Path) -> str:
         if value not in ("false", "none", "None", ""):
             lines.append(f"#SBATCH --{name}" + ("" if value == "true" else f'="{value}"'))
     paths = {"folder": Path.cwd(), "root": ROOT, "python": sys.executable, "sweep": path, "out": out}
-    return "\n".join(lines) + "\n" + _BODY.format(**{name: shlex.quote(str(value)) for name, value in paths.items()})
+    quoted = {name: shlex.quote(str(value)) for name, value in paths.items()}
+    return "\n".join(lines) + "\n" + _BODY.format(key=_KEY if sweep.engine else "", **quoted)
 
 
 def server_plan(sweep: Sweep, trial: Trial, path: Path) -> dict[str, Any]:
@@ -78,6 +82,10 @@ def server_plan(sweep: Sweep, trial: Trial, path: Path) -> dict[str, Any]:
     needs = Needs(args.model, args.max_length or -1, rank, args.engine_sync)  # -1 is as long as fits
     given = sweep.engine.get("command") or "vllm serve", sweep.engine.get("flags") or ""
     command, flags = (shlex.split(words) if isinstance(words, str) else list(words) for words in given)
+    require(
+        without_credentials_in([*command, *flags]) == [*command, *flags],
+        f"{path}: `engine` holds a credential, which would be stored. Remove it: each job makes a key of its own.",
+    )
     return {
         "nodes": sweep.engine["nodes"],
         "command": [*command, *needs.flags, *flags],
@@ -91,18 +99,47 @@ def server_addresses(count: int) -> list[tuple[str, int]]:
     return [(name, int(os.environ["MASTER_PORT"]) + 1 + index) for index, name in enumerate(names.split()[-count:])]
 
 
-def serve(plan: dict[str, Any], host: str, port: int, finished: Callable[[], bool]) -> None:
-    """Keep a server up until the trial has its model. If the trial fails or is stopped, srun ends this task too."""
+class Ending:
+    """A file by which the trainer tells its servers that it has ended. It names this start of the job, by its key."""
+
+    def __init__(self, path: Path) -> None:
+        key = os.environ.get("VLLM_API_KEY")
+        require(key, "This job makes no key to guard its servers with. Write sweep.sbatch again, with --slurm.")
+        self._path, self._start = (
+            path,
+            digest(key, os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_RESTART_COUNT")),
+        )
+
+    def announce(self) -> None:
+        self._path.write_text(self._start)
+
+    def has_come(self) -> bool:
+        return self._path.is_file() and self._path.read_text() == self._start
+
+
+def train(command: list[str], environment: dict[str, str], ending: Ending) -> int:
+    """Run torchrun, passing on the signal to save, and then let the servers go."""
+    process = subprocess.Popen(command, env=environment)
+    signal.signal(signal.SIGTERM, lambda *_: process.terminate())
+    code = process.wait()
+    ending.announce()
+    return code
+
+
+def serve(plan: dict[str, Any], host: str, port: int, ending: Ending) -> int:
+    """Keep a server up, behind the job's key, until the trainer ends. If that is killed, srun ends this task too."""
     stopping: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: stopping.append(number))  # or srun would end a trainer that saves
-    command, starts = [*plan["command"], "--host", host, "--port", str(port)], 0
+    guard = [] if GUARD[1] in plan["command"] else GUARD  # the lists of 0.1.0 have none
+    command, starts = [*plan["command"], *guard, "--host", host, "--port", str(port)], 0
     server: subprocess.Popen[bytes] | None = None
-    while not finished():
+    while not ending.has_come():
         if not stopping and starts < _SERVER_STARTS and (server is None or server.poll() is not None):
             server, starts = subprocess.Popen(command, env=os.environ | plan["environment"]), starts + 1
         time.sleep(1)
     if server:
         server.terminate()
+    return 0
 
 
 def torchrun_options(servers: int) -> list[str]:

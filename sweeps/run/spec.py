@@ -12,15 +12,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import yaml
-
-from common.files import digest, open_text
-from common.flags import parse
+from common.files import NULLS, digest, read_settings
+from common.flags import overridden, parse
 from common.messages import Stop, require, warn
+from common.messages.credentials import without_credentials
 from sweeps.command import ROOT, import_script, workload
 
 _KEYS = ("script", "flags", "grid", "random", "trials", "search_seed", "seeds", "scale", "ranks", "slurm", "engine")
-_NULL = ("null", "Null", "NULL", "~", "")
+MAX_TRIALS = 10_000
 
 
 @dataclass
@@ -41,8 +40,9 @@ class Trial:
         file = Path(str(script.__file__)).name
         for name in self.flags.keys() - {item.name for item in fields(script.Args)}:
             raise Stop(f"{path}: {file} has no flag {name}. See `python {file} --help`.")
+        types = typing.get_type_hints(script.Args)
         for name, value in self.flags.items():
-            many = typing.get_origin(typing.get_type_hints(script.Args)[name]) in (list, tuple)
+            many = typing.get_origin(types[name]) in (list, tuple)
             require(
                 many or not isinstance(value, list) or len(value) == 1,
                 f"{path}: {name} takes one value, but has a list. To try each, put that list under `grid`.",
@@ -69,42 +69,52 @@ def read_sweep(path: Path, overrides: dict[str, Any]) -> Sweep:
     """`overrides` replace flags in every trial, and end any search over them."""
     if not path.exists() and path.parts[:2] == ("sweeps", "recipes") and (ROOT / path).is_file():
         path = ROOT / path  # one of ours, from outside a clone
-    spec = _read_yaml(path)
+    require(path.is_file(), f"There is no sweep file {path}. The recipes are in {ROOT / 'sweeps/recipes'}.")
+    spec = read_settings(path)
+    require(isinstance(spec, dict), f"{path}: a sweep file is a YAML mapping, starting with `script: dpo.py`.")
+    without_credentials("", [spec, overrides])  # so that no message shows them
     for key in spec.keys() - set(_KEYS):
         raise Stop(f'{path}: "{key}" is not a key of a sweep file. Use: {", ".join(_KEYS)}.')
     require(isinstance(spec.get("script"), str), f"{path}: say which script to run, as in `script: dpo.py`.")
     script = import_script(spec["script"], path.parent)
-    overrides = {name: None if value in _NULL[:-1] else value for name, value in overrides.items()}
+    overrides = {name: None if value in NULLS[:-1] else value for name, value in overrides.items()}
     fixed, grid, drawn = (_flag_table(path, spec, key) for key in ("flags", "grid", "random"))
     if "seeds" in spec:
         require("seed" not in grid, f"{path}: seeds are given twice. Keep `seeds`.")
-        grid["seed"] = spec["seeds"]
+        grid |= _flag_table(path, {"grid": {"seed": spec["seeds"]}}, "grid")
     for name in (fixed.keys() & grid.keys()) | ((fixed | grid).keys() & drawn.keys()):
         raise Stop(f"{path}: {name} is set in two places. Keep one of flags, grid and random.")
     require("run_dir" not in fixed | grid | drawn | overrides, f"{path}: the sweep sets run_dir. Use --out instead.")
     require(bool(drawn) == ("trials" in spec), f"{path}: `random` and `trials` (how many to draw) go together.")
-    grid, drawn = ({name: value for name, value in table.items() if name not in overrides} for table in (grid, drawn))
+    replaced = overridden(overrides)
+    fixed = {name: value for name, value in fixed.items() if name not in replaced}
+    replaced |= overrides.keys()
+    grid, drawn = ({name: value for name, value in table.items() if name not in replaced} for table in (grid, drawn))
     for name, values in grid.items():
         require(isinstance(values, list) and values, f"{path}: {name} needs a list of values, as in [1, 2].")
 
     generator = random.Random(_number(path, "search_seed", spec.get("search_seed", 0), int, least=0))
     count = _number(path, "trials", spec["trials"], int) if drawn else 1
-    draws: list[dict[str, Any]] = []
+    size = int(count) * math.prod(map(len, grid.values()))
+    require(
+        size <= MAX_TRIALS, f"{path} has {size:,} trials, but a sweep may have {MAX_TRIALS:,}. Search a part of it."
+    )
+    is_whole = {name: _is_whole(script, name) for name in drawn}
+    draws: dict[str, dict[str, Any]] = {}
     for _ in range(100 * int(count)):  # one that is there already is drawn again
-        draw = {name: _draw(path, name, rule, generator, _is_whole(script, name)) for name, rule in drawn.items()}
-        draws += [draw] * (draw not in draws)
+        draw = {name: _draw(path, name, rule, generator, is_whole[name]) for name, rule in drawn.items()}
+        draws.setdefault(repr(draw), draw)
         if len(draws) == count:
             break
     else:
         warn(f"{path}: `random` has too few different settings, so it gives {len(draws)} trials, not {count}.")
     trials = {}
-    for draw, values in itertools.product(draws, itertools.product(*grid.values())):
+    for draw, values in itertools.product(draws.values(), itertools.product(*grid.values())):
         varied = draw | dict(zip(grid, values, strict=True))
         flags = fixed | varied | overrides
         flags |= _scaled(path, _flag_table(path, spec, "scale"), flags, script) | overrides
-        label = "_".join(
-            f"{name}-{re.sub(r'[^A-Za-z0-9.+-]+', '', str(value))[-24:]}" for name, value in varied.items()
-        )
+        shown = without_credentials("", varied)
+        label = "_".join(f"{name}-{re.sub(r'[^A-Za-z0-9.+-]+', '', str(value))[-24:]}" for name, value in shown.items())
         # Named by its own values, so that adding to the grid leaves finished trials where they are.
         name = f"{label[:120] or 'trial'}_{digest(varied)[:6]}"
         if name in trials:
@@ -121,33 +131,6 @@ def read_sweep(path: Path, overrides: dict[str, Any]) -> Sweep:
         )
         require(hasattr(script.Args, "engine_sync"), f"{path}: {spec['script']} takes no --engine. Remove `engine`.")
     return Sweep(Path(str(script.__file__)), list(trials.values()), ranks, slurm, engine)
-
-
-def _read_yaml(path: Path) -> dict[str, Any]:
-    class Literal(yaml.BaseLoader):
-        """Keeps every value as it was typed, for the script to parse: 1e-6, 007, no and 4:00:00 all stay."""
-
-        def construct_scalar(self, node: Any) -> Any:
-            return None if node.style is None and node.value in _NULL else node.value
-
-        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-            seen = set()
-            for key, _ in node.value:
-                name = str(key.value).replace("-", "_")
-                require(name not in seen, f"{path} line {key.start_mark.line + 1}: {name} is given twice. Keep one.")
-                seen.add(name)
-            return super().construct_mapping(node, deep)
-
-    require(path.is_file(), f"There is no sweep file {path}. The recipes are in {ROOT / 'sweeps/recipes'}.")
-    try:
-        with open_text(path) as file:
-            spec = yaml.load(file, Literal)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{path} line {mark.line + 1}" if mark else path
-        raise Stop(f"{where}: not valid YAML ({getattr(error, 'problem', error)}). Correct it.") from None
-    require(isinstance(spec, dict), f"{path}: a sweep file is a YAML mapping, starting with `script: dpo.py`.")
-    return spec
 
 
 def _flag_table(path: Path, spec: dict[str, Any], key: str) -> dict[str, Any]:

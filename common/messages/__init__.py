@@ -6,11 +6,17 @@ import sys
 
 from tqdm import tqdm
 
+from common.messages.credentials import hide, hide_known
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Stop(Exception):
     """A problem that the user can fix. The message says what was seen and what to do about it."""
+
+
+class BadRows(Stop):
+    """The data cannot be used as it is."""
 
 
 def require(condition: object, message: str) -> None:
@@ -20,8 +26,8 @@ def require(condition: object, message: str) -> None:
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that text from a data file cannot drive the terminal."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    """Spell out control characters, so that text from a data file cannot drive the terminal, and hide credentials."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", hide(text))
 
 
 def say(text: str) -> None:
@@ -38,11 +44,12 @@ def warn(text: str) -> None:
 
 def first_line(error: BaseException | str) -> str:
     """Enough of another program's error to name the cause inside one of our sentences."""
-    return str(error).strip().partition("\n")[0][:240]
+    return hide(str(error)).strip().partition("\n")[0][:240]
 
 
 def shorten(text: str, limit: int = 200) -> str:
     """`text` with its middle left out if it is long."""
     if len(text) <= limit:
         return text
+    text = hide_known(text)  # or half of one might be left
     return f"{text[: limit // 2]} [... {len(text) - limit} characters ...] {text[-limit // 2 :]}"

@@ -5,6 +5,7 @@
 
 import copy
 import json
+import os
 import sys
 import threading
 from collections import Counter
@@ -26,7 +27,7 @@ class Standin:
     def __init__(self, folder, port=0, faults=(), **settings):
         self.folder, self.faults, self.settings, self.seen = str(folder), set(faults), settings, []
         self.counts, self.lock, self.running, self.before = Counter(), threading.Lock(), threading.Event(), {}
-        self.port = port
+        self.port, self.key = port, os.environ["VLLM_API_KEY"]
         self.start()
 
     def start(self):
@@ -43,6 +44,8 @@ class Standin:
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self, body=None):
                 path = self.path.partition("?")[0]
+                if self.headers["Authorization"] != f"Bearer {standin.key}":
+                    return self.send_error(401)
                 standin.counts[path] += 1
                 standin.before.get((path, standin.counts[path]), str)()
                 try:
@@ -188,5 +191,6 @@ class Standin:
 
 if __name__ == "__main__":
     assert sys.argv[sys.argv.index("--host") + 1] == "127.0.0.1" and "processed_logprobs" in sys.argv
+    assert sys.argv.count("sweeps.guard.RequireKey") == 1 and len(os.environ["VLLM_API_KEY"]) == 48
     Standin(sys.argv[1], int(sys.argv[sys.argv.index("--port") + 1]))
     threading.Event().wait()

@@ -130,7 +130,7 @@ def test_grpo_takes_another_reference_and_evaluates_greedily(flags, family, llam
 
 @pytest.mark.parametrize(("metric", "pick"), [("eval/loss", min), ("margin", max)])
 def test_the_best_model_survives_a_resume(flags, tmp_path, metric, pick):
-    swapped = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in flags.rows]
+    swapped = [dict(prompt=f"a {row['prompt']}", chosen=row["rejected"], rejected=row["chosen"]) for row in flags.rows]
     options = flags("reward.py", eval_data=tiny.write_rows(tmp_path / "swapped.jsonl", swapped), eval_size=None)
     options |= dict(keep_best=metric, eval_every=1, save_every=1, max_steps=4, lr=0.01)
     assert launch("reward.py", hooks=[("signal_at", STEP, 3)], **options).codes == [-9]

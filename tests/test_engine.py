@@ -4,12 +4,14 @@ Tests that take `server` are the contract. They run against a stand-in, and also
 $PLAINTUNE_VLLM names its folder.
 """
 
+import asyncio
 import contextlib
 import os
 import signal
 import socket
 import subprocess
 import threading
+import urllib.error
 import urllib.request
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,11 +28,14 @@ from test_grpo import lines
 from test_resume import STEP
 
 from common.data import Order
+from common.rollouts.servers import GUARD
+from sweeps.guard import RequireKey
 from sweeps.run.spec import read_sweep
 
 WIDE = dict(hidden_size=128, template=players.TEMPLATE, max_position_embeddings=1024)  # vLLM needs heads of 32
 SERVE = os.environ.get("PLAINTUNE_VLLM_SERVE", ROOT.parent / "shared/vllm/serve")
 GLOO = ["--worker-extension-cls", "gloo_transport.Extension", "--weight-transfer-config", '{"backend": "gloo"}']
+KEY = "a-key-for-these-tests"
 needs_vllm = pytest.mark.skipif(not os.environ.get("PLAINTUNE_VLLM"), reason="needs $PLAINTUNE_VLLM")
 
 
@@ -38,16 +43,25 @@ needs_vllm = pytest.mark.skipif(not os.environ.get("PLAINTUNE_VLLM"), reason="ne
 def real_vllm(folder, log, *more):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-    command = [SERVE, os.environ["PLAINTUNE_VLLM"], folder, str(port), *more]
+    command = [SERVE, os.environ["PLAINTUNE_VLLM"], folder, str(port), *GUARD, *more]
+    for packages in Path(command[1]).glob("venv/lib/*/site-packages"):  # $SERVE sets a PYTHONPATH of its own
+        (packages / "plaintune.pth").write_text(str(ROOT))
     with log.open("w") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
+        options = dict(env=os.environ | {"VLLM_API_KEY": KEY}, start_new_session=True)
+        process = subprocess.Popen(command, stdout=output, stderr=output, **options)
     try:
         url = f"http://127.0.0.1:{port}"
-        wait_until(lambda: process.poll() is not None or urllib.request.urlopen(f"{url}/health"), 600)
+        health = urllib.request.Request(f"{url}/health", headers={"Authorization": f"Bearer {KEY}"})
+        wait_until(lambda: process.poll() is not None or urllib.request.urlopen(health), 600)
         assert process.poll() is None, log.read_text()
         yield SimpleNamespace(url=url, folder=folder)
     finally:
         os.killpg(process.pid, signal.SIGKILL)
+
+
+@pytest.fixture(autouse=True)
+def key(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +110,33 @@ def test_only_an_adapter_travels(server, options):
     assert "adapters by folder" in result.output and not getattr(server, "adapters", None)
 
 
+def test_no_route_answers_without_the_key(server, options):
+    for route in ("/health", "/server_info", "/pause", "/collective_rpc", "/v1/load_lora_adapter", "/metrics"):
+        for body, headers in ((None, {}), (b"{}", {}), (b"{}", {"Authorization": "Bearer another"})):
+            with pytest.raises(urllib.error.HTTPError, match="401"):
+                urllib.request.urlopen(urllib.request.Request(server.url + route, body, headers))
+    result = launch("grpo.py", env={"VLLM_API_KEY": "the-wrong-key"}, **options(server))
+    assert "the-wrong-key" not in result.failed_with("refused our key", "Set VLLM_API_KEY").output
+
+
+def test_the_middleware_lets_only_the_key_through(monkeypatch):
+    def outcome(kind, *headers):
+        sent = []
+
+        async def note(*message):
+            sent.append(message[0])
+
+        asyncio.run(RequireKey(note)({"type": kind, "headers": headers}, None, note))
+        return sent[0].get("status", sent[0]["type"])
+
+    assert [outcome("http", (b"authorization", f"Bearer {KEY}".encode())), outcome("lifespan")] == ["http", "lifespan"]
+    assert [outcome("http"), outcome("http", (b"authorization", b"Bearer "))] == [401, 401]
+    assert outcome("websocket") == "websocket.close"
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    with pytest.raises(RuntimeError, match="VLLM_API_KEY is not set"):
+        RequireKey(None)
+
+
 @pytest.mark.parametrize("sync", ["folder", "nccl"])
 def test_the_servers_keep_up_over_five_updates(server, options, sync):
     built = ("count_calls", "common.rollouts.sampler:Sampler.__init__")
@@ -107,8 +148,9 @@ def test_the_servers_keep_up_over_five_updates(server, options, sync):
 
 def mlperf_in_miniature(model, data, folder, **more):
     """Sizes change, and the rate with the limits on drift. Two seeds make a reference, and the third is checked."""
+    held = tiny.write_rows(folder / "held.jsonl", [row | {"number": -1} for row in lines(Path(data))])  # other tasks
     small = dict(
-        model=model, data=data, eval_data=data, agent=f"{HERE}:repair", batch_size=4, max_steps=16, eval_every=8
+        model=model, data=data, eval_data=held, agent=f"{HERE}:repair", batch_size=4, max_steps=16, eval_every=8
     )
     small |= dict(max_length=200, max_new_tokens=8, expert_parallel=2, context_parallel=2, precision="fp32", lr=6e-3)
     small |= dict(mask_ratio_below=0.5, mask_ratio_above=2, save_every=0, max_sampler_gap=4) | more

@@ -60,11 +60,11 @@ def test_flat_groups_and_old_logprobs_cost_no_forward_and_no_reference_is_loaded
     options = flags("grpo.py", data=tiny.write_rows(tmp_path / "flat.jsonl", rows), batch_size=1)
     hooks = [
         ("count_calls", name)
-        for name in ("common.model:Model.forward", "common.model.weights:load_weights", "common.run:Run.describe")
+        for name in ("common.model:Model.forward", "common.model.weights:load_weights", "common.run:Run.steps")
     ]
     result = launch("grpo.py", hooks=hooks, **options).succeeded()
     assert result.output.count("load_weights]") == 1
-    assert result.output.partition("describe]")[2].count("forward]") == 2  # one group, and the last check
+    assert result.output.partition("steps]")[2].count("forward]") == 2  # one group, and the last check
     assert sorted(result.series("train/flat_groups")) == sorted(result.series("train/skipped")) == [0, 1, 1]
 
 

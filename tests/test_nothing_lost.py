@@ -66,7 +66,7 @@ def test_wandb_keeps_replayed_steps_and_may_fail_at_any_time(tmp_path, monkeypat
     for step in range(3, 12):
         wandb.log({"step": step}, [])
     wandb.finish()
-    assert kept == [3, 4, 5, 6, 7, 8] and capsys.readouterr().out.count("warning: wandb") == 2
+    assert kept == [3, 4, 5, 6, 7, 8, 10, 11] and "wandb did not get 1 step" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("ranks", [[1], [0, 1]])
@@ -87,7 +87,7 @@ def test_finished_means_this_code_and_a_whole_model(flags, tmp_path):
     for path, old, new in ((rewards, "[sum(token", "[-sum(token"), (script, "-torch.where", "torch.where")):
         path.write_text((text := path.read_text()).replace(old, new))
         again = launch(script, **options)
-        assert again.codes == [1] and f"{path.name}: its code differs" in again.output
+        assert again.codes == [1] and f"The code of {path.name} has changed" in again.output
         path.write_text(text)
     assert snapshot(result.dir) == before
     (result.dir / "model/model.safetensors").unlink()

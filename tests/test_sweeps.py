@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import json
 import os
 import re
@@ -14,6 +15,7 @@ from launching import ROOT, Job, finish, launch, torchrun, wait_until
 from torch.distributed.run import get_args_parser
 
 from common.messages import Stop
+from common.rollouts.servers import GUARD
 from sweeps.command import import_script
 from sweeps.report import __main__ as report
 from sweeps.results import Result
@@ -111,7 +113,8 @@ def test_every_recipe_runs_for_two_steps(flags, tmp_path, recipe):
     spec = yaml.safe_load(recipe.read_text())
     small = {name: value for name, value in flags(spec["script"]).items() if name in ("model", "data")}
     small |= dict(max_steps=2, max_length=400, batch_size=4, expert_parallel=1, context_parallel=1)
-    small |= dict(eval_data=small["data"]) if "eval_data" in spec["flags"] else dict(eval_size=2)
+    held = tiny.write_rows(tmp_path / "held.jsonl", tiny.pairs(3, seed=1))
+    small |= dict(eval_data=held) if "eval_data" in spec["flags"] else dict(eval_size=2)
     if spec["script"] == "grpo.py":
         small |= dict(reward="tests/reward_functions.py:low_ids", max_new_tokens=120)
     sweep = read_sweep(recipe, small)
@@ -160,7 +163,7 @@ def as_slurm_would(out, folder, task):
 @pytest.mark.slow
 def test_a_slurm_job_serves_on_one_node_and_trains_on_the_other(flags, sweep_file, tmp_path):
     engine = dict(nodes=1, command=["env", f"PYTHONPATH={ROOT}", sys.executable, "tests/standin.py"])
-    spec = dict(script="grpo.py", flags=flags("grpo.py", run_dir=None, max_steps=1), engine=engine)
+    spec = dict(script="grpo.py", flags=flags("grpo.py", run_dir=None, max_steps=1, save_every=1), engine=engine)
     with pytest.raises(Stop, match="leaves none to train"):
         run.main(run.Args(sweep_file(spec), out=tmp_path / "out", slurm=True))
     run.main(run.Args(sweep_file(spec | dict(slurm=dict(nodes=2))), out=tmp_path / "out", slurm=True, check=False))
@@ -168,6 +171,14 @@ def test_a_slurm_job_serves_on_one_node_and_trains_on_the_other(flags, sweep_fil
     (model,) = tmp_path.glob("out/*/model")
     config = json.loads((model.parent / "config.json").read_text())
     assert config["world_size"] == 1 and "vLLM on 1 server" in config["kernels"]["sampler"]
+
+    longer = run.Args(sweep_file(spec | dict(slurm=dict(nodes=2))), out=tmp_path / "out", slurm=True, check=False)
+    run.main(dataclasses.replace(longer, set=["max_steps=2"]))
+    plan = json.loads((tmp_path / "out/trials.json").read_text())
+    plan["engines"][0]["command"] = [word for word in plan["engines"][0]["command"] if word not in GUARD]  # as in 0.1.0
+    (tmp_path / "out/trials.json").write_text(json.dumps(plan))
+    as_slurm_would(tmp_path / "out", tmp_path, task=0)
+    assert json.loads((model / "plaintune.json").read_text())["step"] == 2
 
 
 @pytest.mark.slow

@@ -85,12 +85,17 @@ class Snapshot:
     def _download(self, name: str, show_progress: bool = False) -> Path | None:
         """None if there is no such file."""
         from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import GatedRepoError
         from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 
         is_shown = show_progress and os.environ.get("GROUP_RANK", "0") == "0"
         (enable_progress_bars if is_shown else disable_progress_bars)()
         try:
             return Path(hf_hub_download(self._name, name, revision=self._revision))
+        except GatedRepoError:
+            raise Stop(
+                f"The model {self._model} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+            ) from None
         except Exception as error:
             if _is_missing(error):
                 return None
@@ -113,8 +118,4 @@ def _is_missing(error: BaseException) -> bool:
 
 
 def _cause(error: BaseException) -> str:
-    from huggingface_hub.errors import GatedRepoError
-
-    if isinstance(error, GatedRepoError):
-        return "it is gated, so accept its terms on huggingface.co"
     return first_line(error.__cause__ or error) or type(error).__name__

@@ -25,9 +25,11 @@ from common.flags import Free, Sources, check_ranges, parse
 from common.hub import ModelSource
 from common.messages import require
 from common.model import Model, compute_dtype, load_weights, parallel, reference_logps, self_check
-from common.run import Run, Workload, guards
+from common.run import Run, Workload, costliest_pack, guards
+from common.stats import Results
 
 
+# A flag whose type is Free[...] may change when a run resumes.
 @dataclass
 class Args:
     model: str
@@ -166,16 +168,41 @@ def dpo_loss(seq_logp: Tensor, ref_seq_logp: Tensor, lengths: Tensor, args: Args
     return loss - args.sft_weight * (seq_logp / divisor)[:, 0], reward
 
 
-def summarise(results: Tensor, prefix: str) -> dict[str, float]:
-    """Metrics from one row per pair: its loss, then its two rewards."""
-    loss, chosen, rejected = results.T
-    return {
-        f"{prefix}/loss": loss.mean().item(),
-        f"{prefix}/accuracy": stats.wins(chosen, rejected).mean().item(),
-        f"{prefix}/margin": (chosen - rejected).mean().item(),
-        f"{prefix}/chosen_reward": chosen.mean().item(),
-        f"{prefix}/rejected_reward": rejected.mean().item(),
-    }
+def forward_backward(policy: Model, data: Rows, rows: list[int], ref_logps: Tensor, args: Args) -> Results:
+    """One batch, with a backward pass unless gradients are off. Every rank gets the results of all its pairs.
+
+    A pack is a micro-batch without padding: this rank's share of the pairs, up to --pack-tokens at a time.
+    """
+    ref_seq_logp = ref_logps[rows].to(distributed.device())
+    results = Results(len(rows))
+    for pack in policy.packs(data.groups(rows), accumulate=True):
+        pairs = pack.groups  # their places in the batch
+        seq_logp = policy(pack).sum(-1).view(-1, 2)
+        loss, reward = dpo_loss(seq_logp, ref_seq_logp[pairs], pack.lengths.view(-1, 2), args)
+        if torch.is_grad_enabled():  # the batch's mean, times the ranks, because FSDP averages over them
+            (loss.sum() * distributed.world() / len(rows)).backward()
+        chosen, rejected = reward.unbind(-1)
+        results.add(pairs, loss=loss, accuracy=stats.wins(chosen, rejected), margin=chosen - rejected)
+        results.add(pairs, chosen_reward=chosen, rejected_reward=rejected)
+    return results.sum_over_ranks()
+
+
+def summarise(results: Results, prefix: str) -> dict[str, float]:
+    """The mean of every column, over the pairs."""
+    return {f"{prefix}/{name}": values.mean().item() for name, values in results.items()}
+
+
+@torch.no_grad()
+@memory.phase("evaluation")
+def evaluate(policy: Model, data: Rows, ref_logps: Tensor, run: Run, args: Args) -> dict[str, float]:
+    batches = in_batches(len(data), args.batch_size)
+    results = Results.joined([forward_backward(policy, data, rows, ref_logps, args) for rows in batches])
+
+    def measure(rows: slice) -> dict[str, float]:  # of all rows, and again of each source's
+        part = results.of_rows(rows)
+        return summarise(part, "eval") | stats.proportion("eval/accuracy", part["accuracy"])
+
+    return run.evaluation(measure, by_row={f"eval/{name}": values for name, values in results.items()})
 
 
 def learning_rate(step: int, steps: int, args: Args) -> float:
@@ -193,11 +220,15 @@ def workload(args: Args) -> Workload:
 
 def build_optimizers(policy: Model, args: Args) -> list[Optimizer]:
     parameters = [parameter for parameter in policy.parameters() if parameter.requires_grad]
-    return [torch.optim.AdamW(parameters, args.lr, (0.9, 0.999), 1e-8, args.weight_decay, fused=True)]
+    return [
+        torch.optim.AdamW(parameters, args.lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=args.weight_decay, fused=True)
+    ]
 
 
-def update(optimizers: list[Optimizer], rate: float, args: Args) -> None:
-    """Every parameter group follows the schedule, keeping the ratio to --lr that it was made with."""
+def optimizer_step(policy: Model, optimizers: list[Optimizer], grad_norm: Tensor, rate: float, args: Args) -> None:
+    """Clip, step, and clear the gradients. A parameter group keeps the ratio to --lr that it was made with."""
+    if args.max_grad_norm:
+        clip_grads_with_norm_(policy.parameters(), args.max_grad_norm, grad_norm, foreach=False)
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             group["lr"] = rate * (group.setdefault("peak_lr", group["lr"]) / args.lr)
@@ -227,15 +258,17 @@ def shard(model: Model, args: Args) -> Model:
     precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if args.cpu_offload else OffloadPolicy()
     options: dict[str, Any] = {"mp_policy": precision, "offload_policy": offload, "reshard_after_forward": True}
-    if holders := parallel.split(model, args.shard_size, args.expert_parallel, args.context_parallel):
+    if expert_mesh := parallel.split(model, args.shard_size, args.expert_parallel, args.context_parallel):
+        placement = parallel.even_cut(model, expert_mesh)
         for experts in model.experts:  # among the ranks that hold the same ones
-            fully_shard(experts.module, mesh=holders, shard_placement_fn=parallel.even_cut(model, holders), **options)
+            fully_shard(experts.module, mesh=expert_mesh, shard_placement_fn=placement, **options)
     for module in [*model.blocks, model]:
         fully_shard(module, mesh=mesh, shard_placement_fn=parallel.even_cut(model, mesh), **options)
     return model
 
 
 def load(source: ModelSource, args: Args, trainable: bool = True) -> Model:
+    """Sharded, filled with its weights, and checked against transformers' own forward and backward pass."""
     model = shard(build(source, args, trainable), args)
     load_weights(model, args.seed, args.cpu_offload)
     self_check(model)
@@ -243,90 +276,59 @@ def load(source: ModelSource, args: Args, trainable: bool = True) -> Model:
 
 
 def main(args: Args) -> None:
-    # Data, and every check that needs no weights.
-    _, world, device = distributed.start()
-    source, work = ModelSource(args.model), workload(args)
+    distributed.start()
+
+    # Data, and every check that needs no weights
+    source = ModelSource(args.model)
     chat = Chat(source, args.chat_template, args.template_args)
-    limit = source.max_length(args.max_length)
-    data = load_data(
-        chat, args.data, args.eval_data, args.eval_size, limit, args.columns, responses=work.responses, uses=[]
-    )
+    max_length = source.max_length(args.max_length)
+    # Each row has two responses. `uses` would name any other column that this script reads.
+    data = load_data(chat, args.data, args.eval_data, args.eval_size, max_length, args.columns, responses=2, uses=[])
     if args.dry_run:
-        return show_examples(chat, data.train, 3)
+        return show_examples(chat, data.train, count=3)
     order = order_of(data.train, args.data_weights, args.batch_size, args.seed, args.epochs, args.max_steps)
     rates = [learning_rate(step, order.steps, args) for step in range(1, order.steps + 1)]
-    guards.check_schedule(rates, args.warmup_steps)
-    fingerprints = {"model": source.fingerprint, "precision": str(compute_dtype(args.precision))}
-    ref_source = source.reference(args.ref_model or (source.note.get("reference") if args.eval_only else None), limit)
-    fingerprints["ref_model"] = ref_source.fingerprint
-    run = Run(__file__, args, data, order.steps, fingerprints, work=work, rates=rates)
+    # A model that this script exported has a note of its reference, which --eval-only then compares it with.
+    trained_against = source.note.get("reference") if args.eval_only else None
+    ref_source = source.reference(args.ref_model or trained_against, max_length)  # checked to fit. Default: `source`
+    # Claims the run directory. A run that is already there must have had the same flags, code and inputs.
+    run = Run(__file__, args, data, order.steps, work=workload(args), rates=rates, reference=ref_source)
     if run.finished:
         return
 
     # Model
-    policy = load(ref_source, args)  # as the reference first: the untrained weights, also on resume
-    eval_batches = in_batches(len(data.eval), args.batch_size)
-    train_ref = reference_logps(policy, data.train, [] if args.eval_only else order.first_batches(run.start_step))
-    eval_ref = reference_logps(policy, data.eval, eval_batches)
+    policy = load(ref_source, args)  # first the reference, whose log-probs are cached on disk. Most often it stays
+    to_come = [] if args.eval_only else order.first_batches(after=run.start_step)  # each row that is still needed, once
+    train_ref = reference_logps(policy, data.train, to_come)  # (rows of the data, 2)
+    eval_ref = reference_logps(policy, data.eval, in_batches(len(data.eval), args.batch_size))
     if ref_source is not source:
-        del policy
+        del policy  # so that the two are never in memory together
         policy = load(source, args)
 
-    # Optimizer. Its state and the costliest pack meet now, so a run that survives this has the memory to finish.
+    # Optimizer. `begin` checks that the costliest pack fits in memory, and then resumes from any checkpoint.
     optimizers = build_optimizers(policy, args)
-    costliest = policy.costliest_pack(data.train.lengths[order.used_rows()], args.batch_size)
-    watches = [guards.WeightWatch(policy, max(rates), grad_norm="train/grad_norm", lr="train/lr")]
-    run.begin(policy, optimizers, costliest, watches)
-
-    def run_batch(split: Rows, rows: list[int], ref_table: Tensor) -> Tensor:
-        """Forward, and backward unless gradients are off. Every rank gets the results of all rows."""
-        ref_seq_logp = ref_table[rows].to(device)
-        results = torch.zeros(len(rows), 3, device=device)
-        for pack in policy.packs(split.groups(rows), accumulate=True):
-            seq_logp = policy(pack).sum(-1).view(-1, 2)
-            loss, reward = dpo_loss(seq_logp, ref_seq_logp[pack.groups], pack.lengths.view(-1, 2), args)
-            if torch.is_grad_enabled():
-                (loss.sum() * world / len(rows)).backward()  # times world, because FSDP averages over ranks
-            results[pack.groups] = torch.column_stack([loss, reward]).detach()
-        return distributed.sum_over_ranks(results)
-
-    @torch.no_grad()
-    @memory.phase("evaluation")
-    def evaluate() -> dict[str, float]:
-        results = torch.cat([run_batch(data.eval, rows, eval_ref) for rows in eval_batches])
-        by_row = {
-            "eval/accuracy": stats.wins(results[:, 1], results[:, 2]),
-            "eval/margin": results[:, 1] - results[:, 2],
-        }
-
-        def measure(rows: slice) -> dict[str, float]:
-            return summarise(results[rows], "eval") | stats.proportion("eval/accuracy", by_row["eval/accuracy"][rows])
-
-        return run.evaluation(measure, by_row | {"eval/loss": results[:, 0]})
+    run.begin(policy, optimizers, costliest_pack(policy, data, order, workload(args)))
 
     # Training
     if run.evaluation_is_due(run.start_step, args.eval_every):
-        run.log(run.start_step, evaluate())
-    for step in run.steps():
-        rows = order.rows(step)
-        results = run_batch(data.train, rows, train_ref)
-        grad_norm = distributed.total_norm(p.grad for p in policy.parameters())
-        guards.check_finite(step, policy, grad_norm.item(), results[:, 0], data.train, rows)
-        if args.max_grad_norm:
-            clip_grads_with_norm_(policy.parameters(), args.max_grad_norm, grad_norm, foreach=False)
-        update(optimizers, rates[step - 1], args)
-        if ref_source is source and not args.init_from:
-            guards.check_reference(step, results[:, 1:] / args.beta)
+        run.log(run.start_step, evaluate(policy, data.eval, eval_ref, run, args))
+    for step in run.steps():  # those that remain, which are none with --eval-only
+        rows, rate = order.rows(step), rates[step - 1]
+        results = forward_backward(policy, data.train, rows, train_ref, args)
+        grad_norm = distributed.total_norm(parameter.grad for parameter in policy.parameters())
+        guards.check_finite(step, policy, grad_norm.item(), results["loss"], data.train, rows)
+        optimizer_step(policy, optimizers, grad_norm, rate, args)
+        if ref_source is source and not args.init_from:  # at step 1, and only then, the guard needs rewards of 0
+            guards.check_reference(step, torch.cat([results["chosen_reward"], results["rejected_reward"]]) / args.beta)
 
         metrics = summarise(results, "train") | run.perf(data.train.groups(rows))
-        metrics |= {"train/grad_norm": grad_norm.item(), "train/lr": rates[step - 1]}
-        metrics["train/samples"] = order.rows_seen(step)
+        metrics |= {"train/grad_norm": grad_norm.item(), "train/lr": rate, "train/samples": order.rows_seen(step)}
         run.log(step, metrics)
         if run.evaluation_is_due(step, args.eval_every):
-            run.log(step, evaluate())
+            run.log(step, evaluate(policy, data.eval, eval_ref, run, args))
         if run.is_due(step, args.save_every):
             run.save(step)
-    run.finish(chat)
+    run.finish(chat)  # exports the model, with its tokenizer and this chat template
 
 
 if __name__ == "__main__":

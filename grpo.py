@@ -14,10 +14,9 @@ On policy the loss stays near 0 while the model learns. Watch train/reward and t
 import math
 import time
 from dataclasses import dataclass, field
-from itertools import compress
+from itertools import chain, compress
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
@@ -26,24 +25,25 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.optim import Optimizer
 
 from common import distributed, memory, stats
-from common.data import Chat, Group, load_data, order_of, show_examples
+from common.data import Chat, Data, Group, Order, Rows, load_data, order_of, show_examples
 from common.failure import first_error_ends_the_job
 from common.flags import Free, Sources, check_ranges, parse
 from common.hub import ModelSource
 from common.messages import require
 from common.model import Model, Pack, compute_dtype, load_weights, lora, parallel, self_check
-from common.rollouts import Collector, Engine, Needs, Player, Rewards, Rollout, Sampler, Ticket
-from common.run import Run, Workload, guards
+from common.rollouts import Collector, Engine, Rewards, Rollout, Sampler, Task, mean_metrics
+from common.run import Run, Workload, costliest_pack, guards, longest_prompt
+from common.stats import Results
 
 # Each loss's own clip range, (low, high), from its paper. CISPO's has no lower end.
 CLIPS = {"dapo": (0.2, 0.28), "grpo": (0.2, 0.2), "dr_grpo": (0.2, 0.2), "gspo": (3e-4, 4e-4), "cispo": (1.0, 4.0)}
-# While this holds, completions with no advantage are skipped (train/skipped) and a run of flat groups is stopped.
-# Set it to False if you add a term that learns without one, such as an entropy bonus or distillation.
+# Set this to False if you add a term that learns without an advantage, such as an entropy bonus or distillation.
+# While it is True, a reward is required, a run of flat groups is stopped, and episodes whose advantage is 0 are
+# skipped (train/skipped), which also leaves them out of means such as train/entropy.
 ONLY_ADVANTAGES_TEACH = True
-TOKEN_METRICS = ("entropy", "kl", "clip_share", "sampler_gap", "ratio_masked")  # means over the trained tokens
-EPISODE_METRICS = ("length", "truncated", "turns", "out_of_turns", "tool_calls", "tool_errors")
 
 
+# A flag whose type is Free[...] may change when a run resumes.
 @dataclass
 class Args:
     model: str
@@ -68,7 +68,7 @@ class Args:
     reward_weights: list[float] = field(default_factory=list)
     """One weight for each --reward. Default: 1 each."""
     reward_timeout: Free[float] = 1800.0
-    """Seconds that the reward functions have for one batch, before the run saves and stops. 0 is no limit."""
+    """Seconds that a reward function has for one group, before the run saves and stops. 0 is no limit."""
     group_size: int = 8
     """Episodes for each prompt."""
     max_new_tokens: int = 512
@@ -104,7 +104,8 @@ class Args:
     engine_sync: Free[Literal["folder", "nccl"]] = "folder"
     """How weights reach them: through the run directory, or by a broadcast."""
     engine_timeout: Free[float] = 600.0
-    """Seconds that a server has to start, come back or take the weights, before the run saves and stops."""
+    """Seconds that a server has to start, come back, take the weights or finish a completion,
+    before the run saves and stops."""
     max_staleness: int = 0
     """Steps by which a rollout's weights may lag. Above 0, later steps are sampled while this one trains."""
 
@@ -128,7 +129,7 @@ class Args:
     importance_cap: float | None = None
     """Weight each token by trainer / sampler probability, up to this cap. Default: 2 with --max-staleness."""
     mask_ratio_below: float = 0.0
-    """Do not train on a completion whose geometric mean of trainer / sampler probability is below this."""
+    """No policy loss for a completion whose geometric mean of trainer / sampler probability is below this."""
     mask_ratio_above: float | None = None
     """Likewise, above this."""
 
@@ -250,16 +251,21 @@ class Args:
 
 
 class Batch(NamedTuple):
-    """The responses of a step that need a forward pass. Each tensor has one row for each of them."""
+    """The responses of a step that need a forward pass. Each list and tensor has one entry for each of them."""
 
-    groups: list[Group]
-    rows: list[int]
-    skipped: float  # the share of episodes that need none
+    groups: list[Group]  # the same responses as token ids, under their prompts
+    rows: list[int]  # of the data
     advantage: Tensor
-    divisor: Tensor
-    sampler_logp: Tensor  # with zeros past each end
-    old_logps: dict[int, Tensor]  # by pack. They are the first update's own, and so cost no forward
-    ref_logps: dict[int, Tensor]
+    divisor: Tensor  # of the response's summed loss
+    sampler_logp: Tensor  # of each token, as it was sampled, with zeros past the end
+    skipped: float  # the share of episodes that are left out
+    old_logps: dict[int, Tensor]  # by pack, filled in by the first update. They are its own, and so cost no forward
+    ref_logps: dict[int, Tensor]  # likewise
+
+
+def rewards_of(rollouts: list[Rollout]) -> Tensor:
+    """(P, G). A rollout is one prompt's group of episodes. NaN stands for an episode to which no reward applied."""
+    return torch.stack([rollout.rewards for rollout in rollouts])
 
 
 def is_flat(rewards: Tensor) -> Tensor:
@@ -305,7 +311,7 @@ def token_kl(token_logp: Tensor, ref_logp: Tensor) -> Tensor:
 
 
 def sampler_correction(old_logp: Tensor, sampler_logp: Tensor, lengths: Tensor, args: Args) -> tuple[Tensor, Tensor]:
-    """For the rounding between sampler and trainer: a weight for each token, and whether to keep each sequence."""
+    """For the gap between sampler and trainer: each token's importance weight, and whether to keep each response."""
     log_ratio = old_logp - sampler_logp
     weight = log_ratio.exp().clamp(max=args.importance_cap) if args.importance_cap else torch.ones_like(log_ratio)
     mean_ratio = (log_ratio.sum(-1, keepdim=True) / lengths).exp()
@@ -314,73 +320,129 @@ def sampler_correction(old_logp: Tensor, sampler_logp: Tensor, lengths: Tensor, 
 
 def denominators(lengths: Tensor, counted: Tensor, args: Args) -> Tensor:
     """What divides each episode's summed loss, (P, G). Episodes that `make_batch` leaves out still count."""
-    if args.loss in ("grpo", "gspo"):
-        return lengths * lengths.numel()
-    if args.loss == "dr_grpo":  # arXiv:2503.20783
-        return torch.full_like(lengths, lengths.numel() * args.max_new_tokens)
-    return (lengths * counted).sum().expand_as(lengths)
+    episodes = lengths.numel()
+    if args.loss in ("grpo", "gspo"):  # the mean over episodes of each one's mean over tokens
+        return lengths * episodes
+    if args.loss == "dr_grpo":  # a constant (arXiv:2503.20783)
+        return torch.full_like(lengths, episodes * args.max_new_tokens)
+    return lengths[counted].sum().expand_as(lengths)  # the mean over the step's tokens
 
 
-def make_batch(rollouts: list[Rollout], rewards: Tensor, args: Args) -> Batch:
-    """Leaves out the episodes that would add exactly nothing to the loss. `rewards` is (P, G)."""
-    facts = [[(e.length, e.truncated, len(e.responses)) for e in rollout.episodes] for rollout in rollouts]
-    lengths, truncated, responses = torch.tensor(facts).unbind(-1)
-    counted = ~(truncated.bool() & args.mask_truncated)  # in the mean over tokens
-    advantages = group_advantages(rewards, args)
+def make_batch(rollouts: list[Rollout], advantages: Tensor, args: Args) -> Batch:
+    """Leaves out the episodes that would add exactly nothing to the loss. `advantages` is (P, G)."""
+    lengths = torch.tensor([[episode.length for episode in rollout.episodes] for rollout in rollouts])
+    truncated = torch.tensor([[episode.truncated for episode in rollout.episodes] for rollout in rollouts])
+    counted = ~truncated if args.mask_truncated else torch.ones_like(truncated)
     trained = counted & (advantages != 0) if ONLY_ADVANTAGES_TEACH and not args.kl_coef else counted
-    groups = [r.group(list(compress(r.episodes, mask))) for r, mask in zip(rollouts, trained.tolist(), strict=True)]
-    rows = [rollout.row for rollout, group in zip(rollouts, groups, strict=True) for _ in group.responses]
-    logps = [torch.tensor(np.asarray(ids.logps)) for group in groups for ids in group.responses]  # type: ignore[attr-defined]
-    by_episode = advantages, denominators(lengths, counted, args)
-    tensors = [values[trained].repeat_interleave(responses[trained]) for values in by_episode]
-    tensors.append(pad_sequence(logps or [torch.zeros(0)], batch_first=True))
-    advantage, divisor, sampler_logp = (tensor.to(distributed.device()) for tensor in tensors)
-    skipped = 1 - trained.double().mean().item()
-    return Batch(groups, rows, skipped, advantage, divisor, sampler_logp, {}, {})
+
+    kept = [list(compress(rollout.episodes, mask)) for rollout, mask in zip(rollouts, trained.tolist(), strict=True)]
+    groups = [rollout.group(episodes) for rollout, episodes in zip(rollouts, kept, strict=True)]
+    episodes = list(chain.from_iterable(kept))
+    response_counts = torch.tensor([len(episode.responses) for episode in episodes], dtype=torch.long)
+    sampler_logps = [response.logp_tensor for episode in episodes for response in episode.responses]
+    device = distributed.device()
+    return Batch(
+        groups=groups,
+        rows=[rollout.row for rollout, group in zip(rollouts, groups, strict=True) for _ in group.responses],
+        advantage=advantages[trained].repeat_interleave(response_counts).to(device),
+        divisor=denominators(lengths, counted, args)[trained].repeat_interleave(response_counts).to(device),
+        sampler_logp=pad_sequence(sampler_logps or [torch.zeros(0)], batch_first=True).to(device),
+        skipped=1 - len(episodes) / trained.numel(),
+        old_logps={},
+        ref_logps={},
+    )
 
 
-def run_batch(policy: Model, ref: Model, batch: Batch, args: Args) -> Tensor:
-    """Forward and backward. All ranks get each response's loss, length and sum of each of TOKEN_METRICS."""
-    results = torch.zeros(len(batch.rows), 2 + len(TOKEN_METRICS), device=distributed.device())
-    for index, pack in enumerate(policy.packs(batch.groups, split=True, accumulate=True)):
-        in_batch, lengths = pack.responses, pack.lengths[:, None]
-        if args.kl_coef and index not in batch.ref_logps:
-            batch.ref_logps[index] = reference(ref, pack, args)
-        token_logp, entropy = policy(pack, args.temperature, entropy=True)  # (R, L)
-        old_logp = batch.old_logps.setdefault(index, token_logp.detach())
-        sampler_logp = batch.sampler_logp[in_batch, : old_logp.shape[1]]
+def forward_backward(policy: Model, ref: Model, batch: Batch, args: Args) -> Results:
+    """The gradient of one update. Every rank gets each response's loss, and its sums over tokens of the other columns.
 
-        token_loss, clipped = policy_loss(token_logp, old_logp, batch.advantage[in_batch, None], lengths, args)
-        weight, keep = sampler_correction(old_logp, sampler_logp, lengths, args)
-        kl = token_kl(token_logp, batch.ref_logps[index]) if args.kl_coef else torch.zeros_like(token_logp)
-        token_loss = token_loss * weight * keep + args.kl_coef * kl
-        loss = (token_loss * pack.mask).sum(-1) / batch.divisor[in_batch]  # (R,)
+    A pack is a micro-batch without padding: this rank's share of the responses, up to --pack-tokens at a time.
+    """
+    results = Results(len(batch.rows))
+    for number, pack in enumerate(policy.packs(batch.groups, split=True, accumulate=True)):
+        responses, lengths = pack.responses, pack.lengths[:, None]  # their places in the batch, and (R, 1)
+        if args.kl_coef and number not in batch.ref_logps:
+            batch.ref_logps[number] = reference_logp(ref, pack, args)
+        token_logp, entropy = policy(pack, args.temperature, entropy=True)  # (R, L) in nats, both with gradients
+        old_logp = batch.old_logps.setdefault(number, token_logp.detach())
+        sampler_logp = batch.sampler_logp[responses, : old_logp.shape[1]]
+
+        token_loss, is_clipped = policy_loss(token_logp, old_logp, batch.advantage[responses, None], lengths, args)
+        weight, is_kept = sampler_correction(old_logp, sampler_logp, lengths, args)
+        token_loss = token_loss * weight.where(is_kept, 0)
+        if args.kl_coef:
+            kl = token_kl(token_logp, batch.ref_logps[number])
+            token_loss = token_loss + args.kl_coef * kl
+            results.add(responses, kl=pack.sum(kl))
+        loss = pack.sum(token_loss) / batch.divisor[responses]  # (R,). `pack.sum` adds up each response's own tokens
         (loss.sum() * distributed.world()).backward()  # times the ranks, because FSDP averages over them
 
-        per_token = 1, entropy, kl, clipped, (old_logp - sampler_logp).abs(), ~keep
-        results[in_batch] = torch.column_stack([loss, *((value * pack.mask).sum(-1) for value in per_token)]).detach()
-    return distributed.sum_over_ranks(results)
+        results.add(responses, loss=loss, tokens=pack.lengths)
+        results.add(responses, entropy=pack.sum(entropy), sampler_gap=pack.sum((old_logp - sampler_logp).abs()))
+        results.add(responses, clip_share=pack.sum(is_clipped), ratio_masked=pack.sum(~is_kept))
+    return results.sum_over_ranks()
 
 
 @torch.no_grad()
-def reference(ref: Model, pack: Pack, args: Args) -> Tensor:
+def reference_logp(ref: Model, pack: Pack, args: Args) -> Tensor:
     with lora.adapters_off(ref):
         return ref(pack, args.temperature)
 
 
-def summarise(rollouts: list[Rollout], scorer: Rewards, prefix: str) -> dict[str, float]:
-    """Means over the episodes."""
-    episodes = [episode for rollout in rollouts for episode in rollout.episodes]
-    rewards = torch.stack([rollout.rewards for rollout in rollouts])
-    by_source = torch.cat([rollout.by_source for rollout in rollouts]).nanmean(0).tolist()
-    metrics = {
+def summarise_updates(updates: list[Results]) -> dict[str, float]:
+    """The first update's loss, and the mean of every other column over the trained tokens of all updates."""
+    results = Results.joined(updates)
+    tokens = results["tokens"].sum().item()
+    means = {name: values.sum().item() / tokens for name, values in results.items() if name not in ("loss", "tokens")}
+    return {f"train/{name}": value for name, value in means.items()} | {"train/loss": updates[0]["loss"].sum().item()}
+
+
+def summarise_rollouts(rollouts: list[Rollout], prefix: str) -> dict[str, float]:
+    """Means over the episodes: of the reward and each of its sources, and of lengths, turns and tool calls."""
+    rewards = rewards_of(rollouts)
+    metrics = mean_metrics(rollouts) | {
         "reward": rewards.nanmean().item(),
-        **{f"reward/{name}": mean for name, mean in zip(scorer.names, by_source, strict=True)},
         "unscored": rewards.isnan().double().mean().item(),
         "flat_groups": is_flat(rewards).double().mean().item(),
-        **{name: sum(getattr(episode, name) for episode in episodes) / len(episodes) for name in EPISODE_METRICS},
     }
     return {f"{prefix}/{name}": value for name, value in metrics.items() if not math.isnan(value)}
+
+
+def collect_groups(collector: Collector, data: Rows, order: Order, step: int, args: Args) -> list[Rollout]:
+    """The step's own groups, and then any that dynamic sampling draws until as many are not flat (arXiv:2503.14476)."""
+    drawn = collector.collect_step(step)
+    wanted = len(drawn)
+    spare_rows = order.spare_rows(step, args.refill_rounds * wanted)
+    while spare_rows and (~is_flat(rewards_of(drawn))).count_nonzero() < wanted:
+        rows, spare_rows = spare_rows[:wanted], spare_rows[wanted:]
+        drawn += collector.collect(collector.submit(data, rows, args.group_size, step))
+    return drawn
+
+
+def keep_groups(drawn: list[Rollout], count: int) -> list[Rollout]:
+    """The groups to train on. Flat ones only fill the places that are left."""
+    return sorted(drawn, key=lambda rollout: bool(is_flat(rollout.rewards)))[:count]
+
+
+@memory.phase("evaluation")
+def evaluate(collector: Collector, data: Rows, step: int, run: Run, args: Args) -> dict[str, float]:
+    samples = 1 if args.eval_greedy else args.eval_samples
+    # With step 0's seeds each time, so that two evaluations differ only by the model.
+    rollouts = collector.collect(
+        collector.submit(data, list(range(len(data))), samples, step=0, greedy=args.eval_greedy)
+    )
+    run.log_episodes(step, collector.lines(rollouts[: args.logged_groups]), evaluation=True)
+    rewards = rewards_of(rollouts)
+    sizes = sorted({samples, *(2**power for power in range(samples.bit_length()))})  # 1, 2, 4, ... and all
+    passes = {f"eval/pass@{k}": stats.pass_at_k(rewards >= args.pass_reward, k) for k in sizes}
+
+    def measure(rows: slice) -> dict[str, float]:  # of all rows, and again of each source's
+        metrics, by_prompt = summarise_rollouts(rollouts[rows], "eval"), rewards[rows].nanmean(-1)
+        for name, values in passes.items():
+            metrics |= stats.proportion(name, values[rows])
+        return metrics | stats.mean_with_interval("eval/reward", by_prompt[by_prompt.isfinite()])
+
+    return run.evaluation(measure, by_row=passes | {"eval/reward": rewards.nanmean(-1)})
 
 
 def learning_rate(step: int, steps: int, args: Args) -> float:
@@ -393,19 +455,32 @@ def learning_rate(step: int, steps: int, args: Args) -> float:
 
 def workload(args: Args) -> Workload:
     """What a step holds, for `main` and for tools such as sweeps.fit."""
-    frozen = [args.ref_model or args.model] if args.kl_coef and (args.ref_model or not args.lora_rank) else []
-    work = Workload(args.batch_size, 0, args.group_size, args.max_new_tokens, args.sampler_tokens, frozen, args.reward)
-    any_context = bool(args.environment or args.agent)
-    return work._replace(any_context=any_context, staleness=args.max_staleness, engine=bool(args.engine))
+    has_own_reference = args.kl_coef and (args.ref_model or not args.lora_rank)  # with LoRA, the policy's base serves
+    return Workload(
+        rows=args.batch_size,
+        responses=0,  # in the data
+        samples=args.group_size,
+        new_tokens=args.max_new_tokens,
+        cache_tokens=args.sampler_tokens,
+        frozen=[args.ref_model or args.model] if has_own_reference else [],
+        rewards=args.reward,
+        any_context=bool(args.environment or args.agent),  # those write their own prompts
+        staleness=args.max_staleness,
+        engine=bool(args.engine),
+    )
 
 
 def build_optimizers(policy: Model, args: Args) -> list[Optimizer]:
     parameters = [parameter for parameter in policy.parameters() if parameter.requires_grad]
-    return [torch.optim.AdamW(parameters, args.lr, (0.9, 0.999), 1e-8, args.weight_decay, fused=True)]
+    return [
+        torch.optim.AdamW(parameters, args.lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=args.weight_decay, fused=True)
+    ]
 
 
-def update(optimizers: list[Optimizer], rate: float, args: Args) -> None:
-    """Every parameter group follows the schedule, keeping the ratio to --lr that it was made with."""
+def optimizer_step(policy: Model, optimizers: list[Optimizer], grad_norm: Tensor, rate: float, args: Args) -> None:
+    """Clip, step, and clear the gradients. A parameter group keeps the ratio to --lr that it was made with."""
+    if args.max_grad_norm:
+        clip_grads_with_norm_(policy.parameters(), args.max_grad_norm, grad_norm, foreach=False)
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             group["lr"] = rate * (group.setdefault("peak_lr", group["lr"]) / args.lr)
@@ -435,160 +510,122 @@ def shard(model: Model, args: Args) -> Model:
     precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if args.cpu_offload else OffloadPolicy()
     options: dict[str, Any] = {"mp_policy": precision, "offload_policy": offload, "reshard_after_forward": True}
-    if holders := parallel.split(model, args.shard_size, args.expert_parallel, args.context_parallel):
+    if expert_mesh := parallel.split(model, args.shard_size, args.expert_parallel, args.context_parallel):
+        placement = parallel.even_cut(model, expert_mesh)
         for experts in model.experts:  # among the ranks that hold the same ones
-            fully_shard(experts.module, mesh=holders, shard_placement_fn=parallel.even_cut(model, holders), **options)
+            fully_shard(experts.module, mesh=expert_mesh, shard_placement_fn=placement, **options)
     for module in [*model.blocks, model]:
         fully_shard(module, mesh=mesh, shard_placement_fn=parallel.even_cut(model, mesh), **options)
     return model
 
 
 def load(source: ModelSource, args: Args, trainable: bool = True) -> Model:
+    """Sharded, filled with its weights, and checked against transformers' own forward and backward pass."""
     model = shard(build(source, args, trainable), args)
     load_weights(model, args.seed, args.cpu_offload)
     self_check(model)
     return model
 
 
-def build_sampler(source: ModelSource, player: Player, longest: int, run: Run, args: Args) -> Sampler | Engine:
-    """The servers, or else an unsharded copy of the model on each rank. `longest` is the longest prompt."""
-    options: dict[str, Any] = {"temperature": args.temperature, "staleness": args.max_staleness}
+def build_sampler(source: ModelSource, task: Task, data: Data, run: Run, args: Args) -> Sampler | Engine:
+    """The vLLM servers, or else an unsharded copy of the model on each rank."""
+    prompt_tokens = longest_prompt(data, workload(args), source.max_length(args.max_length))
     if args.engine:
-        needs = Needs(
-            args.model, longest + args.max_new_tokens, args.lora_rank * (not args.lora_experts), args.engine_sync
-        )
-        options |= {"timeout": args.engine_timeout, "max_gap": args.max_sampler_gap}
-        return Engine(args.engine, source, player.stop_ids, needs, run.dir / "engine", **options)
-    sizes = {"prompts": math.ceil(args.batch_size / distributed.world()), "samples": args.group_size}
-    sizes |= {"max_prompt_tokens": longest, "max_new_tokens": args.max_new_tokens}
-    copy = build(source, args, trainable=False)
-    return Sampler(copy, player.stop_ids, cache_tokens=args.sampler_tokens, **options, **sizes)
+        return Engine(source, task.stop_ids, prompt_tokens, run.dir, args)
+    return Sampler.for_training(build(source, args, trainable=False), task.stop_ids, prompt_tokens, args)
 
 
 def main(args: Args) -> None:
-    # Data, and every check that needs no weights.
-    _, world, _ = distributed.start()
+    distributed.start()
+
+    # Data, and every check that needs no weights
     source, work = ModelSource(args.model), workload(args)
     chat = Chat(source, args.chat_template, args.template_args)
-    limit = source.max_length(args.max_length)
-    turns = args.tools, args.environment, args.agent, args.response_template, args.max_turns, args.tool_timeout
-    player = Player(chat, args.max_new_tokens, limit, *turns)
-    prompts: dict[str, Any] = {"reserve": work.new_tokens, "tools": player.schemas, "may_be_blank": work.any_context}
-    data = load_data(chat, args.data, args.eval_data, args.eval_size, limit, args.columns, responses=0, **prompts)
+    max_length = source.max_length(args.max_length)
+    task = Task(chat, args)  # how an episode runs: one turn, or with the tools, environment or agent
+    data = load_data(
+        chat,
+        args.data,
+        args.eval_data,
+        args.eval_size,
+        max_length,
+        args.columns,
+        responses=0,  # only prompts
+        reserve=args.max_new_tokens,
+        tools=task.schemas,
+        may_be_blank=bool(args.environment or args.agent),  # those can write their own prompts
+    )
     if args.dry_run:
-        return show_examples(chat, data.train, 3)
+        return show_examples(chat, data.train, count=3)
     order = order_of(data.train, args.data_weights, args.batch_size, args.seed, args.epochs, args.max_steps)
     rates = [learning_rate(step, order.steps, args) for step in range(1, order.steps + 1)]
-    guards.check_schedule(rates, args.warmup_steps)
-    fingerprints = {"model": source.fingerprint, "precision": str(compute_dtype(args.precision))}
-    ref_source = source.reference(args.ref_model, limit)
-    fingerprints |= {"ref_model": ref_source.fingerprint} if args.ref_model else {}
-    splits, needed = [data.train, data.eval], ONLY_ADVANTAGES_TEACH
-    scorer = Rewards(args.reward, args.reward_weights, chat, splits, order, needed, args.reward_timeout, player)
-    run = Run(__file__, args, data, order.steps, fingerprints | scorer.fingerprints, scorer.files, work, rates)
+    ref_source = source.reference(args.ref_model, max_length)  # its vocabulary and context must fit. Default: `source`
+    # Reward functions are checked against the data now. `order` gives them TRL's `trainer_state`.
+    scorer = Rewards(chat, task, [data.train, data.eval], order, args, needed=ONLY_ADVANTAGES_TEACH)
+    # Claims the run directory. A run that is already there must have had the same flags, code and inputs.
+    run = Run(__file__, args, data, order.steps, work=work, rates=rates, reference=ref_source, rewards=scorer)
     if run.finished:
         return
 
     # Models
-    longest = limit - work.new_tokens if work.any_context else int(max(s.lengths.max(initial=0) for s in splits))
-    sampler = build_sampler(source, player, longest, run, args)
-    at_once = math.ceil(args.batch_size / world) * args.group_size * (1 + args.max_staleness)
-    collector = Collector(sampler, player, scorer, args.seed, at_once)
+    sampler = build_sampler(source, task, data, run, args)
+    collector = Collector(sampler, task, scorer, data.train, order, args)  # samples and scores groups of episodes
     policy = load(source, args)
-    ref = load(ref_source, args, trainable=False) if work.frozen else policy  # with LoRA, its base serves
-    ref.use(policy.route if ref_source is source else ref.route)  # one numerical path: the KL starts at exactly 0
+    # `work.frozen` lists any other models. Without one, `ref` is unused, or is the policy with its adapters off.
+    ref = load(ref_source, args, trainable=False) if work.frozen else policy
+    ref.match_kernels(policy)  # so that the KL starts at exactly 0
     scorer.load_models(policy.dtype, args.pack_tokens)
-    sampler.prepare(policy)
+    sampler.prepare(policy)  # it takes its memory now, so that the check below counts it
 
-    # Optimizer. Its state and the costliest pack meet now, so a run that survives this has the memory to finish.
+    # Optimizer. `begin` checks that the costliest pack fits in memory, resumes any checkpoint, and logs the kernels.
     optimizers = build_optimizers(policy, args)
-    costliest = policy.costliest_pack(np.array(work.sampled_lengths(longest)), work.rows, True, work.any_context)
-    flat = "train/flat_groups" if ONLY_ADVANTAGES_TEACH else None
-    stalls = guards.StallWatch(args.max_stalled_steps, flat=flat, truncated="train/truncated", reward="train/reward")
-    watch = guards.WeightWatch(policy, max(rates), grad_norm="train/grad_norm", lr="train/lr")
-    run.begin(policy, optimizers, costliest, [watch, stalls], sampler.describe())
-    sampler.refresh(policy, run.start_step)
-
-    def collect(ticket: Ticket) -> tuple[list[Rollout], list[Rollout], dict[str, float]]:
-        """The groups to train on, all that were drawn, and their metrics. Refills take the place of flat groups."""
-        drawn = collector.collect(ticket)
-        wanted, metrics = len(drawn), summarise(drawn, scorer, "train") | scorer.logged("train")  # before any refill
-        spare = order.spare_rows(ticket.step, args.refill_rounds * wanted)
-        while spare and sum(not is_flat(rollout.rewards) for rollout in drawn) < wanted:
-            drawn += collector.collect(collector.submit(data.train, spare[:wanted], args.group_size, ticket.step))
-            spare = spare[wanted:]
-        rollouts = sorted(drawn, key=lambda rollout: bool(is_flat(rollout.rewards)))[:wanted]
-        flat_groups = (
-            sum(bool(is_flat(rollout.rewards)) for rollout in rollouts) / wanted
-        )  # after them, as they aim at it
-        return rollouts, drawn, metrics | {"train/flat_groups": flat_groups, "train/prompts_drawn": len(drawn)}
-
-    def train(step: int, batch: Batch) -> dict[str, float]:
-        began, updates, norms = time.perf_counter(), [], []
-        for _ in range(args.updates_per_step):
-            updates.append(results := run_batch(policy, ref, batch, args))
-            norms.append(distributed.total_norm(p.grad for p in policy.parameters()))
-            guards.check_finite(step, policy, norms[-1].item(), results[:, 0], data.train, batch.rows)
-            if args.max_grad_norm:
-                clip_grads_with_norm_(policy.parameters(), args.max_grad_norm, norms[-1], foreach=False)
-            update(optimizers, rates[step - 1], args)
-        tokens, *sums = torch.cat(updates)[:, 1:].sum(0).tolist()
-        means = {name: total / tokens for name, total in zip(TOKEN_METRICS, sums, strict=True) if tokens}
-        means |= {"loss": updates[0][:, 0].sum().item(), "grad_norm": norms[0].item(), "lr": rates[step - 1]}
-        metrics = {f"train/{name}": value for name, value in means.items() if name != "kl" or args.kl_coef}
-        return metrics | {"train/skipped": batch.skipped, "perf/train_seconds": time.perf_counter() - began}
-
-    @memory.phase("evaluation")
-    def evaluate(step: int) -> dict[str, float]:
-        # Step 0's seeds each time, so that two evaluations differ only by the model.
-        count = 1 if args.eval_greedy else args.eval_samples
-        ticket = collector.submit(data.eval, list(range(len(data.eval))), count, 0, args.eval_greedy)
-        rollouts = collector.collect(ticket)
-        run.log_episodes(step, collector.lines(rollouts[: args.logged_groups]), evaluation=True)
-        rewards = torch.stack([rollout.rewards for rollout in rollouts])
-        sizes = sorted({count, *(2**power for power in range(count.bit_length()))})
-        passes = {f"eval/pass@{k}": stats.pass_at_k(rewards >= args.pass_reward, k) for k in sizes}
-
-        def measure(rows: slice) -> dict[str, float]:
-            metrics, by_prompt = summarise(rollouts[rows], scorer, "eval"), rewards[rows].nanmean(-1)
-            for name, values in passes.items():
-                metrics |= stats.proportion(name, values[rows])
-            return metrics | stats.mean_with_interval("eval/reward", by_prompt[by_prompt.isfinite()])
-
-        return run.evaluation(measure, passes | {"eval/reward": rewards.nanmean(-1)}) | scorer.logged("eval")
+    watches = guards.for_rollouts(policy, args, stop_on_flat_groups=ONLY_ADVANTAGES_TEACH)  # `run.log` may stop the run
+    run.begin(policy, optimizers, costliest_pack(policy, data, order, work), watches, kernels=sampler.describe())
+    sampler.refresh(policy, run.start_step)  # it gets the policy's weights
 
     # Training
     if run.evaluation_is_due(run.start_step, args.eval_every):
-        run.log(run.start_step, evaluate(run.start_step))
-    tickets: dict[int, Ticket] = {}
-    for step in run.steps():
-        # Collect. A step's episodes start --max-staleness steps early, so no token's weights can be older than that.
-        collector.reset_perf()
-        for later in range(step + len(tickets), min(step + args.max_staleness, order.steps) + 1):
-            tickets[later] = collector.submit(data.train, order.rows(later), args.group_size, later)
-        rollouts, drawn, metrics = collect(tickets.pop(step))
-        lag = max(0, *(step - 1 - episode.version for rollout in rollouts for episode in rollout.episodes))
+        run.log(run.start_step, evaluate(collector, data.eval, run.start_step, run, args))
+    for step in run.steps():  # those that remain, which are none with --eval-only
+        prompt_count, rate = len(order.rows(step)), rates[step - 1]
+        drawn = collect_groups(collector, data.train, order, step, args)
+        rollouts = keep_groups(drawn, prompt_count)
+        rewards = rewards_of(rollouts)  # (P, G)
+        batch = make_batch(rollouts, group_advantages(rewards, args), args)
 
-        # Advantages
-        rewards = torch.stack([rollout.rewards for rollout in rollouts])  # (P, G)
-        batch = make_batch(rollouts, rewards, args)
-
-        # Update and publish
-        sampler.release()
-        metrics |= train(step, batch)
+        sampler.release()  # it lends its memory to the updates
+        began, updates, grad_norms = time.perf_counter(), [], []
+        for _ in range(args.updates_per_step):
+            results = forward_backward(policy, ref, batch, args)
+            grad_norm = distributed.total_norm(parameter.grad for parameter in policy.parameters())
+            guards.check_finite(step, policy, grad_norm.item(), results["loss"], data.train, batch.rows)
+            optimizer_step(policy, optimizers, grad_norm, rate, args)
+            updates.append(results)
+            grad_norms.append(grad_norm.item())
+        train_seconds = time.perf_counter() - began
         sampler.refresh(policy, step)
 
-        # Log
-        metrics |= {"train/samples": order.rows_seen(step) * args.group_size, "train/staleness": lag} | collector.perf()
+        metrics = summarise_rollouts(drawn[:prompt_count], "train")  # without the refills, which would bias the reward
+        metrics |= summarise_updates(updates) | collector.perf()
+        metrics |= run.perf([rollout.group() for rollout in drawn])  # this step's speed, over all that was sampled
+        metrics |= {
+            "train/flat_groups": is_flat(rewards).double().mean().item(),  # now of the groups that were kept
+            "train/prompts_drawn": len(drawn),
+            "train/skipped": batch.skipped,
+            "train/staleness": max(rollout.staleness(step) for rollout in rollouts),
+            "train/grad_norm": grad_norms[0],
+            "train/lr": rate,
+            "train/samples": order.rows_seen(step) * args.group_size,
+            "perf/train_seconds": train_seconds,
+        }
         run.log_episodes(step, collector.lines(rollouts[: args.logged_groups]))
-        run.log(step, metrics | run.perf([rollout.group() for rollout in drawn]))
-        guards.check_sampler_gap(step, metrics.get("train/sampler_gap", 0), args.max_sampler_gap, lag)
+        run.log(step, metrics)
         if run.evaluation_is_due(step, args.eval_every):
-            run.log(step, evaluate(step))
+            run.log(step, evaluate(collector, data.eval, step, run, args))
         if run.is_due(step, args.save_every):
             run.save(step)
     sampler.close()
-    run.finish(chat)
+    run.finish(chat)  # exports the model, with its tokenizer and this chat template
 
 
 if __name__ == "__main__":

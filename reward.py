@@ -26,9 +26,11 @@ from common.flags import Free, Sources, check_ranges, parse
 from common.hub import ModelSource
 from common.messages import require
 from common.model import Model, compute_dtype, load_weights, parallel, self_check
-from common.run import Run, Workload, guards
+from common.run import Run, Workload, costliest_pack, guards
+from common.stats import Results
 
 
+# A flag whose type is Free[...] may change when a run resumes.
 @dataclass
 class Args:
     model: str
@@ -146,16 +148,51 @@ def reward_loss(score: Tensor, margin: Tensor, args: Args) -> Tensor:
     return -F.logsigmoid(score[:, 0] - score[:, 1] - margin) + args.center_weight * score.sum(-1) ** 2  # (P,)
 
 
-def summarise(results: Tensor, prefix: str) -> dict[str, float]:
-    """Metrics from one row per pair: its loss, then its two scores."""
-    loss, chosen, rejected = results.T
-    return {
-        f"{prefix}/loss": loss.mean().item(),
-        f"{prefix}/accuracy": stats.wins(chosen, rejected).mean().item(),
-        f"{prefix}/margin": (chosen - rejected).mean().item(),
-        f"{prefix}/score_mean": results[:, 1:].mean().item(),
-        f"{prefix}/score_std": results[:, 1:].std().item(),
-    }
+def forward_backward(policy: Model, data: Rows, rows: list[int], args: Args) -> Results:
+    """One batch, with a backward pass unless gradients are off. Every rank gets the results of all its pairs.
+
+    A pack is a micro-batch without padding: this rank's share of the pairs, up to --pack-tokens at a time.
+    """
+    margin = torch.tensor(data.margins(rows), device=distributed.device())
+    results = Results(len(rows))
+    for pack in policy.packs(data.groups(rows), accumulate=True):
+        pairs = pack.groups  # their places in the batch
+        score = policy(pack).view(-1, 2)
+        loss = reward_loss(score, margin[pairs], args)
+        if torch.is_grad_enabled():  # the batch's mean, times the ranks, because FSDP averages over them
+            (loss.sum() * distributed.world() / len(rows)).backward()
+        chosen, rejected = score.unbind(-1)
+        results.add(pairs, loss=loss, accuracy=stats.wins(chosen, rejected), margin=chosen - rejected)
+        results.add(pairs, chosen_score=chosen, rejected_score=rejected)
+    return results.sum_over_ranks()
+
+
+def both_scores(results: Results) -> Tensor:
+    return torch.column_stack([results["chosen_score"], results["rejected_score"]])  # (P, 2)
+
+
+def summarise(results: Results, prefix: str) -> dict[str, float]:
+    """The mean of every column over the pairs, and the mean and spread of all scores."""
+    metrics = {name: values.mean() for name, values in results.items()}
+    metrics |= {"score_mean": both_scores(results).mean(), "score_std": both_scores(results).std()}
+    return {f"{prefix}/{name}": value.item() for name, value in metrics.items()}
+
+
+@torch.no_grad()
+@memory.phase("evaluation")
+def evaluate(policy: Model, data: Rows, run: Run, args: Args) -> dict[str, float]:
+    batches = in_batches(len(data), args.batch_size)
+    results = Results.joined([forward_backward(policy, data, rows, args) for rows in batches])
+
+    def measure(rows: slice) -> dict[str, float]:  # of all rows, and again of each source's
+        part, lengths = results.of_rows(rows), torch.tensor(data.lengths[rows, 1:])
+        by_length = {  # a model that is no better than these has only learnt length
+            "eval/length_correlation": stats.correlation(both_scores(part), lengths),
+            "eval/longer_wins_accuracy": stats.wins(lengths[:, 0], lengths[:, 1]).mean().item(),
+        }
+        return summarise(part, "eval") | stats.proportion("eval/accuracy", part["accuracy"]) | by_length
+
+    return run.evaluation(measure, by_row={f"eval/{name}": values for name, values in results.items()})
 
 
 def learning_rate(step: int, steps: int, args: Args) -> float:
@@ -173,11 +210,15 @@ def workload(args: Args) -> Workload:
 
 def build_optimizers(policy: Model, args: Args) -> list[Optimizer]:
     parameters = [parameter for parameter in policy.parameters() if parameter.requires_grad]
-    return [torch.optim.AdamW(parameters, args.lr, (0.9, 0.999), 1e-8, args.weight_decay, fused=True)]
+    return [
+        torch.optim.AdamW(parameters, args.lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=args.weight_decay, fused=True)
+    ]
 
 
-def update(optimizers: list[Optimizer], rate: float, args: Args) -> None:
-    """Every parameter group follows the schedule, keeping the ratio to --lr that it was made with."""
+def optimizer_step(policy: Model, optimizers: list[Optimizer], grad_norm: Tensor, rate: float, args: Args) -> None:
+    """Clip, step, and clear the gradients. A parameter group keeps the ratio to --lr that it was made with."""
+    if args.max_grad_norm:
+        clip_grads_with_norm_(policy.parameters(), args.max_grad_norm, grad_norm, foreach=False)
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             group["lr"] = rate * (group.setdefault("peak_lr", group["lr"]) / args.lr)
@@ -208,15 +249,17 @@ def shard(model: Model, args: Args) -> Model:
     precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if args.cpu_offload else OffloadPolicy()
     options: dict[str, Any] = {"mp_policy": precision, "offload_policy": offload, "reshard_after_forward": True}
-    if holders := parallel.split(model, args.shard_size, args.expert_parallel, args.context_parallel):
+    if expert_mesh := parallel.split(model, args.shard_size, args.expert_parallel, args.context_parallel):
+        placement = parallel.even_cut(model, expert_mesh)
         for experts in model.experts:  # among the ranks that hold the same ones
-            fully_shard(experts.module, mesh=holders, shard_placement_fn=parallel.even_cut(model, holders), **options)
+            fully_shard(experts.module, mesh=expert_mesh, shard_placement_fn=placement, **options)
     for module in [*model.blocks, model]:
         fully_shard(module, mesh=mesh, shard_placement_fn=parallel.even_cut(model, mesh), **options)
     return model
 
 
 def load(source: ModelSource, args: Args, trainable: bool = True) -> Model:
+    """Sharded, filled with its weights, and checked against transformers' own forward and backward pass."""
     model = shard(build(source, args, trainable), args)
     load_weights(model, args.seed, args.cpu_offload)
     self_check(model)
@@ -224,87 +267,49 @@ def load(source: ModelSource, args: Args, trainable: bool = True) -> Model:
 
 
 def main(args: Args) -> None:
-    # Data, and every check that needs no weights.
-    _, world, device = distributed.start()
-    source, work = ModelSource(args.model), workload(args)
+    distributed.start()
+
+    # Data, and every check that needs no weights
+    source = ModelSource(args.model)
     chat = Chat(source, args.chat_template, args.template_args, scoring=True)
-    limit = source.max_length(args.max_length)
+    max_length = source.max_length(args.max_length)
     data = load_data(
-        chat, args.data, args.eval_data, args.eval_size, limit, args.columns, responses=work.responses, uses=["margin"]
+        chat, args.data, args.eval_data, args.eval_size, max_length, args.columns, responses=2, uses=["margin"]
     )
     if args.dry_run:
-        return show_examples(chat, data.train, 3)
+        return show_examples(chat, data.train, count=3)
     order = order_of(data.train, args.data_weights, args.batch_size, args.seed, args.epochs, args.max_steps)
     rates = [learning_rate(step, order.steps, args) for step in range(1, order.steps + 1)]
-    guards.check_schedule(rates, args.warmup_steps)
-    fingerprints = {"model": source.fingerprint, "precision": str(compute_dtype(args.precision))}
-    run = Run(__file__, args, data, order.steps, fingerprints, work=work, rates=rates)
+    # Claims the run directory. A run that is already there must have had the same flags, code and inputs.
+    run = Run(__file__, args, data, order.steps, work=workload(args), rates=rates)
     if run.finished:
         return
 
     # Model
     policy = load(source, args)
-    eval_batches = in_batches(len(data.eval), args.batch_size)
 
-    # Optimizer. Its state and the costliest pack meet now, so a run that survives this has the memory to finish.
+    # Optimizer. `begin` checks that the costliest pack fits in memory, and then resumes from any checkpoint.
     optimizers = build_optimizers(policy, args)
-    costliest = policy.costliest_pack(data.train.lengths[order.used_rows()], args.batch_size)
-    watches = [guards.WeightWatch(policy, max(rates), grad_norm="train/grad_norm", lr="train/lr")]
-    run.begin(policy, optimizers, costliest, watches)
-
-    def run_batch(split: Rows, rows: list[int]) -> Tensor:
-        """Forward, and backward unless gradients are off. Every rank gets the results of all rows."""
-        margin = torch.tensor(split.margins(rows), device=device)
-        results = torch.zeros(len(rows), 3, device=device)
-        for pack in policy.packs(split.groups(rows), accumulate=True):
-            score = policy(pack).view(-1, 2)
-            loss = reward_loss(score, margin[pack.groups], args)
-            if torch.is_grad_enabled():
-                (loss.sum() * world / len(rows)).backward()  # times world, because FSDP averages over ranks
-            results[pack.groups] = torch.column_stack([loss, score]).detach()
-        return distributed.sum_over_ranks(results)
-
-    @torch.no_grad()
-    @memory.phase("evaluation")
-    def evaluate() -> dict[str, float]:
-        results = torch.cat([run_batch(data.eval, rows) for rows in eval_batches])
-        by_row = {
-            "eval/accuracy": stats.wins(results[:, 1], results[:, 2]),
-            "eval/margin": results[:, 1] - results[:, 2],
-        }
-
-        def measure(rows: slice) -> dict[str, float]:
-            lengths = torch.tensor(data.eval.lengths[rows, 1:])  # a model no better than these two only learnt length
-            by_length = {
-                "eval/length_correlation": stats.correlation(results[rows, 1:], lengths),
-                "eval/longer_wins_accuracy": stats.wins(lengths[:, 0], lengths[:, 1]).mean().item(),
-            }
-            accuracy = stats.proportion("eval/accuracy", by_row["eval/accuracy"][rows])
-            return summarise(results[rows], "eval") | accuracy | by_length
-
-        return run.evaluation(measure, by_row | {"eval/loss": results[:, 0]})
+    run.begin(policy, optimizers, costliest_pack(policy, data, order, workload(args)))
 
     # Training
     if run.evaluation_is_due(run.start_step, args.eval_every):
-        run.log(run.start_step, evaluate())
-    for step in run.steps():
-        rows = order.rows(step)
-        results = run_batch(data.train, rows)
-        grad_norm = distributed.total_norm(p.grad for p in policy.parameters())
-        guards.check_finite(step, policy, grad_norm.item(), results[:, 0], data.train, rows)
-        if args.max_grad_norm:
-            clip_grads_with_norm_(policy.parameters(), args.max_grad_norm, grad_norm, foreach=False)
-        update(optimizers, rates[step - 1], args)
+        run.log(run.start_step, evaluate(policy, data.eval, run, args))
+    for step in run.steps():  # those that remain, which are none with --eval-only
+        rows, rate = order.rows(step), rates[step - 1]
+        results = forward_backward(policy, data.train, rows, args)
+        grad_norm = distributed.total_norm(parameter.grad for parameter in policy.parameters())
+        guards.check_finite(step, policy, grad_norm.item(), results["loss"], data.train, rows)
+        optimizer_step(policy, optimizers, grad_norm, rate, args)
 
         metrics = summarise(results, "train") | run.perf(data.train.groups(rows))
-        metrics |= {"train/grad_norm": grad_norm.item(), "train/lr": rates[step - 1]}
-        metrics["train/samples"] = order.rows_seen(step)
+        metrics |= {"train/grad_norm": grad_norm.item(), "train/lr": rate, "train/samples": order.rows_seen(step)}
         run.log(step, metrics)
         if run.evaluation_is_due(step, args.eval_every):
-            run.log(step, evaluate())
+            run.log(step, evaluate(policy, data.eval, run, args))
         if run.is_due(step, args.save_every):
             run.save(step)
-    run.finish(chat)
+    run.finish(chat)  # exports the model, with its tokenizer and this chat template
 
 
 if __name__ == "__main__":

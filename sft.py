@@ -25,9 +25,11 @@ from common.flags import Free, Sources, check_ranges, parse
 from common.hub import ModelSource
 from common.messages import require
 from common.model import Model, compute_dtype, load_weights, parallel, self_check
-from common.run import Run, Workload, guards
+from common.run import Run, Workload, costliest_pack, guards
+from common.stats import Results
 
 
+# A flag whose type is Free[...] may change when a run resumes.
 @dataclass
 class Args:
     model: str
@@ -136,10 +138,38 @@ class Args:
         require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set both.")
 
 
-def summarise(results: Tensor, prefix: str) -> dict[str, float]:
-    """Metrics from one row per chat: its negative log-likelihood, and its trained tokens."""
-    loss, tokens = results.double().sum(0).tolist()
-    return {f"{prefix}/loss": loss / tokens, f"{prefix}/length": tokens / len(results)}
+def forward_backward(policy: Model, data: Rows, rows: list[int]) -> Results:
+    """One batch, with a backward pass unless gradients are off. Every rank gets each chat's sums over its tokens.
+
+    A pack is a micro-batch without padding: this rank's share of the sequences, up to --pack-tokens at a time.
+    """
+    groups, trained_tokens = data.groups(rows), int(data.lengths[rows, 1].sum())  # over all ranks
+    chat_of_sequence = [chat for chat, group in enumerate(groups) for _ in group.responses]
+    chats = torch.tensor(chat_of_sequence, device=distributed.device())
+    results = Results(len(rows))
+    for pack in policy.packs(groups, split=True, accumulate=True):
+        loss = -policy(pack).sum(-1)  # one for each sequence
+        if torch.is_grad_enabled():  # the mean over tokens, times the ranks, because FSDP averages over them
+            (loss.sum() * distributed.world() / trained_tokens).backward()
+        results.add(chats[pack.responses], tokens=pack.lengths, loss=loss)
+    return results.sum_over_ranks()
+
+
+def summarise(results: Results, prefix: str) -> dict[str, float]:
+    """The mean of every column over the trained tokens, and their number in a chat."""
+    sums = {name: values.double().sum().item() for name, values in results.items()}
+    tokens = sums.pop("tokens")
+    metrics = {name: total / tokens for name, total in sums.items()} | {"length": tokens / results.count}
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+@torch.no_grad()
+@memory.phase("evaluation")
+def evaluate(policy: Model, data: Rows, run: Run, args: Args) -> dict[str, float]:
+    batches = in_batches(len(data), args.batch_size)
+    results = Results.joined([forward_backward(policy, data, rows) for rows in batches])
+    by_row = {"eval/loss": results["loss"] / results["tokens"].mean()}
+    return run.evaluation(lambda rows: summarise(results.of_rows(rows), "eval"), by_row)  # of all, and of each source's
 
 
 def learning_rate(step: int, steps: int, args: Args) -> float:
@@ -157,11 +187,15 @@ def workload(args: Args) -> Workload:
 
 def build_optimizers(policy: Model, args: Args) -> list[Optimizer]:
     parameters = [parameter for parameter in policy.parameters() if parameter.requires_grad]
-    return [torch.optim.AdamW(parameters, args.lr, (0.9, 0.999), 1e-8, args.weight_decay, fused=True)]
+    return [
+        torch.optim.AdamW(parameters, args.lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=args.weight_decay, fused=True)
+    ]
 
 
-def update(optimizers: list[Optimizer], rate: float, args: Args) -> None:
-    """Every parameter group follows the schedule, keeping the ratio to --lr that it was made with."""
+def optimizer_step(policy: Model, optimizers: list[Optimizer], grad_norm: Tensor, rate: float, args: Args) -> None:
+    """Clip, step, and clear the gradients. A parameter group keeps the ratio to --lr that it was made with."""
+    if args.max_grad_norm:
+        clip_grads_with_norm_(policy.parameters(), args.max_grad_norm, grad_norm, foreach=False)
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             group["lr"] = rate * (group.setdefault("peak_lr", group["lr"]) / args.lr)
@@ -191,15 +225,17 @@ def shard(model: Model, args: Args) -> Model:
     precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if args.cpu_offload else OffloadPolicy()
     options: dict[str, Any] = {"mp_policy": precision, "offload_policy": offload, "reshard_after_forward": True}
-    if holders := parallel.split(model, args.shard_size, args.expert_parallel, args.context_parallel):
+    if expert_mesh := parallel.split(model, args.shard_size, args.expert_parallel, args.context_parallel):
+        placement = parallel.even_cut(model, expert_mesh)
         for experts in model.experts:  # among the ranks that hold the same ones
-            fully_shard(experts.module, mesh=holders, shard_placement_fn=parallel.even_cut(model, holders), **options)
+            fully_shard(experts.module, mesh=expert_mesh, shard_placement_fn=placement, **options)
     for module in [*model.blocks, model]:
         fully_shard(module, mesh=mesh, shard_placement_fn=parallel.even_cut(model, mesh), **options)
     return model
 
 
 def load(source: ModelSource, args: Args, trainable: bool = True) -> Model:
+    """Sharded, filled with its weights, and checked against transformers' own forward and backward pass."""
     model = shard(build(source, args, trainable), args)
     load_weights(model, args.seed, args.cpu_offload)
     self_check(model)
@@ -207,74 +243,49 @@ def load(source: ModelSource, args: Args, trainable: bool = True) -> Model:
 
 
 def main(args: Args) -> None:
-    # Data, and every check that needs no weights.
-    _, world, device = distributed.start()
-    source, work = ModelSource(args.model), workload(args)
+    distributed.start()
+
+    # Data, and every check that needs no weights
+    source = ModelSource(args.model)
     chat = Chat(source, args.chat_template, args.template_args)
-    limit = source.max_length(args.max_length)
+    max_length = source.max_length(args.max_length)
     data = load_data(
-        chat, args.data, args.eval_data, args.eval_size, limit, args.columns, responses=1, uses=[], every_turn=True
+        chat, args.data, args.eval_data, args.eval_size, max_length, args.columns, responses=1, uses=[], every_turn=True
     )
     if args.dry_run:
-        return show_examples(chat, data.train, 3)
+        return show_examples(chat, data.train, count=3)
     order = order_of(data.train, args.data_weights, args.batch_size, args.seed, args.epochs, args.max_steps)
     rates = [learning_rate(step, order.steps, args) for step in range(1, order.steps + 1)]
-    guards.check_schedule(rates, args.warmup_steps)
-    fingerprints = {"model": source.fingerprint, "precision": str(compute_dtype(args.precision))}
-    run = Run(__file__, args, data, order.steps, fingerprints, work=work, rates=rates)
+    # Claims the run directory. A run that is already there must have had the same flags, code and inputs.
+    run = Run(__file__, args, data, order.steps, work=workload(args), rates=rates)
     if run.finished:
         return
 
     # Model
     policy = load(source, args)
-    eval_batches = in_batches(len(data.eval), args.batch_size)
 
-    # Optimizer. Its state and the costliest pack meet now, so a run that survives this has the memory to finish.
+    # Optimizer. `begin` checks that the costliest pack fits in memory, and then resumes from any checkpoint.
     optimizers = build_optimizers(policy, args)
-    costliest = policy.costliest_pack(data.train.bounds(args.batch_size), args.batch_size, split=True, trees=True)
-    watches = [guards.WeightWatch(policy, max(rates), grad_norm="train/grad_norm", lr="train/lr")]
-    run.begin(policy, optimizers, costliest, watches)
-
-    def run_batch(split: Rows, rows: list[int]) -> Tensor:
-        """Forward, and backward unless gradients are off. Every rank gets the results of all rows."""
-        groups, tokens = split.groups(rows), int(split.lengths[rows, 1].sum())  # trained tokens, over all ranks
-        row_of = torch.tensor([row for row, group in enumerate(groups) for _ in group.responses], device=device)
-        results = torch.zeros(len(rows), 2, device=device)
-        for pack in policy.packs(groups, split=True, accumulate=True):
-            loss = -policy(pack).sum(-1)  # one for each sequence
-            if torch.is_grad_enabled():
-                (loss.sum() * world / tokens).backward()  # times world, because FSDP averages over ranks
-            results.index_add_(0, row_of[pack.responses], torch.column_stack([loss.detach(), pack.lengths]))
-        return distributed.sum_over_ranks(results)
-
-    @torch.no_grad()
-    @memory.phase("evaluation")
-    def evaluate() -> dict[str, float]:
-        results = torch.cat([run_batch(data.eval, rows) for rows in eval_batches])
-        by_row = {"eval/loss": results[:, 0] / results[:, 1].mean()}
-        return run.evaluation(lambda rows: summarise(results[rows], "eval"), by_row)
+    run.begin(policy, optimizers, costliest_pack(policy, data, order, workload(args)))
 
     # Training
     if run.evaluation_is_due(run.start_step, args.eval_every):
-        run.log(run.start_step, evaluate())
-    for step in run.steps():
-        rows = order.rows(step)
-        results = run_batch(data.train, rows)
-        grad_norm = distributed.total_norm(p.grad for p in policy.parameters())
-        guards.check_finite(step, policy, grad_norm.item(), results[:, 0], data.train, rows)
-        if args.max_grad_norm:
-            clip_grads_with_norm_(policy.parameters(), args.max_grad_norm, grad_norm, foreach=False)
-        update(optimizers, rates[step - 1], args)
+        run.log(run.start_step, evaluate(policy, data.eval, run, args))
+    for step in run.steps():  # those that remain, which are none with --eval-only
+        rows, rate = order.rows(step), rates[step - 1]
+        results = forward_backward(policy, data.train, rows)
+        grad_norm = distributed.total_norm(parameter.grad for parameter in policy.parameters())
+        guards.check_finite(step, policy, grad_norm.item(), results["loss"], data.train, rows)
+        optimizer_step(policy, optimizers, grad_norm, rate, args)
 
         metrics = summarise(results, "train") | run.perf(data.train.groups(rows))
-        metrics |= {"train/grad_norm": grad_norm.item(), "train/lr": rates[step - 1]}
-        metrics["train/samples"] = order.rows_seen(step)
+        metrics |= {"train/grad_norm": grad_norm.item(), "train/lr": rate, "train/samples": order.rows_seen(step)}
         run.log(step, metrics)
         if run.evaluation_is_due(step, args.eval_every):
-            run.log(step, evaluate())
+            run.log(step, evaluate(policy, data.eval, run, args))
         if run.is_due(step, args.save_every):
             run.save(step)
-    run.finish(chat)
+    run.finish(chat)  # exports the model, with its tokenizer and this chat template
 
 
 if __name__ == "__main__":

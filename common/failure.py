@@ -29,11 +29,18 @@ class StopTogether(Stop):
 @dataclass
 class _Job:
     signalled_at: float | None = None
+    on_signal: Callable[[], object] = str  # in its handler. It may raise, to end what the main thread is doing
     rescue: Callable[[], str] | None = None  # on every rank, after a `StopTogether`. It says what it saved
     last_words: Callable[[], object] = str  # on the rank that shows the error
 
 
 job = _Job()
+
+
+def give_up_on_a_signal() -> None:
+    """The time to save may be short. The signal may also have ended a grader's helpers, so that it scores 0."""
+    if job.signalled_at is not None and job.rescue:
+        raise Stop("Stopped by a signal. The rollouts in progress are given up.")
 
 
 @contextmanager

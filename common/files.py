@@ -1,17 +1,21 @@
 """File primitives: the cache folder, hashes, text, writes that are whole or absent, and unpickling without code."""
 
+import ast
+import codecs
 import functools
 import hashlib
 import importlib
 import io
+import itertools
 import json
 import math
 import os
 import pickle
 import re
 import shutil
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
@@ -86,9 +90,29 @@ def open_text(path: Path) -> io.TextIOWrapper:
             sample += more
     # Only the first characters are judged for plausibility: by its defaults, it takes UTF-8 code for Windows-1252.
     options: dict[str, Any] = {"steps": 1, "chunk_size": 10, "threshold": 1, "preemptive_behaviour": False}
-    if not (match := charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, **options).best()):
+    may_be_wide = b"\0" in sample or sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encodings = [name for name in _ENCODINGS if may_be_wide or "16" not in name and "32" not in name]
+    if not (match := charset_normalizer.from_bytes(sample, cp_isolation=encodings, **options).best()):
         raise Stop(f"{path} is not text in UTF-8, UTF-16 or Windows-1252, or it mixes them. Save it as UTF-8.")
     return io.TextIOWrapper(open_bytes(path), match.encoding, newline="")
+
+
+def imported_files(script: Path, roots: Sequence[Path] = ()) -> list[Path]:
+    """The Python files beside it, or under `roots`, that it imports, in functions and through each other too."""
+    found, ours = [script.resolve()], Path(__file__).resolve().parent
+    for path in found:
+        with suppress(SyntaxError, ValueError, OSError), warnings.catch_warnings(action="ignore"):
+            for node in ast.walk(ast.parse(path.read_bytes())):
+                if not isinstance(node, ast.Import | ast.ImportFrom):
+                    continue
+                level, package = getattr(node, "level", 0), getattr(node, "module", None) or ""
+                places = path.parents[level - 1 : level] if level else [found[0].parent, *roots]
+                for place, alias in itertools.product(places, node.names):
+                    for part in f"{package}.{alias.name}".strip(".").split("."):
+                        place = place.resolve() / part
+                        files = (place.with_name(f"{part}.py"), place / "__init__.py")
+                        found += [f for f in files if f.is_file() and f not in found and not f.is_relative_to(ours)]
+    return found[1:]
 
 
 def sync(path: Path) -> None:

@@ -15,7 +15,7 @@ from common.messages import first_line
 
 USABLE = 0.9  # of a device: the rest goes to the CUDA context, NCCL's buffers and fragmentation
 ROOMY = 0.8  # of a device: how far speed alone may fill it
-now = SimpleNamespace(phase="start-up", pack="", holding=False)
+now = SimpleNamespace(phase="start-up", pack="", keeps_gathered=False)
 
 
 @contextmanager
@@ -54,8 +54,8 @@ def advice(error: BaseException) -> str:
     ]
     if now.phase == "sampling":
         remedies.insert(0, "--sampler-tokens, lower (same result)")
-    elif now.pack and now.holding:
-        remedies.insert(0, "PLAINTUNE_DISABLE=holding, so that weights do not stay gathered (same result)")
+    elif now.pack and now.keeps_gathered:
+        remedies.insert(0, "PLAINTUNE_DISABLE=gathered, so that weights do not stay gathered (same result)")
     elif not now.pack:
         remedies = remedies[2:4]  # no activations exist yet
     where = f"{now.phase}, on {now.pack}" if now.pack else now.phase

@@ -1,9 +1,11 @@
-"""Evaluation figures with their uncertainty."""
+"""The results of a batch, and evaluation figures with their uncertainty."""
 
 import math
 
 import torch
 from torch import Tensor
+
+from common import distributed
 
 _Z = 1.959964  # 95% of a normal distribution lies within this many deviations
 
@@ -43,3 +45,36 @@ def pass_at_k(passed: Tensor, k: int) -> Tensor:
     samples = passed.shape[1]
     misses = [math.comb(samples - count, k) / math.comb(samples, k) for count in passed.sum(1).tolist()]
     return 1 - torch.tensor(misses, dtype=torch.float64)
+
+
+class Results(dict[str, Tensor]):
+    """Named columns, with one value for each of `count` rows, pairs or responses. Each rank fills in its own."""
+
+    def __init__(self, count: int, **columns: Tensor) -> None:
+        super().__init__(columns)
+        self.count = count
+
+    def add(self, index: Tensor, **columns: Tensor) -> None:
+        """Add each column's values to its rows at `index`. Call it for every pack, also for one that is empty."""
+        for name, values in columns.items():
+            if name not in self:
+                self[name] = torch.zeros(self.count, device=values.device)
+            self[name].index_add_(0, index, values.detach().float())
+
+    def sum_over_ranks(self) -> "Results":
+        """All ranks' values, on the CPU. Every rank must call this."""
+        summed = distributed.sum_over_ranks(torch.stack(list(self.values()))) if self else ()
+        return Results(self.count, **dict(zip(self, summed, strict=True)))
+
+    def of_rows(self, rows: slice) -> "Results":
+        return Results(len(range(self.count)[rows]), **{name: values[rows] for name, values in self.items()})
+
+    @staticmethod
+    def joined(parts: list["Results"]) -> "Results":
+        columns = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        return Results(sum(part.count for part in parts), **columns)
+
+    def __missing__(self, name: str) -> Tensor:
+        if self.count:
+            raise KeyError(name)
+        return torch.zeros(0)  # no pack ran

@@ -8,14 +8,14 @@ sweeps.generate it is the sample that is scored, whatever other answers its row 
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from common import distributed
-from common.data import Chat, Order
+from common.data import Chat, Order, Rows
 from common.data.columns import parse_columns
 from common.data.readers import Row
 from common.data.shapes import Example, to_example
@@ -25,14 +25,15 @@ from common.failure import first_error_ends_the_job
 from common.flags import Sources, check_ranges, parse
 from common.messages import Stop, require, say
 from common.model import compute_dtype
-from common.rollouts import Rewards
-from common.rollouts.attempts import Attempt
-from common.rollouts.reward_model import load_scorer, scores_of, whole_ids
+from common.rollouts import Rewards, loop
+from common.rollouts.rewards.model import load_scorer, scores_of, whole_ids
+from common.rollouts.trajectory import Trajectory
 from sweeps import rowwise
 from sweeps.rowwise import Line
 from sweeps.saved import Saved
 
 _BATCH = 64  # rows
+_ANSWERS = ("response", "chosen", "rejected")  # a sample is scored in their place
 
 
 @dataclass
@@ -47,6 +48,8 @@ class Args:
     """In place of --model: one or more of `math`, FILE.py:FUNCTION, MODULE:FUNCTION and model:NAME_OR_DIR."""
     reward_weights: list[float] = field(default_factory=list)
     """One weight for each --reward. Default: 1 each."""
+    reward_timeout: float = 1800.0
+    """Seconds for one call of a reward function. 0 is no limit."""
     max_length: int | None = None
     """Longest prompt plus response, for --model. Default: 4096, or the model's context if that is shorter."""
     columns: list[str] = field(default_factory=list)
@@ -81,13 +84,10 @@ def read(row: Row, columns: dict[str, str], chat: Chat | None) -> Item:
     values, writes_calls = row.values, bool(chat and chat.writes_calls)
     if isinstance(values.get("dropped"), str) and "truncated" not in values:
         raise Unusable(values["dropped"])
-    if (
-        "truncated" in values
-        and isinstance(values.get("completion"), str)
-        and not columns.keys() & {"response", "chosen"}
-    ):
+    if "truncated" in values and isinstance(values.get("completion"), str):
         own = {name: value for name, value in values.items() if name not in ("completion_ids", "truncated")}
-        example = to_example(own, 0, columns | {"prompt": "prompt"}, writes_calls=writes_calls)
+        others = {ours: theirs for ours, theirs in columns.items() if theirs != "completion" and ours not in _ANSWERS}
+        example = to_example(own, 0, others | {"prompt": "prompt"}, writes_calls=writes_calls)
         example.responses = [example.columns.pop("completion")]
         return Item(row, example, is_sample=True)
     try:
@@ -137,26 +137,30 @@ def by_model(saved: Saved, items: Items, limit: int, args: Args) -> Score:
 
 
 def by_rewards(items: Items, args: Args) -> Score:
-    rewards = Rewards(args.reward, args.reward_weights, None, [items], Order(len(items), _BATCH, 0))  # type: ignore[list-item]
+    rows = cast(Rows, items)
+    rewards = Rewards(None, None, [rows], Order(len(items), _BATCH, 0), args)
     rewards.load_models(compute_dtype(args.precision), args.pack_tokens)
 
-    def attempt(item: Item, response: Text) -> Attempt:
+    def trajectory(item: Item, response: Text) -> Trajectory:
         """As grpo.py would show it to a reward: a string after a string prompt, and otherwise messages."""
         prompt, values = item.example.prompt, item.row.values if item.is_sample else {}
         completion = response if isinstance(prompt, str) else as_messages(response, "assistant")
         counts = Counter(truncated=str(values.get("truncated")).lower() == "true")
-        return Attempt(prompt, completion, counts=counts, given_ids=values.get("completion_ids"))
+        return Trajectory(prompt, completion, counts=counts, given_ids=values.get("completion_ids"))
 
     def score(indices: list[int]) -> list[list[Line]]:
-        owners = [index for index in indices for _ in items[index].example.responses]
-        groups = [[attempt(items[index], text)] for index in indices for text in items[index].example.responses]
-        total, by_source, _ = rewards.judge(items, owners, groups, 1, 0)  # type: ignore[arg-type]
-        columns = {"score": total[:, 0]}
-        if rewards.names[1:]:
-            columns |= {f"score/{name}": by_source[:, 0, at] for at, name in enumerate(rewards.names)}
-        sizes = [len(items[index].example.responses) for index in indices]
-        parts = {name: values.split(sizes) for name, values in columns.items()}
-        return [lines_of({name: own[at].tolist() for name, own in parts.items()}) for at in range(len(indices))]
+        responses = [
+            (index, trajectory(items[index], text)) for index in indices for text in items[index].example.responses
+        ]
+        groups = loop.run(loop.together(rewards.score(rows, index, [each], step=0) for index, each in responses))
+        rewards.add_model_scores(groups, step=0)
+        scores: dict[int, dict[str, list[float]]] = {index: defaultdict(list) for index in indices}
+        for group in groups:
+            total, by_source = rewards.totals(group)
+            named = {f"score/{name}": own for name, own in by_source.items()} if len(by_source) > 1 else {}
+            for name, value in ({"score": total} | named).items():
+                scores[group.inputs.row][name].append(value.item())
+        return list(map(lines_of, scores.values()))
 
     return score
 

@@ -314,7 +314,7 @@ def _fake_triton():
 
 def _mark_the_loops():
     from common.model import Model
-    from common.rollouts.decoding import ContinuousBatch
+    from common.rollouts.sampling.decoding import ContinuousBatch
 
     @contextlib.contextmanager
     def loop():

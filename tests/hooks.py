@@ -1,5 +1,6 @@
 """Run inside a launched script's process before it starts, to watch it or to make something go wrong."""
 
+import datetime
 import functools
 import importlib
 import itertools
@@ -57,8 +58,8 @@ def record_rollouts():
 
     collect = Collector.collect
 
-    def recording(self, ticket):
-        rollouts = collect(self, ticket)
+    def recording(self, pending):
+        rollouts = collect(self, pending)
         groups = [
             [
                 [([*rollout.prompt, *ids], [0] * len(rollout.prompt) + list(ids.trained)) for ids in episode.responses]
@@ -66,7 +67,9 @@ def record_rollouts():
             ]
             for rollout in rollouts
         ]
-        record = dict(step=ticket.step, rows=ticket.rows, groups=groups, rewards=[r.rewards.tolist() for r in rollouts])
+        record = dict(
+            step=pending.step, rows=pending.rows, groups=groups, rewards=[r.rewards.tolist() for r in rollouts]
+        )
         record["versions"] = sorted({episode.version for rollout in rollouts for episode in rollout.episodes})
         if torch.distributed.get_rank() == 0:
             with open(f"{_run_dir()}-rollouts.jsonl", "a") as file:
@@ -164,7 +167,7 @@ def scripted_turns(model, turns):
 
 def _replace_the_draws(write):
     from common.model.packing import Group, Pack, Piece
-    from common.rollouts.decoding import ContinuousBatch
+    from common.rollouts.sampling.decoding import ContinuousBatch
 
     def step(self, version):
         if self.checked < 1:  # the check at start-up
@@ -182,26 +185,23 @@ def _replace_the_draws(write):
 
 
 def slow_updates():
-    """An update lasts until every episode that has been asked for has ended."""
-    collectors = []
+    """An update lasts until every group that has been asked for is scored."""
+    from common.rollouts import loop
 
-    def wait(*_):
-        while collectors[0]._running:
-            time.sleep(0.01)
-
-    _before("common.rollouts.collector:Collector.submit", lambda self, *_: collectors.append(self))
-    _before("common.run.guards:check_finite", wait)
+    submitted = []
+    _before("common.rollouts.collector:Collector._run_groups", lambda _, pending, *__: submitted.append(pending))
+    _before("common.run.guards:check_finite", lambda *_: [loop.main_thread.serve(each.groups) for each in submitted])
 
 
 def slow_rank(rank, seconds):
     if int(os.environ["RANK"]) == rank:
-        _before("common.rollouts.decoding:ContinuousBatch.step", lambda *_: time.sleep(seconds))
-        _before("common.rollouts.player:Player.start", lambda *_: print("[slow start]", flush=True))
+        _before("common.rollouts.sampling.decoding:ContinuousBatch.step", lambda *_: time.sleep(seconds))
+        _before("common.rollouts.tasks.task:Task.run", lambda *_: print("[slow start]", flush=True))
 
 
 def keep_the_prefix_cache():
     """From the second update on."""
-    from common.rollouts.servers import Server
+    from common.rollouts.sampling.servers import Server
 
     call, pauses = Server.call, itertools.count()
 
@@ -210,6 +210,27 @@ def keep_the_prefix_cache():
         return call(self, path.replace("true", "false") if keeps else path, *given, **named)
 
     Server.call = keeping
+
+
+def broadcast_by_gloo():
+    """For servers on CPUs, which have a weight-transfer backend of that name."""
+    from common.rollouts.sampling.broadcast import TRANSPORTS
+
+    class Gloo:
+        def __init__(self):
+            self.meeting = {"store_file": f"{_run_dir()}-gloo-{time.time_ns()}"}
+
+        def join(self, size):
+            store = torch.distributed.FileStore(self.meeting["store_file"], size)
+            self.group = torch.distributed.ProcessGroupGloo(store, 0, size, datetime.timedelta(seconds=60))
+
+        def send(self, tensor):
+            self.group.broadcast(tensor.cpu(), 0).wait()
+
+        def close(self):
+            self.group = None
+
+    TRANSPORTS["gloo"] = Gloo
 
 
 def leave_out(name):
@@ -270,7 +291,7 @@ def forget_the_builds():
 
 
 def no_pauses():
-    importlib.import_module("common.rollouts.functions").PAUSES = (0, 0)
+    importlib.import_module("common.rollouts.rewards.functions").PAUSES = (0, 0)
     importlib.import_module("common.model.selfcheck").PEER_SECONDS = 5
 
 

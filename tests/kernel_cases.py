@@ -67,7 +67,7 @@ def whole_model(folder):
     from common.model import Model
     from common.model.selfcheck import self_check
     from common.model.weights import load_weights
-    from common.rollouts.sampler import Sampler
+    from common.rollouts.sampling.sampler import Sampler
 
     sys.modules["common.kernels"].fastest = lambda *_: gpu
     policy, unsharded = (

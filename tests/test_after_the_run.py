@@ -142,7 +142,7 @@ def test_the_best_model_survives_a_resume(flags, tmp_path, metric, pick):
 @pytest.mark.parametrize("metric", ["eval/length", "train/loss"])
 def test_a_metric_with_no_clear_best_is_refused(tmp_path, metric):
     with pytest.raises(Stop, match="--keep-best"):
-        Best(metric, tmp_path)
+        Best(metric)
 
 
 def test_the_report_pairs_rows_and_shows_texts_as_text(flags, tmp_path):

@@ -114,7 +114,7 @@ def test_a_twofold_slowdown_is_caught_and_the_docs_give_the_rate(gap):
 @pytest.mark.slow
 def test_real_runs_pass_and_fail_at_a_hundredth_of_the_rate(flags, tmp_path):
     data = tiny.write_rows(tmp_path / "pairs.jsonl", tiny.pairs(400))
-    for name, lr, seeds in (("reference", 1e-3, range(4)), ("healthy", 1e-3, (7, 8)), ("slow", 1e-5, (7, 8))):
+    for name, lr, seeds in (("reference", 1e-3, range(4)), ("healthy", 1e-3, (7, 8, 9)), ("slow", 1e-5, (7, 8))):
         for seed in seeds:
             options = flags("reward.py", data=data, lr=lr, seed=seed, batch_size=8, eval_size=48, eval_every=2)
             launch(
@@ -125,7 +125,8 @@ def test_real_runs_pass_and_fail_at_a_hundredth_of_the_rate(flags, tmp_path):
     launch(
         "sweeps.converge", "record", tmp_path / "reference", metric="eval/accuracy", target=0.9, out=path
     ).succeeded()
-    assert launch("sweeps.converge", "check", tmp_path / "healthy", reference=path).codes in ([0], [3])
+    assert launch("sweeps.converge", "check", tmp_path / "healthy", reference=path).codes == [3]  # too few seeds
+    assert launch("sweeps.converge", "check", tmp_path / "healthy", reference=path, tolerated=3).codes == [0]
     assert launch("sweeps.converge", "check", tmp_path / "slow", reference=path).codes == [1]
 
 

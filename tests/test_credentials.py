@@ -6,10 +6,11 @@ import socket
 from pathlib import Path
 
 import pytest
+import tiny
 from launching import ROOT, launch
 from test_resume import STEP
 
-from common.messages.credentials import HIDDEN, without_credentials
+from common.messages.credentials import HIDDEN, hide, without_credentials
 
 SECRET = "hunter2-s3cret"
 
@@ -32,6 +33,10 @@ def files_with(text, folder):
         ("judge_args", '{{"model": "m", "api_key": "{}"}}'),
         ("header", "Authorization: Bearer {}"),
         ("judge", "sk-abcdefgh{}"),
+        *((name, "{}") for name in ("api_key_judge", "judge_pass", "judge_creds", "apitoken", "password_for_db")),
+        *(("header", f"{start}{{}}") for start in ("X-API-Key:", "Authorization:Bearer ", "authorization: token ")),
+        ("grader", "grade --quickly --api-key {} --now"),
+        ("judge", "http://me:1234/{}@127.0.0.1:8000"),
     ],
 )
 def test_a_credential_is_hidden(name, value):
@@ -46,6 +51,9 @@ def test_a_credential_is_hidden(name, value):
         ("answer_key", "gold"),
         ("add_tokens", ["<a>"]),
         ("max_new_tokens", 5),
+        ("video_token", "<|video|>"),
+        ("data", "/data/token=v2/train.jsonl"),
+        ("note", "the secret of a good password is length"),
         ("data", "owner/name:main@test"),
         ("reward", "model:folder@v2"),
         ("reward", "graders/auth.py:token"),
@@ -55,6 +63,24 @@ def test_a_credential_is_hidden(name, value):
 )
 def test_other_flags_are_as_they_were(name, value):
     assert without_credentials(name, value) == value
+
+
+def test_what_only_may_be_a_credential_still_tells_runs_apart():
+    assert without_credentials("rubric_key", "short_rubric") != without_credentials("rubric_key", "long_rubric")
+    assert without_credentials("judge_api_key", "one-1234") == without_credentials("judge_api_key", "two-1234")
+
+
+@pytest.mark.parametrize("placeholder", ["token", "EMPTY", "short_rubric", "1234"])
+def test_a_placeholder_garbles_no_other_text(placeholder):
+    assert without_credentials("judge_api_key", placeholder) == HIDDEN
+    assert hide(f"perf/{placeholder}s") == f"perf/{placeholder}s"
+
+
+def test_template_arguments_are_rendered_as_they_were_trained(flags, tmp_path):
+    (tmp_path / "mine.jinja").write_text("{{ persona_key }}" + tiny.TEMPLATE)
+    given = dict(chat_template=tmp_path / "mine.jinja", template_args='{"persona_key": "pirate"}', max_steps=1)
+    run = launch("sft.py", **flags("sft.py", **given)).succeeded().dir
+    assert "pirate" in launch("sft.py", **flags("sft.py", model=run / "model", dry_run=True)).succeeded().output
 
 
 @pytest.fixture

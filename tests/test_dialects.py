@@ -14,7 +14,7 @@ from test_templates import FOLDER, MARKERS
 
 from common.data import Chat
 from common.messages import Stop
-from common.rollouts.dialects import Dialect
+from common.rollouts.tasks.parser import ToolCallParser
 
 NAMES = "qwen2_5 qwen3 qwen3_5_think qwen3_5_nothink qwen3_coder llama3_1 gptoss glm4moe glm5 gemma4 gemma4_v10".split()  # noqa: SIM905
 TYPES = {"code": "string", "count": "integer", "flag": "boolean", "items": "array"}
@@ -37,7 +37,7 @@ def source(tags):
 @functools.cache
 def speaker(name, tags=True):
     chat = Chat(source(tags), str(FOLDER / f"{name}.jinja"))
-    return chat, Dialect(chat)
+    return chat, ToolCallParser(chat)
 
 
 def written(name, arguments, tags=True):
@@ -157,13 +157,15 @@ def test_an_unknown_spelling_asks_for_a_pattern_and_takes_one(tmp_path):
     )
     (tmp_path / "own.jinja").write_text(tiny.TEMPLATE.replace("{{ m.content }}", "{{ m.content }}" + calls))
     chat = Chat(source(True), str(tmp_path / "own.jinja"))
-    assert "CALL probe" in Dialect(chat).problem and "--response-template FILE" in Dialect(chat).problem
+    assert "CALL probe" in ToolCallParser(chat).problem and "--response-template FILE" in ToolCallParser(chat).problem
 
     pattern = re.search(r"```json\n(.*?)```", (ROOT / "docs/episodes.md").read_text(), re.DOTALL)[1]
     (tmp_path / "own.json").write_text(pattern)
-    message, _ = Dialect(chat, str(tmp_path / "own.json")).read([], chat.ids('Ok CALL run {"count": 2};</s>'), TOOLS)
+    message, _ = ToolCallParser(chat, str(tmp_path / "own.json")).read(
+        [], chat.ids('Ok CALL run {"count": 2};</s>'), TOOLS
+    )
     assert message["content"] == "Ok" and message["tool_calls"][0]["function"]["arguments"] == {"count": 2}
     for wrong in (json.loads(pattern.replace("CALL", "CELL")), {"fields": {"content": {"typo": 1}}}, []):
         (tmp_path / "own.json").write_text(json.dumps(wrong))
         with pytest.raises(Stop, match="--response-template .*own.json.*does not read back"):
-            Dialect(chat, str(tmp_path / "own.json"))
+            ToolCallParser(chat, str(tmp_path / "own.json"))

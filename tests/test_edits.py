@@ -54,6 +54,21 @@ def test_an_edited_fork_stops_and_then_restarts_or_resumes(flags, tmp_path):
     assert "resuming after step 2" in resumed.output and resumed.config["earlier-code"]
 
 
+def test_a_module_that_a_fork_imports_counts(flags, tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/loss.py").write_text("from .scale import SCALE")
+    (tmp_path / "mine/scale.py").write_text("SCALE = 1")
+    script, options = Path(shutil.copy(ROOT / "sft.py", tmp_path / "fork.py")), flags("sft.py", save_every=1)
+    edit(script, "def workload(", "def unused():\n    from mine import loss\n\n\ndef workload(")
+    launch(script, hooks=STOPPED, **options)
+    (tmp_path / "mine/scale.py").write_text("SCALE = 2")
+    launch(script, **options).failed_with("The code of scale.py has changed")
+    before = snapshot(options["run_dir"])
+    own = options["run_dir"] / "checkpoints/step-2"
+    launch(script, on_edit="restart", init_from=own, **options).failed_with("Pass another --run-dir")
+    assert snapshot(options["run_dir"]) == before
+
+
 @pytest.mark.parametrize("where", ["rewards.py", "helper.py"])
 def test_a_rewards_code_counts_and_its_comments_do_not(flags, tmp_path, where):
     (tmp_path / "helper.py").write_text("def measure(ids):\n    return 1 * sum(ids)  # plain\n")

@@ -28,13 +28,14 @@ from test_grpo import lines
 from test_resume import STEP
 
 from common.data import Order
-from common.rollouts.servers import GUARD
+from common.rollouts.sampling.servers import GUARD
 from sweeps.guard import RequireKey
 from sweeps.run.spec import read_sweep
 
 WIDE = dict(hidden_size=128, template=players.TEMPLATE, max_position_embeddings=1024)  # vLLM needs heads of 32
 SERVE = os.environ.get("PLAINTUNE_VLLM_SERVE", ROOT.parent / "shared/vllm/serve")
 GLOO = ["--worker-extension-cls", "gloo_transport.Extension", "--weight-transfer-config", '{"backend": "gloo"}']
+BY_GLOO = ("broadcast_by_gloo",)
 KEY = "a-key-for-these-tests"
 needs_vllm = pytest.mark.skipif(not os.environ.get("PLAINTUNE_VLLM"), reason="needs $PLAINTUNE_VLLM")
 
@@ -139,8 +140,9 @@ def test_the_middleware_lets_only_the_key_through(monkeypatch):
 
 @pytest.mark.parametrize("sync", ["folder", "nccl"])
 def test_the_servers_keep_up_over_five_updates(server, options, sync):
-    built = ("count_calls", "common.rollouts.sampler:Sampler.__init__")
-    result = kept_up(launch("grpo.py", ranks=2, hooks=[built], **options(server, engine_sync=sync, max_steps=5)), 5)
+    built = ("count_calls", "common.rollouts.sampling.sampler:Sampler.__init__")
+    given = options(server, engine_sync=sync, max_steps=5)
+    result = kept_up(launch("grpo.py", ranks=2, hooks=[built, BY_GLOO], **given), 5)
     assert "[called" not in result.output and "warning" not in result.output
     assert result.series("train/staleness") == [0] * 5 and min(result.series("perf/sync_seconds")) > 0
     assert getattr(server, "versions_on_disk", 2) == 2
@@ -164,7 +166,7 @@ def mlperf_in_miniature(model, data, folder, **more):
         "sweeps.converge", "record", folder / "before", metric="eval/pass@4", target=0.69, out=folder / "reference.json"
     ).succeeded()
     verdict = launch("sweeps.converge", "check", folder / "after", reference=folder / "reference.json")
-    assert verdict.codes[0] in (0, 1, 3) and "the reference" in verdict.output, verdict.output
+    assert verdict.codes == [3] and "the reference" in verdict.output, verdict.output  # so few runs cannot tell
 
 
 @pytest.mark.slow
@@ -178,7 +180,7 @@ def test_a_mixture_of_experts_keeps_up_in_vllm_until_that_is_killed(family, opti
     with real_vllm(model, tmp_path / "log", "-tp", "2", *GLOO) as running:
         for sync in ("folder", "nccl"):
             given = options(running, model=model, engine_sync=sync, max_steps=5, run_dir=tmp_path / sync)
-            kept_up(launch("grpo.py", ranks=2, **given), 5)
+            kept_up(launch("grpo.py", ranks=2, hooks=[BY_GLOO], **given), 5)
         mlperf_in_miniature(model, options(running)["data"], tmp_path, engine=running.url, lr=2e-3)
         job = Job("grpo.py", ranks=2, **options(running, model=model, max_steps=1000, engine_timeout=10))
         wait_until(lambda: (job.dir / "metrics.jsonl").read_text().count("\n") > 1)
@@ -255,10 +257,12 @@ def test_another_model_of_the_same_shape_under_an_adapter(standin, options, fami
 
 @pytest.mark.parametrize("how", [{}, dict(engine_sync="nccl"), dict(lora_rank=4)], ids=["folder", "nccl", "lora"])
 def test_a_restart_or_an_abort_changes_no_result(standin, options, tmp_path, how):
-    calm = launch("grpo.py", ranks=2, **options(standin(), run_dir=tmp_path / "calm", **how)).succeeded()
+    calm = launch(
+        "grpo.py", ranks=2, hooks=[BY_GLOO], **options(standin(), run_dir=tmp_path / "calm", **how)
+    ).succeeded()
     restarting, aborting = standin(), standin(faults=["aborts"])
     restarting.before["/inference/v1/generate", 16] = restarting.restart
-    result = kept_up(launch("grpo.py", ranks=2, **options(restarting, aborting, **how)), 3)
+    result = kept_up(launch("grpo.py", ranks=2, hooks=[BY_GLOO], **options(restarting, aborting, **how)), 3)
     assert "broke a completion off (abort)" in result.output and restarting.counts["/inference/v1/generate"] > 16
     assert lines(result.dir / "rollouts.jsonl") == lines(calm.dir / "rollouts.jsonl")
 
@@ -278,6 +282,15 @@ def test_a_server_that_stays_dead_ends_the_run_saved(standin, options, when):
     result.failed_with("does not answer", "after 2 s", "resumes after step 1, which is saved")
     never.set()
     assert "resuming after step 1" in kept_up(launch("grpo.py", ranks=2, **options(standin())), 3).output
+
+
+def test_a_completion_that_a_healthy_server_never_finishes_ends_the_run_saved(standin, options):
+    server, released = standin(), threading.Event()
+    for call in range(16, 60):
+        server.before["/inference/v1/generate", call] = lambda: released.wait(60)
+    result = launch("grpo.py", ranks=2, **options(server, engine_timeout=2))
+    released.set()
+    result.failed_with("--engine-timeout", "resumes after step 1, which is saved")
 
 
 def test_an_episode_stays_on_one_server(standin, options):
@@ -341,10 +354,10 @@ def test_after_a_kill_every_prompt_of_a_stale_run_is_trained_once(options):
 
 def test_a_rank_that_is_done_takes_groups_from_a_slow_one(flags, tmp_path):
     small = flags("grpo.py", batch_size=11, group_size=2, sampler_tokens=50, max_steps=2)
-    started = ("count_calls", "common.rollouts.player:Player.start")
-    result = launch(
-        "grpo.py", ranks=2, hooks=[("record_rollouts",), started, ("slow_rank", 1, 0.05)], **small
-    ).succeeded()
-    assert result.output.count("[called") == 44 and result.output.count("[slow start]") < 20
+    started = ("count_calls", "common.rollouts.tasks.task:Task.run")
+    hooks = [started, ("count_calls", "common.distributed:count"), ("slow_rank", 1, 0.05)]
+    result = launch("grpo.py", ranks=2, hooks=hooks, **small).succeeded()
+    assert 0 < result.output.count("distributed:count]") <= 2 * (11 + 2)  # in each step: one a group, and one a rank
+    assert result.output.count("Task.run]") == 44 and result.output.count("[slow start]") < 20
     alone = launch("grpo.py", **small | dict(run_dir=tmp_path / "alone")).succeeded()
     assert result.series("train/reward") == alone.series("train/reward")

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import textwrap
 
 import oracle
 import players
@@ -283,3 +284,28 @@ def test_the_example_reads_its_own_data(tmp_path, llama):
     assert "192 of 192" in launch("sft.py", data=tmp_path / "chats.jsonl", **given).succeeded().output
     tools = dict(tools=[f"{example}/calculator.py:calculate"], max_new_tokens=96)
     assert '"name": "calculate"' in launch("grpo.py", data=tmp_path / "sums.jsonl", **tools, **given).succeeded().output
+
+
+def test_a_tool_and_a_reward_share_an_async_client_and_a_group_is_scored_beside_the_others(play, tmp_path):
+    """The second group's tool returns only once the first group has been scored."""
+    (tmp_path / "shared.py").write_text(
+        textwrap.dedent('''
+        import asyncio, itertools
+        calls, scored, loops = itertools.count(), asyncio.Event(), set()
+
+        async def look():
+            """Looks."""
+            loops.add(asyncio.get_running_loop())
+            if next(calls) == 3:
+                await scored.wait()
+            return "seen"
+
+        async def judge(completions):
+            loops.add(asyncio.get_running_loop())
+            scored.set()
+            return [0, 2 * len(loops)]
+        ''')
+    )
+    given = dict(tools=[f"{tmp_path}/shared.py:look"], reward=[f"{tmp_path}/shared.py:judge"], tool_timeout=20)
+    result = play([call("look"), "done SAMPLE"], batch_size=2, group_size=2, **given).succeeded()
+    assert result.series("train/tool_errors") == [0] and result.series("train/reward") == [1]

@@ -79,7 +79,7 @@ def test_planted_faults_are_found(run):
     planted = [
         (by_response, "given[1].sum().item()"),
         (by_response, "given[1] + torch.ones(len(given[1]))"),
-        ("common.rollouts.kvcache:PagedAttention.__call__", "given[2][[0]]"),
+        ("common.rollouts.sampling.kvcache:PagedAttention.__call__", "given[2][[0]]"),
         # Of the right size, so gloo goes through with it.
         (
             "common.run:Run.perf",
@@ -103,15 +103,17 @@ def test_each_gpu_takes_its_own_flash_attn(run, capability, version):
 
 def test_a_graph_that_is_wrong_at_one_size_is_found(run):
     stale = "given[1] == 8 and given[0]._state[0].zero_()"
-    hooks = [("plant", "common.rollouts.decoding:ContinuousBatch._next_token", f"given[0].use_graphs and {stale}")]
+    hooks = [
+        ("plant", "common.rollouts.sampling.decoding:ContinuousBatch._next_token", f"given[0].use_graphs and {stale}")
+    ]
     result = run("grpo.py", hooks=hooks, group_size=5)
     assert "without CUDA graphs" in result.output and result.series("train/sampler_gap")[0] < 0.05
 
 
-@pytest.mark.parametrize("holding", [True, False])
+@pytest.mark.parametrize("gathered", [True, False])
 def test_the_bytes_that_a_step_moves(run, family, holding):
     """On two nodes of two ranks."""
-    changes = dict(shard_size=2, batch_size=11, pack_tokens=8, env={"PLAINTUNE_DISABLE": "" if holding else "holding"})
+    changes = dict(shard_size=2, batch_size=11, pack_tokens=8, env={"PLAINTUNE_DISABLE": "" if holding else "gathered"})
     result, packs, moved = run("reward.py", "Llama", 4, **changes), 3, Counter()
     for ranks, name, size, in_loop in result.seen[0]["collectives"]:
         kind = "gather" if "gather" in name else "scatter" if "scatter" in name else "sum"

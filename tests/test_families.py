@@ -16,7 +16,7 @@ from common.messages import Stop
 from common.model import Model, export
 from common.model.selfcheck import self_check
 from common.model.weights import load_weights
-from common.rollouts.sampler import Sampler
+from common.rollouts.sampling.sampler import Sampler
 
 CASES = [(name, 1) for name in tiny.FAMILIES] + [(name, 3) for name in ("Qwen3-MoE", "Mixtral", "gpt-oss", "Phi-MoE")]
 

@@ -12,9 +12,9 @@ from test_after_the_run import chat_ids, lines
 from common.data import Chat
 from common.hub import ModelSource
 from common.messages import Stop
-from common.rollouts.answers import stated_answer
-from common.rollouts.math_reward import MathReward
-from common.rollouts.reward_model import load_scorer
+from common.rollouts.rewards.answers import stated_answer
+from common.rollouts.rewards.maths import MathReward
+from common.rollouts.rewards.model import load_scorer
 
 SWITCHED = "{% if think is not defined or think %}the cat{% endif %}" + tiny.TEMPLATE
 
@@ -66,10 +66,15 @@ def test_a_file_of_samples_is_scored_by_its_samples(flags, llama, tmp_path, row)
 
 def test_math_scores_samples(tmp_path):
     samples = [("It is 18.", False), ("It is 17.", False), ("So 9 + 9 = 18 eggs. Next we", True), ("", False)]
-    rows = [{"prompt": "Eggs?", "answer": "18", "completion": text, "truncated": cut} for text, cut in samples]
+    samples += [("Answer: She has 9 * 2 = 18 eggs. Next we", True)]
+    rows = [
+        {"prompt": "Eggs?", "answer": "18", "output": "18", "completion": text, "truncated": cut}
+        for text, cut in samples
+    ]
     data = tiny.write_rows(tmp_path / "samples", rows)
-    launch("sweeps.score", reward=["math"], data=data, out=tmp_path / "out").succeeded()
-    assert [line["score"] for line in lines(tmp_path / "out")] == [1, 0, 0, 0]
+    for name, columns in (("out", []), ("named", ["response=completion"]), ("as generated", ["response=output"])):
+        launch("sweeps.score", reward=["math"], data=data, out=tmp_path / name, columns=columns).succeeded()
+        assert [line["score"] for line in lines(tmp_path / name)] == [1, 0, 0, 0, 0]
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def test_the_estimate_is_within_15_percent_of_a_real_run(flags, family, tmp_path
         data=tiny.write_rows(tmp_path / "long.jsonl", rows),
         **dict(max_steps=3) | changes,
     )
-    hooks, least = [("profile_tensor_memory", tmp_path / "peak")], {"PLAINTUNE_DISABLE": "holding"}
+    hooks, least = [("profile_tensor_memory", tmp_path / "peak")], {"PLAINTUNE_DISABLE": "gathered"}
     launch(script, ranks=ranks, hooks=hooks, env=least, **options).succeeded()
     (estimate,) = peaks(launch("sweeps.fit", script, devices=ranks, device="cpu", **options).succeeded().output)
     assert estimate == pytest.approx(int((tmp_path / "peak").read_text()), rel=0.15)

@@ -12,10 +12,12 @@ from launching import ROOT, launch
 from test_fit import WIDE
 from test_resume import RUN, STEP, assert_same_run, weights
 
-SCRIPTS = ["dpo.py", "reward.py", "grpo.py"]
+SCRIPTS = ["sft.py", "dpo.py", "reward.py", "grpo.py"]
 CONSTANT = ["tests/reward_functions.py:constant"]
-ADAM = "torch.optim.AdamW(parameters, args.lr, (0.9, 0.999), 1e-8, args.weight_decay, fused=True)"
-BEGIN = "    run.begin(policy, optimizers, costliest, watches)\n"
+ADAM = (
+    "torch.optim.AdamW(parameters, args.lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=args.weight_decay, fused=True)"
+)
+BEGIN = "    run.begin(policy, optimizers, costliest_pack(policy, data, order, workload(args)))\n"
 
 
 @pytest.fixture
@@ -46,7 +48,9 @@ def test_an_optimizer_of_tensors_outside_the_model_is_saved_with_them(flags, edi
     mine = edit(
         "reward.py",
         BEGIN,
-        f"    scale = torch.ones(1, requires_grad=True)\n    optimizers += [torch.optim.Adam([scale], 0.1)]\n{BEGIN}",
+        f"    optimizers += [torch.optim.Adam([scale], 0.1)]\n{BEGIN}",
+        "def reward_loss(",
+        "scale = torch.ones(1, requires_grad=True)\n\n\ndef reward_loss(",
         "reward_loss(score, margin[",
         "reward_loss(scale * score, margin[",
     )
@@ -68,22 +72,40 @@ def test_an_optimizer_of_tensors_outside_the_model_is_saved_with_them(flags, edi
         ("reward.py", ("keep_checkpoints", "keep"), "reads the flag keep_checkpoints"),
         ("dpo.py", (BEGIN, f"{BEGIN}    reference_logps(policy, data.eval, [])\n"), "before `run.begin`"),
         ("dpo.py", ('{"train/grad_norm":', '{"train/norm":'), "logs no train/grad_norm"),
-        ("grpo.py", ('"length", "truncated",', '"length",'), "logs no train/truncated"),
+        ("grpo.py", ("mean_metrics(rollouts) | {", "{"), "logs no train/truncated"),
+        ("sft.py", (BEGIN, f"{BEGIN}    run.state['seen'] = set()\n"), "run.state['seen'] is a set"),
     ],
 )
 def test_a_slip_stops_the_run(flags, edit, script, replacements, phrase):
     launch(edit(script, *replacements), **flags(script)).failed_with(phrase)
 
 
-def test_a_renamed_metric_keeps_its_guard(flags, edit):
+def test_a_renamed_metric_is_missed_by_its_guard(flags, edit):
     options = flags("grpo.py", reward=CONSTANT, max_stalled_steps=2)
-    launch(edit("grpo.py", "flat_groups", "ties"), **options).failed_with("for 2 steps, every group")
-    options = flags("dpo.py", lr=1e-30, max_steps=20, run_dir=options["run_dir"].with_name("other"))
-    launch(edit("dpo.py", "train/grad_norm", "norm"), **options).failed_with("Step 10", "have not changed")
+    launch(edit("grpo.py", "/flat_groups", "/ties", '"flat_groups"', '"ties"'), **options).failed_with("flat_groups")
+
+
+def test_one_more_logged_value_is_one_line(flags, edit):
+    line = "        results.add(responses, loss=loss, tokens=pack.lengths)\n"
+    mine = edit("grpo.py", line, f"{line}        results.add(responses, two=pack.sum(torch.full_like(entropy, 2)))\n")
+    assert launch(mine, ranks=2, **flags("grpo.py")).succeeded().series("train/two") == [2] * 3
+
+
+@pytest.mark.parametrize("script", ["dpo.py", "grpo.py"])
+def test_a_forks_choice_not_to_reshard_stays(flags, edit, tmp_path, script):
+    """Between a forward and its backward pass, a block that does not reshard still has its whole weights."""
+    show = "print('held as', type(next(policy.blocks[0].parameters())).__name__, flush=True); (loss.sum() *"
+    for reshards, kind in (("False", "Parameter"), ("True", "DTensor")):
+        mine = edit(script, "(loss.sum() *", show, 'forward": True', f'forward": {reshards}')
+        options = flags(script, run_dir=tmp_path / reshards, eval_size=2, eval_every=1)
+        result = launch(mine, ranks=2, env={"PLAINTUNE_DISABLE": "gathered"}, **options).succeeded()
+        assert set(re.findall(r"held as (Parameter|DTensor)", result.output)) == {kind}
 
 
 def test_an_entropy_bonus_reaches_flat_groups_once_the_script_says_so(flags, edit):
-    mine = edit("grpo.py", "+ args.kl_coef * kl", "- 0.1 * entropy", "TEACH = True", "TEACH = False")
+    mine = edit(
+        "grpo.py", "pack.sum(token_loss)", "pack.sum(token_loss - 0.1 * entropy)", "TEACH = True", "TEACH = False"
+    )
     result = launch(
         mine, hooks=[("fixed_completions",)], **flags("grpo.py", reward=CONSTANT, max_stalled_steps=2)
     ).succeeded()
@@ -146,24 +168,25 @@ def test_keep_checkpoints(flags, script, keep, kept):
     assert sorted(path.name for path in (result.dir / "checkpoints").iterdir()) == [f"step-{step}" for step in kept]
 
 
-BACKWARD = "(loss.sum() * world / len(rows)).backward()"
+LAST_IN_THE_LOOP = "results.add(pairs, chosen_reward=chosen, rejected_reward=rejected)"
 
 
 @pytest.mark.parametrize(
     ("new", "phrase"),
     [
-        (f"{BACKWARD}; update(optimizers, 1e-3, args)", "took a step inside a loop"),
-        (f"{BACKWARD}; break", "without the backward pass of the last pack"),
+        (f"{LAST_IN_THE_LOOP}; policy.optimizers[0].step()", "took a step inside a loop"),
+        (f"{LAST_IN_THE_LOOP}; break", "without the backward pass of the last pack"),
     ],
 )
 def test_a_loop_that_does_not_accumulate_must_not_say_so(flags, edit, new, phrase):
     options = flags("dpo.py", shard_size=1, pack_tokens=8)
-    launch(edit("dpo.py", BACKWARD, new), ranks=2, **options).failed_with(phrase, "Leave `accumulate` out")
+    mine = edit("dpo.py", LAST_IN_THE_LOOP, new, "    optimizers = build", "    policy.optimizers = optimizers = build")
+    launch(mine, ranks=2, **options).failed_with(phrase, "Leave `accumulate` out")
 
 
 @pytest.mark.parametrize("changes", [dict(shard_size=1), dict(cpu_offload=True)], ids=str)
 def test_two_loops_add_up_in_one_update(flags, edit, tmp_path, changes):
-    once = "        results = run_batch(data.train, rows, train_ref)\n"
+    once = "        results = forward_backward(policy, data.train, rows, train_ref, args)\n"
     options = flags("dpo.py", pack_tokens=8, max_steps=1, **changes)
     (single,) = launch("dpo.py", **options | dict(shard_size=None)).succeeded().series("train/grad_norm")
     twice = launch(edit("dpo.py", once, 2 * once), ranks=2, **options | dict(run_dir=tmp_path / "twice")).succeeded()

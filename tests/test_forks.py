@@ -1,7 +1,6 @@
-"""The diffs in docs/forking.md, applied to today's scripts."""
+"""The diffs in examples/forks, applied to today's scripts."""
 
 import csv
-import re
 import shutil
 import subprocess
 
@@ -19,11 +18,7 @@ GRADIENTS = ("record_gradients",)
 @pytest.fixture
 def fork(tmp_path):
     def apply(base, name):
-        diffs = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/forking.md").read_text(), re.DOTALL)
-        (diff,) = (diff for diff in diffs if f"+++ b/{name}" in diff)
-        assert diff.count("+++ ") == 1 and len(re.findall(r"^\+", diff, re.MULTILINE)) <= (
-            24 if name == "kto.py" else 16
-        )
+        diff = (ROOT / "examples/forks" / name).with_suffix(".diff").read_text()
         shutil.copy(ROOT / base, tmp_path / name)
         subprocess.run(["git", "apply", "-"], input=diff, text=True, cwd=tmp_path, check=True)
         return tmp_path / name
@@ -153,6 +148,19 @@ def test_muon(flags, fork, llama, ranks):
         for trained in (oracle.load(result.dir / "model"), model)
     ]
     oracle.assert_same_gradients(*moves, tolerance=1e-4 if ranks == 1 else 0.05)
+
+
+def test_a_curriculum_resumes_bit_identically(flags, fork, tmp_path):
+    script, options = fork("grpo.py", "curriculum.py"), flags("grpo.py", **RUN)
+    assert all(launch(script, ranks=2, hooks=[("signal_at", STEP, 3, "SIGTERM")], **options).codes)
+    weights = torch.load(options["run_dir"] / "checkpoints/step-3/state.pt")["weights"]
+    assert weights.min() < 1 == weights.max()
+    resumed = launch(script, ranks=2, **options).succeeded()
+    assert "resuming after step 3" in resumed.output
+    unbroken = launch(script, ranks=2, **options | dict(run_dir=tmp_path / "unbroken")).succeeded()
+    assert_same_run(resumed, unbroken)
+    last = f"checkpoints/step-{RUN['max_steps']}/state.pt"
+    assert torch.equal(*(torch.load(run.dir / last)["weights"] for run in (resumed, unbroken)))
 
 
 @pytest.mark.parametrize("name", ["kto.py", "distill.py", "muon.py"])

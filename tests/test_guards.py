@@ -105,7 +105,7 @@ def test_a_gated_model(flags):
 
 
 def test_a_reference_that_is_not_the_policy(flags, tmp_path):
-    script = Path("dpo.py").read_text().replace("ref_table[rows]", "(ref_table[rows] + torch.tensor([0.5, 0]))")
+    script = Path("dpo.py").read_text().replace("ref_logps[rows]", "(ref_logps[rows] + torch.tensor([0.5, 0]))")
     (tmp_path / "shifted.py").write_text(script)
     launch(tmp_path / "shifted.py", **flags("dpo.py")).failed_with("Step 1", "ln 2")
 
@@ -150,7 +150,7 @@ def test_a_fork_that_forgets_to_refresh_the_sampler(flags, tmp_path, calls, phra
             8,
             ["during step 2, on a pack of", "2. --activation-checkpointing"],
         ),
-        ("grpo.py", "common.rollouts.decoding:draw", 9, ["during sampling", "1. --sampler-tokens"]),
+        ("grpo.py", "common.rollouts.sampling.decoding:draw", 9, ["during sampling", "1. --sampler-tokens"]),
     ],
 )
 def test_out_of_memory(flags, script, target, number, phrases):
@@ -161,7 +161,7 @@ def test_out_of_memory(flags, script, target, number, phrases):
 
 def test_out_of_memory_with_gathered_weights_names_their_switch_first(flags):
     hooks = [("exhaust_memory_at", "torch.nn.functional:logsigmoid", 1)]
-    launch("dpo.py", hooks=hooks, **flags("dpo.py", precision="bf16")).failed_with("1. PLAINTUNE_DISABLE=holding")
+    launch("dpo.py", hooks=hooks, **flags("dpo.py", precision="bf16")).failed_with("1. PLAINTUNE_DISABLE=gathered")
 
 
 def test_weights_stay_gathered_only_where_there_is_room(flags, tmp_path):

@@ -40,10 +40,11 @@ def chats_in(rows):
     [
         (lambda turns: {"messages": turns}, SFT),
         (lambda turns: {"messages": turns[-4:]}, SFT),
+        (lambda turns: {"messages": [{"role": "system", "content": f"time {len(turns)}"}, *turns]}, SFT),
         (lambda turns: {"prompt": turns[:-1], "completion": turns[-1:]}, SFT),
         (lambda turns: {"prompt": turns[:-1], "chosen": turns[-1:], "rejected": "no"}, dict(responses=2)),
     ],
-    ids=["growing", "sliding", "completions", "pairs"],
+    ids=["growing", "sliding", "timestamped", "completions", "pairs"],
 )
 def test_a_chats_rows_stay_on_one_side(load, as_row, shape):
     data = load([as_row(chat(number)[:end]) for number in range(30) for end in (2, 4, 6, 8)], eval_size=20, **shape)
@@ -84,6 +85,30 @@ def test_a_pattern_that_takes_in_the_test_file_trains_none_of_it(load, folder, r
         assert label.startswith(reason) and count == 4 and len(data.train) == data.report["train"]["kept"] == 10
     with pytest.raises(Stop, match="Every row of --data is in --eval-data too"):
         load(folder / "test.jsonl", eval_data=str(folder / "test.jsonl"), **options)
+
+
+def test_a_test_file_is_trained_only_on_request(load, folder):
+    def trained_rows(*specs):
+        return len(load_data(load.chat, [f"{folder}/{spec}" for spec in specs], None, 0, 400, [], responses=2).train)
+
+    for specs, remedy in ((["test.jsonl", "train.jsonl"], "test.jsonl@test"), (["te*"], "pass it by its name")):
+        with pytest.raises(Stop, match=remedy):
+            trained_rows(*specs)
+    assert (trained_rows("test.jsonl@test", "train.jsonl"), trained_rows("test.jsonl")) == (14, 4)
+    (folder / "train.jsonl").rename(folder / "unit_test_generation.jsonl")
+    assert trained_rows("*.jsonl") == 10
+
+
+def test_a_column_that_names_a_test_split_stops_the_run(load):
+    rows = [row | {"split": split} for row, split in zip(tiny.pairs(3), ("train", "test", "train"), strict=True)]
+    with pytest.raises(Stop, match='line 2: the column "split" puts 1 row'):
+        load(rows)
+    assert len(load(rows, columns=["ignore=split"]).train) == 3
+
+
+def test_rows_that_differ_only_in_their_system_turn_and_have_a_label_stay_apart(load):
+    rows = [[{"role": "system", "content": f"review {n}"}, user("good?"), assistant("yes")] for n in range(40)]
+    assert len(load([{"messages": turns} for turns in rows], eval_size=5, **SFT).eval) == 5
 
 
 def test_tasks_that_differ_only_in_their_columns_are_different_tasks(load, tmp_path):

@@ -135,10 +135,11 @@ def test_a_signal_during_sampling_saves_the_step_before(flags, tmp_path):
     data = tiny.write_rows(tmp_path / "sums.jsonl", [row | {"answer": "4"} for row in flags.rows])
     options = flags("grpo.py", data=data, reward=["math"], max_new_tokens=100)
     hooks = [("signal_at", "common.rollouts.collector:Collector.collect", 2, "SIGTERM")]
-    hooks.append(("count_calls", "common.rollouts.sampler:Sampler.serve"))
+    hooks.append(("count_calls", "common.rollouts.rewards.functions:Function.score"))
+    hooks.append(("plant", "common.rollouts.sampling.decoding:ContinuousBatch.step", "__import__('time').sleep(0.02)"))
     hooks.append(("count_calls", "common.rollouts.collector:Collector.collect"))
     result = launch("grpo.py", hooks=hooks, **options).failed_with("given up", "resumes after step 1")
-    assert steps_of(result.dir) == [1] and "Sampler.serve" not in result.output.rpartition("Collector.collect")[2]
+    assert steps_of(result.dir) == [1] and "Function.score" not in result.output.rpartition("Collector.collect")[2]
 
 
 def test_tensors_that_training_does_not_use_are_copied_through(flags, family, tmp_path):
@@ -168,3 +169,17 @@ def test_a_slow_tracker_gets_every_step_in_the_end(tmp_path, monkeypatch):
     may_answer.set()
     slow.finish()
     assert kept == [1, 2, 3, False]
+
+
+def test_the_best_model_is_checked_and_outlives_a_change_of_metric(flags):
+    options = flags("sft.py", eval_size=3, eval_every=1, save_every=1, keep_best="loss")
+    run = launch("sft.py", **options).succeeded().dir
+    whole = (run / "best/tokenizer.json").read_bytes()
+    (run / "best/tokenizer.json").write_bytes(whole[:9])
+    assert "is not whole" in launch("sft.py", **options).succeeded().output
+    assert (run / "best/tokenizer.json").read_bytes() == whole
+    lowest = (run / "best/model.safetensors").read_bytes()
+    launch("sft.py", **options | dict(keep_best="loss:max")).succeeded()
+    assert (
+        (run / "earlier-best/model.safetensors").read_bytes() == lowest != (run / "best/model.safetensors").read_bytes()
+    )

@@ -12,7 +12,8 @@ import pytest
 import torch
 from launching import launch
 
-from common import distributed, machine
+from common import distributed
+from common.distributed import machine
 from common.messages import Stop
 
 

@@ -75,6 +75,7 @@ def test_a_weight_that_cannot_be_honoured_stops_the_run(read):
         ({"use": 0}, {}, "weight=use"),
         ({"mask": True}, {}, "masked=mask"),
         ({"isMistake": 1}, {"isMistake": 0}, "masked=isMistake"),
+        ({"good_turn": 0}, {"good_turn": 1}, "weight=good_turn"),
         ({"train_step": 0}, {"train_step": 1}, "weight=train_step"),
     ],
 )
@@ -86,6 +87,18 @@ def test_an_unknown_field_that_may_be_a_mask_stops_the_run_until_it_is_explained
             read(rows)
         assert read(rows, remedy) == ["RIGHT<|im_end|>\n"]
         assert "WRONG" in read(rows, f"ignore={name}")[0]
+
+
+def test_a_mark_inside_a_turns_metadata_stops_the_run(read):
+    rows = [{"messages": [user("q"), assistant("WRONG") | {"meta": {"train": False}}, user("r"), GOOD]}]
+    with pytest.raises(Stop, match='the field "meta.train"'):
+        read(rows)
+    assert read(rows, "weight=meta.train") == ["RIGHT<|im_end|>\n"]
+
+
+def test_a_reward_of_0_among_fractions_stops_the_run(read):
+    with pytest.raises(Stop, match='line 2: the column "reward"'):
+        read([{"prompt": "q", "completion": "a", "reward": reward} for reward in (0.5, 0.0, 1)])
 
 
 def test_a_field_is_judged_over_the_whole_source(read):
@@ -100,6 +113,7 @@ def test_a_field_is_judged_over_the_whole_source(read):
     [
         [{"timestamp": 1700000000}, {"timestamp": 1700000060}],
         [{"id": 0, "turn": 0, "num_calls": 1, "retry_count": 0}, {"id": 1, "turn": 1, "num_calls": 0}],
+        [{"retries": 0, "attempt": 1, "latency_ms": 0}, {"retries": 1, "attempt": 0, "latency_ms": 1}],
         [{"reviewed": True}, {"reviewed": True}],
         [{"stars": 1}, {"stars": 4}],
     ],
@@ -117,6 +131,13 @@ def test_timestamps_counts_ids_and_constants_stop_nothing(read, fields):
         ("is_correct", 0, 1, "weight"),
         ("reward", -1.0, 1.0, "weight"),
         ("status", "failed", "success", "weight"),
+        ("result", "fail", "pass", "weight"),
+        ("judgement", "wrong", "right", "weight"),
+        ("feedback", "thumbs_down", "thumbs_up", "weight"),
+        ("rating", "down", "up", "weight"),
+        ("is_safe", 0, 1, "weight"),
+        ("has_error", True, False, "masked"),
+        ("hallucinated", 1, 0, "masked"),
         ("is_bad", True, False, "masked"),
         ("meta.resolved", False, True, "weight"),
     ],

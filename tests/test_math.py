@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common.rollouts import math_reward
-from common.rollouts.math_reward import MathReward
+from common.rollouts.rewards import maths
+from common.rollouts.rewards.maths import MathReward
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def test_solutions_messages_and_missing_gold(reward):
 
 
 def test_hostile_expressions_cannot_hang_it(reward, monkeypatch):
-    monkeypatch.setattr(math_reward, "TIMEOUT_SECONDS", 1)
+    monkeypatch.setattr(maths, "TIMEOUT_SECONDS", 1)
     hostile = ["\\boxed{9^{9^{9^{9^9}}}}", "\\boxed{" * 50_000, "1," * 100_000, "answer: " * 50_000 + "$" * 9999]
     assert reward(hostile, answer=["3"] * 4) == [0] * 4 and reward.timeouts >= 1
     assert reward(["\\boxed{\\frac{6}{2}}"], answer=["3"]) == [1]

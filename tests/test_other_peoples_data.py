@@ -14,6 +14,7 @@ import tiny
 from test_data import JSONL, MULTI, ROWS, SINGLE, STRINGS, SYSTEM, TURNS, assistant, ids, table, user
 
 from common.data import json_rows, sources, tokenised, values
+from common.files import open_text
 from common.flags import parse
 from common.messages import Stop
 from dpo import Args
@@ -244,3 +245,11 @@ def test_a_read_only_cache_serves_what_it_has_and_explains_the_rest(load, monkey
     assert ids(load(Path(load(JSONL).report["train"]["source"]))) == expected
     with pytest.raises(Stop, match="Read-only file system. Point PLAINTUNE_CACHE"):
         load([SINGLE])
+
+
+@pytest.mark.parametrize("start", ["```yaml\n", "##########\n", "|-|-|-|-|-|\n"])
+def test_utf_8_that_opens_with_punctuation_is_not_taken_for_utf_16(tmp_path, start):
+    for text in (f"{start}lr: 1", f"{start}lr: 10", f"{start}note: café", f"{start}note: cafés"):
+        (tmp_path / "file").write_bytes(text.encode())
+        with open_text(tmp_path / "file") as file:
+            assert file.read() == text

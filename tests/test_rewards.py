@@ -2,8 +2,10 @@
 
 import json
 import re
+import signal
 import sys
 import textwrap
+from types import SimpleNamespace
 
 import oracle
 import pytest
@@ -17,9 +19,10 @@ from test_resume import RUN, assert_same_run
 from common.data import Chat, Order, load_data
 from common.hub import ModelSource
 from common.messages import Stop
-from common.rollouts import Rewards, functions
-from common.rollouts.attempts import Attempt
-from common.rollouts.draws import Reply
+from common.rollouts import Rewards, loop
+from common.rollouts.rewards import functions
+from common.rollouts.sampling.draws import Reply
+from common.rollouts.trajectory import Trajectory
 
 FUNCTIONS = "tests/reward_functions.py"
 CHATS = [{"prompt": [user("the cat")], "solution": "3"}, {"prompt": [user("a dog")], "solution": "4"}]
@@ -33,23 +36,26 @@ def score(tmp_path, llama, monkeypatch):
     monkeypatch.setattr(functions, "PAUSES", (0, 0))
     monkeypatch.setattr("sys.path", list(sys.path))
 
-    def run(specs, rows=CHATS, texts=("a",), code="", step=1, only=None, template="auto", **options):
+    def run(specs, rows=CHATS, texts=("a",), code="", step=1, only=None, template="auto", timeout=60):
         (tmp_path / "mine.py").write_text(textwrap.dedent(code))
         source = ModelSource(llama)
         source.tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
         chat = Chat(source, template)
         data = load_data(chat, tiny.write_rows(tmp_path / "rows.jsonl", rows), None, 0, 400, [], responses=0).train
         specs = [spec.replace("MINE", str(tmp_path / "mine.py")) for spec in specs.split()]
-        run.rewards = Rewards(specs, [], chat, [data], Order(len(rows), 1, 0, max_steps=8), **options)
+        args = SimpleNamespace(reward=specs, reward_weights=[], reward_timeout=timeout)
+        run.rewards = rewards = Rewards(chat, None, [data], Order(len(rows), 1, 0, max_steps=8), args)
         run.rewards.load_models(torch.float32)
         ids = [source.tokenizer(text, add_special_tokens=False)["input_ids"] + [1] for text in texts]
         only = only or list(range(len(rows)))
         replies = [Reply(tokens, [], "end", 0) for tokens in ids]
         groups = [
-            [Attempt.of_one_turn(chat, data.prompt(row), group.prompt, reply) for reply in replies]
+            [Trajectory.of_one_turn(chat, data.prompt(row), group.prompt, reply) for reply in replies]
             for row, group in zip(only, data.groups(only), strict=True)
         ]
-        return run.rewards.judge(data, only, groups, len(texts), step)[0].tolist()
+        scoring = (rewards.score(data, row, group, step) for row, group in zip(only, groups, strict=True))
+        rewards.add_model_scores(scored := loop.run(loop.together(scoring)), step)
+        return [rewards.totals(group)[0].tolist() for group in scored]
 
     return run
 
@@ -125,19 +131,19 @@ def test_random_numbers_go_by_step_and_row(score, kind, draw):
 def test_async_functions_run_side_by_side(score):
     code = """
         import asyncio
-        both = asyncio.Barrier(2)
+        everyone = asyncio.Barrier(4)  # two functions, for each of two groups
         async def f(completions):
-            await both.wait()
+            await everyone.wait()
             return [len(completions)] * len(completions)
         g = lambda completions: f(completions)
     """
-    assert score("MINE:f MINE:g", code=code, timeout=20) == [[4]] * 2  # each has had the whole batch
+    assert score("MINE:f MINE:g", code=code, timeout=20) == [[2]] * 2
 
 
 @pytest.mark.parametrize("kind", ["def", "async def"])
 def test_a_function_that_raises_is_tried_again(score, capsys, kind):
     code = f"errors = [0, 0]\n{kind} f(completions): return [1 / (errors.pop() if errors else 1)] * len(completions)"
-    assert score("MINE:f", code=code) == [[1]] * 2 and capsys.readouterr().err.count("Trying again") == 2
+    assert score("MINE:f", STRINGS, code=code) == [[1]] and capsys.readouterr().err.count("Trying again") == 2
 
 
 @pytest.mark.parametrize(
@@ -145,7 +151,7 @@ def test_a_function_that_raises_is_tried_again(score, capsys, kind):
     [
         ("import sys; sys.exit()", "importing it raised SystemExit"),
         ("def f(completions): raise SystemExit", "raised SystemExit at mine.py line 1"),
-        ("async def f(completions): raise SystemExit", "sys.exit"),
+        ("async def f(completions): raise SystemExit", "raised SystemExit at mine.py line 1"),
         ("import time\ndef f(completions): time.sleep(600)", "had not returned after 0.3 s"),
         ("import asyncio\nasync def f(completions): await asyncio.sleep(600)", "had not returned"),
         ("import re\ndef f(completions): re.match('(a+)+b', 'a' * 99)", "had not returned"),
@@ -154,6 +160,28 @@ def test_a_function_that_raises_is_tried_again(score, capsys, kind):
 def test_exits_and_hangs_are_errors(score, code, message):
     with pytest.raises(Stop, match=message):
         score("MINE:f", code=code, timeout=0.3 if "returned" in message else 60)
+
+
+def test_a_blocking_function_may_use_an_alarm(score):
+    code = """
+        import signal, time
+        def f(completions):
+            signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            try:
+                time.sleep(600)
+            except ZeroDivisionError:
+                return [7] * len(completions)
+    """
+    before = signal.getsignal(signal.SIGALRM)
+    assert score("MINE:f", code=code) == [[7]] * 2
+    signal.signal(signal.SIGALRM, before)
+
+
+def test_an_async_function_that_blocks_the_loop_is_named(score, monkeypatch):
+    monkeypatch.setattr(loop, "BLOCKED_AFTER", 0.1)
+    with pytest.raises(Stop, match=r"blocks the event loop, at .*mine.py line 3"):
+        score("MINE:f", STRINGS, code="import time\nasync def f(completions):\n    time.sleep(1.5)", timeout=0.2)
 
 
 @pytest.mark.parametrize("kind", ["no template", "pad is EOS", "no pad", "encoder"])
@@ -188,8 +216,9 @@ def test_a_run_saves_before_it_gives_up_on_a_reward_and_loses_nothing(flags, tmp
         env = dict(FLAKY=what, FLAKY_RANK=str(rank), FLAKY_CALLS=str(calls))
         return launch("grpo.py", ranks=2, env=env, hooks=[("no_pauses",)], **options | changes)
 
-    run("hang", 1, [2], reward_timeout=1).failed_with("Step 2: the reward", "after 1 s", "after step 1, which is saved")
-    run("signal", 1, [2]).failed_with("Stopped by a signal", "after step 2, which is saved")
+    # A call is for one group. Each rank has two in steps 1 and 2, and one in step 3.
+    run("hang", 1, [4], reward_timeout=1).failed_with("Step 2: the reward", "after 1 s", "after step 1, which is saved")
+    run("signal", 1, [3]).failed_with("Stopped by a signal", "after step 2, which is saved")
     run("raise", 0, [2, 3, 4]).failed_with("Evaluation: the reward", "ConnectionError", "after step 3, which is saved")
     once = run("raise", 1, [2], run_dir=tmp_path / "unbroken").succeeded()
     assert "Trying again" in once.output

@@ -14,9 +14,9 @@ from common.kernels import twins
 from common.messages import Stop
 from common.model import Model
 from common.rollouts import decoding
-from common.rollouts.draws import Request
-from common.rollouts.kvcache import GROWTH, KVCache, PagedAttention
-from common.rollouts.sampler import Sampler
+from common.rollouts.sampling.draws import Request
+from common.rollouts.sampling.kvcache import GROWTH, KVCache, PagedAttention
+from common.rollouts.sampling.sampler import Sampler
 
 PROMPTS = [list(range(40, 60)), [77], list(range(200, 205)), list(range(90, 101))]
 SEEDS = [[(row, sample) for sample in range(3)] for row in range(4)]

@@ -158,7 +158,7 @@ def test_sharegpts_function_calls(tmp_path, calls):
 
 
 @pytest.mark.parametrize("budget", [50, 400, 3000])
-def test_the_rehearsal_has_as_many_tokens_and_keys_as_any_pack(family, tmp_path, budget):
+def test_the_memory_check_has_as_many_tokens_and_keys_as_any_pack(family, tmp_path, budget):
     source = ModelSource(family("Llama", template=REWRITING))
     rows = tiny.write_rows(tmp_path / "rows", [{"messages": [user("the cat " * 9), assistant("a|b")] * 7}] * 12)
     train = load_data(Chat(source), rows, None, 0, 500, [], responses=1, every_turn=True).train

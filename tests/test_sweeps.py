@@ -15,7 +15,7 @@ from launching import ROOT, Job, finish, launch, torchrun, wait_until
 from torch.distributed.run import get_args_parser
 
 from common.messages import Stop
-from common.rollouts.servers import GUARD
+from common.rollouts.sampling.servers import GUARD
 from sweeps.command import import_script
 from sweeps.report import __main__ as report
 from sweeps.results import Result

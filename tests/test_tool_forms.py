@@ -13,10 +13,11 @@ from test_sft import trained_text
 from test_templates import FOLDER
 
 from common.data import Chat, load_data
+from common.data.conversations import as_text
 from common.data.groups import trained_flags
 from common.data.shapes import to_example
 from common.data.turns import Malformed, Unusable
-from common.rollouts.dialects import Dialect
+from common.rollouts.tasks.parser import ToolCallParser
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}}
 SCHEMAS = [{"name": name, "description": "Looks outside.", "parameters": PARAMETERS} for name in ("rain", "wind")]
@@ -186,7 +187,7 @@ def test_after_a_result_sft_trains_in_the_context_where_grpo_samples(reasons, pa
     turns, checked = [user("Wet?"), said[0], results[0], said[1], results[1], said[2]], set()
     for path in sorted(FOLDER.glob("*.jinja"))[part::2]:
         chat = chat_of(path.stem)
-        dialect, found = Dialect(chat), outcome(chat, {"messages": turns, "tools": TOOLS})
+        dialect, found = ToolCallParser(chat), outcome(chat, {"messages": turns, "tools": TOOLS})
         if dialect.problem or (reasons and found == "left out by the chat template (the reasoning)"):
             continue
         context = chat.encode(turns[:1], [], TOOLS).prompt  # the loop of grpo.py --tools
@@ -258,3 +259,29 @@ def test_bare_lists_of_messages_are_chats(tmp_path, write):
         load_data(chat_of("qwen2_5"), file, None, 0, 999, [], responses=1, every_turn=True) for file in files
     )
     assert len(bare.train) == 3 and bare.train.fingerprint == named.train.fingerprint
+
+
+CALL = {"id": "a", "type": "function", "function": {"name": "rain", "arguments": {"input": "x"}}}
+PART = {"type": "tool_use", "id": "a", "name": "rain", "input": {"input": "x"}}
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        [{"role": "assistant", "content": [{"type": "text", "text": "so"}, PART], "tool_calls": [CALL]}],
+        [assistant("so") | {"tool_calls": [{"id": "a", "function": {"name": "rain"}, "arguments": {"input": "x"}}]}],
+        [assistant("so") | {"tool_calls": [{"id": "a", "name": "rain", "args": [], "kwargs": {"input": "x"}}]}],
+        [assistant("so") | {"tool_calls": [{"id": "a", "type": "custom", "custom": {"name": "rain", "input": "x"}}]}],
+        [assistant("so") | {"toolCalls": [CALL]}],
+        [assistant("so") | {"additional_kwargs": {"tool_calls": [CALL]}}],
+        [{"type": "custom_tool_call", "call_id": "a", "name": "rain", "input": "x"}, assistant("so")],
+    ],
+)
+def test_a_call_is_read_once_and_whole(written):
+    _, turn, result = as_text([user("q"), *written, {"role": "tool", "tool_call_id": "a", "content": None}], "messages")
+    assert (turn["content"], turn["tool_calls"], result["content"]) == ("so", [CALL], "")
+
+
+@pytest.mark.parametrize("result", [[{"text": "a"}, {"text": "b"}], {"type": "text", "text": "a", "author": "b"}])
+def test_a_result_that_only_resembles_text_stays_json(result):
+    assert json.loads(as_text([{"role": "tool", "content": result}], "messages")[0]["content"]) == result

@@ -13,7 +13,7 @@ from common.data.values import structure
 from common.messages import shorten
 
 TOOL_ROLES = ("tool", "ipython")
-_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_ARGUMENTS = ("arguments", "parameters", "args", "kwargs", "input")
 _PARAMETERS = ("parameters", "input_schema", "inputSchema")
 _LISTING = re.compile(r"<tools>\s*([\[{].*?)\s*</tools>", re.DOTALL)
 _STOCK_INSTRUCTIONS = re.compile(  # Hermes' and Qwen's, around their listing
@@ -24,11 +24,16 @@ _STOCK_INSTRUCTIONS = re.compile(  # Hermes' and Qwen's, around their listing
 def as_call(call: Any) -> dict[str, Any]:
     """Any flag on the call or its function, such as a mask, is kept beside `function`."""
     call = function = as_structure(call, "tool call")
-    while isinstance(function, dict) and isinstance(structure(function.get("function")), dict):
-        function = structure(function["function"])
+    if isinstance(call, dict) and isinstance(call.get("custom"), dict):  # OpenAI's tools that take free text
+        call = function = {"id": call.get("id"), "type": "custom_tool_call"} | call["custom"]
+    if isinstance(call, dict) and call.get("type") == "custom_tool_call":
+        call = function = call | {"input": {"input": call.get("input", "")}}
+    while isinstance(function, dict) and isinstance(inner := structure(function.get("function")), dict):
+        beside = {key: function[key] for key in _ARGUMENTS if function.get(key) and not inner.get(key)}
+        function = inner | beside
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise Malformed(f'a tool call has no function "name": {shorten(repr(call), 100)}. Correct the row.')
-    given = [key for key in _ARGUMENTS if function.get(key) not in (None, "", {})]
+    given = [key for key in _ARGUMENTS if function.get(key) not in (None, "", {}, [])]
     others = {key for key, value in function.items() if value is not None} - {
         "name",
         "type",
@@ -43,7 +48,7 @@ def as_call(call: Any) -> dict[str, Any]:
     name, arguments = function["name"], as_structure(function[given[0]], "arguments") if given else {}
     if isinstance(arguments, dict) and arguments.keys() == {"name", "arguments"} and arguments["name"] == name:
         arguments = as_structure(arguments["arguments"] or {}, "arguments")  # the whole call, inside itself
-    envelope = call
+    envelope = {key: value for key, value in call.items() if key not in _ARGUMENTS}
     if function is call:
         envelope = {"id": own_id} if (own_id := call.get("call_id") or call.get("id")) else {}  # `id` may be the item's
     plain = function if list(function) == ["name", "arguments"] else {"name": name}

@@ -235,6 +235,11 @@ class Chat:
                 notes.append(f'the field "{name}" of a message, which is not used')
         return notes
 
+    @property
+    def arguments_in_use(self) -> dict[str, Any]:
+        """Those that the template names. They shape the text that is trained, so runs and exports store them."""
+        return {name: value for name, value in self.arguments.items() if name in (self.template or "")}
+
     def reads_field(self, name: str) -> bool:
         return bool(re.search(rf"""[.'"]{re.escape(name)}\b""", self.template or ""))
 

@@ -18,9 +18,11 @@ _TRANSCRIPT_TURN = re.compile(r"(?:^\n?\n?|\n\n)(Human|Assistant): ?")
 # The `type` of a part of a message. The Responses API also has some of these as items between messages.
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 _REASONING_TYPES = ("reasoning", "thinking", "redacted_thinking")
-_CALL_TYPES = ("tool_use", "function_call", "tool_call")
-_RESULT_TYPES = ("tool_result", "function_call_output")
+_CALL_TYPES = ("tool_use", "function_call", "tool_call", "custom_tool_call")
+_RESULT_TYPES = ("tool_result", "function_call_output", "custom_tool_call_output")
+_CALL_FIELDS = ("tool_calls", "function_call", "tool_call", "toolCalls")
 _PART_TYPES = (*_TEXT_TYPES, *_REASONING_TYPES, *_CALL_TYPES, *_RESULT_TYPES)
+_TEXT_KEYS = {"type", "text", "annotations", "citations", "cache_control", "_meta"}  # with any other, it is data
 _MEDIA_TYPE = re.compile(r"(input_)?(image|audio|video|file|document)(_url)?")
 
 
@@ -59,6 +61,9 @@ def as_text(value: Any, name: str, role: str = "assistant") -> Text:
         items = [{"role": role, "content": items}]
     turns: list[Message] = []
     for turn in (turn for item in items for turn in _messages(item, name)):
+        awaits_result = turn["role"] in TOOL_ROLES and len(turns) > 1 and "tool_calls" in turns[-2]
+        if awaits_result and turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]:
+            turns[-2:] = [_joined(*turns[-2:])]  # text between a call and its result
         if turns and _goes_on(turns[-1], turn):
             turn = _joined(turns.pop(), turn)
         turns.append(turn)
@@ -93,10 +98,12 @@ def _messages(item: Any, name: str) -> list[Message]:
     if any(given.get(key) for key in ("image", "images", "audio", "video")):
         raise Malformed(f'a message in "{name}" has a part that is not text. Only text is trained: remove the row.')
     role = str(given.pop("role", None) or given.pop("from", "")).strip().lower()
-    calls = _listed(structure(given.pop("tool_calls", None) or given.pop("function_call", None)))
+    raw = given.get("additional_kwargs") if isinstance(given.get("additional_kwargs"), dict) else {}  # LangChain's
+    written = [given.pop(key, None) for key in _CALL_FIELDS] + [(raw or {}).get(key) for key in _CALL_FIELDS]
+    calls = _listed(structure(next(filter(None, written), None)))
     content = given.pop("content", given.pop("value", None))
     if content is None:
-        content = given.pop("refusal", "" if calls or given.keys() & set(REASONING_FIELDS) else None)
+        content = given.pop("refusal", "" if calls or given.keys() & {*REASONING_FIELDS, "tool_call_id"} else None)
     if not role or content is None:
         raise Malformed(
             f'each message in "{name}" needs "role" and "content" (or "from" and "value"), but one is '
@@ -125,6 +132,8 @@ def _messages(item: Any, name: str) -> list[Message]:
     if any(part.keys() & {"data", "encrypted_content"} and not _reasoning(part) for part in thoughts):
         given["encrypted_reasoning"] = "unreadable"  # so that the report counts it
     calls = [as_call(call) for call in (*calls, *(part for part in parts if part["type"] in _CALL_TYPES))]
+    keys = [(call.get("id") or number, call["function"]) for number, call in enumerate(calls)]
+    calls = [call for number, call in enumerate(calls) if keys.index(keys[number]) == number]  # as a part and a call
     if calls:
         given["tool_calls"] = calls
     inner = [*calls, *(part for part in parts if part["type"] not in _CALL_TYPES)]
@@ -175,7 +184,7 @@ def _output(value: Any, name: str) -> str:
         isinstance(part, dict) and _MEDIA_TYPE.fullmatch(str(part.get("type"))) and _is_media(part) for part in parts
     ):
         raise Malformed(f'a result in "{name}" has a part that is not text. Only text is trained: remove the row.')
-    if parts and all(_type(part) in _TEXT_TYPES for part in parts):
+    if parts and all(_type(part) in _TEXT_TYPES and "type" in part and part.keys() <= _TEXT_KEYS for part in parts):
         return "".join(part.get("text", "") for part in parts)
     return as_string(value, name) if isinstance(value, float) else as_result(value)
 

@@ -42,6 +42,7 @@ RECORD = np.dtype(
 TURN = np.dtype([("hash", "u8"), ("trained", "?"), ("last", "?")])
 """An assistant turn, hashed as text with the turns that lead to it. Rows are held out by these."""
 
+_LONGEST_LABEL = 12  # characters
 _SLICE = 1 << 16  # characters
 
 
@@ -124,6 +125,7 @@ class Encoder(Dataset):
     def _example(self, row: Row, index: int, census: Census) -> Example:
         responses, columns, every_turn, _, may_be_blank, _ = self.reading
         example = to_example(row.values, responses, columns, every_turn, may_be_blank, self.chat.writes_calls)
+        census.count_split(row.values, index)
         if responses and not self.chat.scoring:
             for turns in example.conversations:
                 census.count_turns(turns[self._first_trained(example) :], index)
@@ -174,22 +176,31 @@ class Encoder(Dataset):
         return _hash("\0".join(spoken))
 
     def _hashed_turns(self, example: Example) -> list[tuple[int, bool, bool]]:
-        """Each turn is hashed again as if its chat began with its own exchange, to find a row that does begin there."""
+        """Each turn is hashed again as if its chat began with its own exchange, to find a row that does begin there.
+
+        Once the answers are longer than a label, the system turn plays no part, since it may hold the time of day.
+        """
         if not example.responses:  # the prompt is the task, and for an environment or an agent the columns are too
             task = json.dumps(example.columns, sort_keys=True, default=str) if self.reading.may_be_blank else ""
             return [(_hash(f"{self._prompt_hash(example)}{task}"), True, True)]
         found: dict[int, tuple[int, bool, bool]] = {}
         for turns in example.conversations:
-            whole = recent = start = 0
+            whole = recent = start = bare = answered = 0
             last = max((index for index, turn in enumerate(turns) if turn["role"] == "assistant"), default=0)
             for index, turn in enumerate(turns):
                 text = _as_said(turn)
                 whole, recent = _hash(f"{whole} {text}"), _hash(f"{start if turn['role'] == 'user' else recent} {text}")
                 if turn["role"] in ("system", "developer"):
                     start = whole
-                elif turn["role"] == "assistant":
+                    continue
+                bare = _hash(f"{bare} {text}")
+                if turn["role"] == "assistant":
+                    answered += len(turn["content"])
+                    is_trained = index >= self._first_trained(example) and not is_masked(turn)
                     found.setdefault(recent, (recent, False, False))
-                    found[whole] = whole, index >= self._first_trained(example) and not is_masked(turn), index == last
+                    found[whole] = whole, is_trained, index == last
+                    if answered > _LONGEST_LABEL:
+                        found[bare] = bare, is_trained, index == last
         return list(found.values())
 
 

@@ -16,7 +16,7 @@ from common.data.holdout import SharedTurns, hold_out, only_seeing
 from common.data.masks import ignored
 from common.data.mixture import Mixture
 from common.data.rows import Data, Rows, show_examples
-from common.data.sources import find_source
+from common.data.sources import find_source, refuse_test_files
 from common.data.tokenised import Tokenised
 from common.data.values import column_key
 from common.messages import BadRows, Stop, require, say
@@ -109,6 +109,8 @@ def load_data(
 
 def _read(specs: list[str], role: str, chat: Chat, reading: Reading, limit: int, uses: Collection[str]) -> _Split:
     require(len(set(specs)) == len(specs), f"A source is given twice in {' '.join(specs)}. Use --data-weights.")
+    if role == "train":
+        refuse_test_files(specs)
     tables, kept, reports, start = [], [], [], 0
     for spec in specs:
         tables.append(table := Tokenised(find_source(spec, role, reading.responses), chat, reading))

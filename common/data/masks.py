@@ -24,20 +24,26 @@ MEANINGS = ("weight", "masked", "ignore")
 
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _GOOD_WORDS = "good correct success successful succeeded passed pass accepted desirable resolved chosen valid yes"
-_BAD_WORDS = "bad incorrect wrong failure failed fail rejected undesirable unresolved invalid error"
-_VERDICTS = _FLAGS | dict.fromkeys(_GOOD_WORDS.split(), True) | dict.fromkeys(["no", "-1", "-1.0"], False)
+_GOOD_WORDS += " right up thumbs_up"
+_BAD_WORDS = "bad incorrect wrong failure failed fail rejected undesirable unresolved invalid error thumbs_down"
+_VERDICTS = _FLAGS | dict.fromkeys(_GOOD_WORDS.split(), True) | dict.fromkeys(["no", "down", "-1", "-1.0"], False)
 _VERDICTS |= dict.fromkeys(_BAD_WORDS.split(), False)
 
 # Names are matched word by word.
-_NO_MASK = re.compile(r"(n|num) .*|(.* )?(id|ids|idx|index|count|number|time|timestamp|at|turn|step|tokens|seq|calls)")
+_NO_MASK = re.compile(
+    r"(n|num) .*|turn|step|(.* )?(id|ids|idx|index|count|number|time|timestamp|at|tokens|seq|calls|turns|steps|retries|"
+    r"attempts?|ms|seconds|latency|duration)"
+)
 _MASK = re.compile(r"\b(mask|train|loss|learn|skip|ignore|keep|use|drop)")
 _HARMLESS = ("content", "name", "prefix", "eot", "ipython")
 _MEANS_BAD = re.compile(
-    r"\b(bad|incorrect|wrong|failed|failure|rejected|invalid|undesirable|discard|exclude|skip|mask)"
+    r"\b(bad|incorrect|wrong|failed|failure|rejected|invalid|undesirable|discard|exclude|skip|mask|errors?\b|flagged|"
+    r"toxic|unsafe|harmful|hallucinat)"
 )
 _MEANS_GOOD = re.compile(
     r"\b(label|kto|good|correct|success|pass(ed|es)?\b|accept|approved|desirable|resolved|solved|valid\b|verified|keep|"
-    r"reward|score|rating|quality|thumbs?\b|liked|helpful|preferred|chosen|verdict|outcome|status|weight|train\b|loss)"
+    r"reward|score|rating|quality|thumbs?\b|liked|helpful|preferred|chosen|verdict|outcome|status|weight|train\b|loss|"
+    r"result|grade|judge?ment|feedback|ok\b|safe\b)"
 )
 
 
@@ -81,7 +87,7 @@ def as_meant(turn: Message, meanings: dict[str, str]) -> Message:
     """With its fields under the names that --columns gives them, and without those that it ignores."""
     ours = {meanings.get(name): name for name in ("weight", "masked")}
     kept = {name: value for name, value in turn.items() if column_key(name) not in ignored(meanings)}
-    return kept | {ours[column_key(name)]: value for name, value in turn.items() if column_key(name) in ours}
+    return kept | {ours[column_key(name)]: value for name, value in _flattened(turn) if column_key(name) in ours}
 
 
 def ignored(meanings: dict[str, str]) -> list[str]:
@@ -115,7 +121,7 @@ class Census:
         """Of those that may be trained. The others only show whether a field has other values too."""
         for turn in turns:
             self.turns += turn["role"] == "assistant"
-            for name, value in turn.items() if len(turn) > 2 else ():
+            for name, value in _flattened(turn) if len(turn) > 2 else ():
                 if name in MARKS or value in ("", []):
                     continue
                 if not _may_be_mask(name, value):
@@ -137,13 +143,19 @@ class Census:
                     for flag in flags:
                         self._count("list", name, flag, row)
             elif value not in (None, "") and (_MEANS_GOOD.search(words) or _MEANS_BAD.search(words)):
-                verdict = _verdict(value)
+                is_amount = words in ("weight", "reward") and isinstance(value, float)
+                verdict = value > 0 if is_amount else _verdict(value)
                 if _text(value) in _BAD_WORDS.split():
                     self._count("word", name, False, row)
                 elif not _NO_MASK.fullmatch(words):
                     self._count(
                         "label", name, None if verdict is None else verdict != bool(_MEANS_BAD.search(words)), row
                     )
+
+    def count_split(self, columns: dict[str, Any], row: int) -> None:
+        for name in ("split", "Split"):
+            if split := re.match(r"(train)|test|val|dev|eval", _text(columns.get(name))):
+                self._count("split", name, bool(split[1]), row)
 
     def add(self, other: "Census", first_row: int) -> None:
         self.turns += other.turns
@@ -164,6 +176,9 @@ class Census:
                 found.setdefault(name, (row, f"{cause}, so it may say which to train. {choose}"))
             elif kind in ("label", "word") and value is False and is_binary:
                 found[name] = row, f'the column "{name}" seems to label {count:,} demonstration(s) as bad. {choose}'
+            elif kind == "split" and value is False and self.counts[kind, name, True]:
+                cause = f'the column "{name}" puts {count:,} row(s) in a test split, among rows to train on'
+                found[name] = row, f"{cause}. Give those a file of their own, or pass --columns ignore={name}."
             elif kind == "list" and value is False:
                 found[name] = (
                     row,

@@ -58,7 +58,7 @@ def to_example(
     row = Columns(values, columns)
     for column, value in values.items() if not responses else ():  # rewards get every column
         if isinstance(value, UnclearCell) and column_key(column) not in ignored(columns):
-            raise Malformed(value.problem)
+            raise Malformed(f"{value.problem} If no reward reads it, pass --columns ignore={column}.")
     if responses and is_labelled_bad(values, columns):
         raise Unusable("labelled as not to be trained")
     if every_turn and row.get("text") is not None and ("text" in columns or not row.first((*PROMPTS, *RESPONSE))):

@@ -23,6 +23,7 @@ _MAX_ROWS, _MAX_COLUMNS = 1 << 20, 1 << 14
 _LITERAL = r'(?:"[^"]*"|\\.|\[\$[^\]]*\]|[$€£¥ %])*'
 _NUMBER_FORMAT = re.compile(rf"({_LITERAL})(#,##)?(0+)(?:\.(0+))?({_LITERAL})(?:_.)?")
 _DATE_FORMATS = {"yyyy-mm-dd": "%Y-%m-%d", "yyyy-mm-dd hh:mm:ss": "%Y-%m-%d %H:%M:%S", "hh:mm:ss": "%H:%M:%S"}
+_DATE_FORMATS |= {"yyyy-mm-dd h:mm:ss": "%Y-%m-%d %-H:%M:%S", "h:mm:ss": "%-H:%M:%S"}
 _AS_TEXT = "Format it as text, or save the sheet as CSV."
 _OFFICE, _TABLE, _TEXT = (
     f"{{urn:oasis:names:tc:opendocument:xmlns:{name}:1.0}}" for name in ("office", "table", "text")

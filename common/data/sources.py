@@ -47,13 +47,38 @@ def find_source(spec: str, role: str, responses: int) -> Source:
         source = find_source(sliced["source"].removesuffix("@"), role, responses)
         return source._replace(bounds=(sliced["start"] or "", sliced["stop"] or ""))
     files = _files(spec, role, responses)
-    if role != "train" or not set("*?[") & set(spec):
+    if role != "train" or not set("*?[") & set(spec) or Path(spec).expanduser().exists():
         return Source(files)
     paths = [path.absolute() for path in files]
-    top = os.path.commonpath(paths)
-    splits = [_split_of(path.relative_to(top), None) for path in paths]
-    has_train = any(split.startswith("train") for split in splits)
-    return Source(files, test_files=tuple(at for at, split in enumerate(splits) if has_train and _is_held_out(split)))
+    top = os.path.commonpath([path.parent for path in paths])
+    test_files = tuple(at for at, path in enumerate(paths) if _is_test_file(path.relative_to(top)))
+    require(
+        len(test_files) < len(files),
+        f"{spec} matches only files of a test split. To train on one all the same, pass it by its name.",
+    )
+    return Source(files, test_files=test_files)
+
+
+def refuse_test_files(specs: list[str]) -> None:
+    """A shell turns a pattern without quotes into names, among which a test file would be trained."""
+    tests = [spec for spec in specs if (path := Path(spec).expanduser()).is_file() and _is_test_file(Path(path.name))]
+    if 0 < len(tests) < len(specs):
+        split = _split_of(Path(Path(tests[0]).name), None)
+        raise Stop(
+            f"{tests[0]} is named as a test split, but is in --data. Move it to --eval-data, or put the pattern in "
+            f"quotes, which leaves it out. To train on it all the same, write {tests[0]}@{split}."
+        )
+
+
+def _is_test_file(path: Path) -> bool:
+    """Its name, or a folder's, begins or ends with the split's. unit_test_generation.jsonl is none."""
+    names = [*path.parts[:-1], Path(_COMPRESSION.sub("", path.name)).stem]
+    words = [
+        [w for w in re.findall("[a-z]+", name.lower()) if w not in ("of", "part", "shard", "set", "v")]
+        for name in names
+    ]
+    ends = {word for own in words for word in own[:1] + own[-1:]}
+    return _is_held_out(_split_of(path, None)) and not ends.isdisjoint(_SPLITS["eval"])
 
 
 def _is_held_out(split: str) -> bool:
@@ -69,7 +94,10 @@ def _files(spec: str, role: str, responses: int) -> list[Path]:
     path = Path(name).expanduser()
     require(not (split or "").endswith("]"), f"{spec}: write a slice as {name}@train[:1000], [10:20] or [:5%].")
     if path.is_file():
-        require(split is None, f"{name} is one file, so it has no split {split!r}. Leave out @{split}.")
+        require(
+            split in (None, _split_of(Path(path.name), None)),
+            f"{name} is one file, so it has no split {split!r}. Leave out @{split}.",
+        )
         return [path]
     if path.is_dir():
         return _folder_files(path, role, split)

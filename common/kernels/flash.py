@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from common.messages import first_line, warn
+from common.private import of_torch
 
 
 class Spans:
@@ -128,7 +129,7 @@ def _torch_arguments(spans: Spans, options: Options) -> dict[str, Any]:
 
 def _torch_forward(q: Tensor, k: Tensor, v: Tensor, spans: Spans, options: Options) -> tuple[Tensor, Tensor]:
     arguments = _torch_arguments(spans, options)
-    return torch.ops.aten._flash_attention_forward(q, k, v, return_debug_mask=False, **arguments)[:2]
+    return of_torch.flash_attention_forward(q, k, v, return_debug_mask=False, **arguments)[:2]
 
 
 def _torch_backward(
@@ -136,7 +137,7 @@ def _torch_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     rng_state = torch.empty(2, dtype=torch.uint64, device=q.device)  # read only with dropout
     arguments = _torch_arguments(spans, options) | {"rng_state": rng_state, "unused": torch.empty(0, device=q.device)}
-    return torch.ops.aten._flash_attention_backward(dout, q, k, v, out, lse, **arguments)
+    return of_torch.flash_attention_backward(dout, q, k, v, out, lse, **arguments)
 
 
 # The plain twin takes one dense tile at a time: a block of queries with the keys that they can see.

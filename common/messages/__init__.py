@@ -1,5 +1,6 @@
 """What the user is told: notes, warnings, and the error that ends a run without a traceback."""
 
+import functools
 import os
 import re
 import sys
@@ -40,6 +41,9 @@ def say(text: str) -> None:
 
 def warn(text: str) -> None:
     say(f"warning: {text}")
+
+
+warn_once = functools.cache(warn)
 
 
 def first_line(error: BaseException | str) -> str:

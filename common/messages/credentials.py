@@ -1,27 +1,32 @@
 """Keeps the credentials in flags and URLs out of files, trackers and messages."""
 
+import hashlib
 import json
 import re
 from typing import Any
 
 HIDDEN = "<hidden>"
 
-# Names are matched word by word.
+# Names are matched word by word. Some say that they are credentials, and others only may be.
 _SECRET = re.compile(
-    r"(.* )?(secrets?|passwords?|passwd|pwd|passphrase|credentials?|cookies?|bearer|auth|authorization|apikeys?|keys?|"
-    r"token|sig|signature|dsn|webhook|pat)( (key|id|url|header))?"
+    r".*\b(secrets?|passwords?|passwd|pwd|passphrase|creds|credentials?|cookies?|bearer|authorization|"
+    r"(api|access|auth|hf|hub|private) ?(keys?|token))\b(?! (file|path|dir|env|name|var)$).*|(.* )?auth( header)?"
 )
+_MAYBE_SECRET = re.compile(r"(.* )?(keys?|token|pass|sig|signature|dsn|webhook|pat)( (id|url|header|value))?")
 _HARMLESS = re.compile(
     r"(.* )?(pad|eos|bos|unk|sep|cls|mask|stop|end|start|special|think|thinking|step|per|first|last|answer|prompt|"
     r"question|input|output|label|text|content|role|messages?|response|completion|chosen|rejected|gold|target|reward|"
-    r"score|metric|column|field|sort|group|task|data|id) (keys?|token)"
+    r"score|metric|column|field|sort|group|task|data|id|solution|image|eot) (keys?|token)"
 )
 _IN_A_URL = re.compile(
-    r"(?<=://)[^\s/:@\"']*(?::(?!\d+/)[^\s\"']*)?(?=@[^\s@/]*(?:[/\s\"']|$))|^[^\s/:@]+:[^\s/]+(?=@[\w.-]+:\d+(?:/|$))"
+    r"(?<=://)[^\s/:@\"']*(?::(?!\d+/[^\s@]*@[^\s:.]*(?:\s|$))[^\s\"']*)?(?=@[^\s@/]*(?:[/\s\"']|$))|^[^\s/:@]+:[^\s/]+(?=@[\w.-]+:\d+(?:/|$))"
 )
-_ASSIGNED = re.compile(r"""(?<![\w-])([\w-]{1,60})(=|["']\s*:\s*["']|: )((?:Bearer |Basic )?[^\s"'&,;]+)""")
+_ASSIGNED = re.compile(
+    r"""(?<![\w/-])([\w-]{1,60})(=|["']\s*:\s*["']|: ?|(?<=[a-z]) (?!-))"""
+    r"""((?i:bearer |basic |token )?[^\s"'&,;]{1,4000})"""
+)
 _ISSUED = re.compile(r"\b(sk-[\w-]{16,}|hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|xox[a-z]-[\w-]{16,})")
-_SHORTEST = 4  # shorter ones are hidden where their flag is, but would garble other text
+_ORDINARY = re.compile(r"[A-Za-z_ ]{0,10}|[a-z]+([_ ][a-z]+)+|[\d.]{0,7}|.{0,3}")  # too common to replace in text
 _known: set[str] = set()
 
 
@@ -31,12 +36,14 @@ def without_credentials(name: str, value: Any) -> Any:
         return {key: without_credentials(str(key), item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [without_credentials(name, item) for item in value]
+    if type(value) is int and value > 999 and _SECRET.fullmatch(_words(name)):
+        return _remember(str(value))
     if not isinstance(value, str) or not value:
         return value
-    if _is_secret(name):
-        return _remember(value)
+    if stand_in := _stand_in(name, value):
+        return stand_in
     value = _IN_A_URL.sub(lambda found: _remember(found[0], found[0].partition(":")[2]), value)
-    value = _ASSIGNED.sub(_assigned, value)
+    value = _without_assigned(value)
     return _ISSUED.sub(lambda found: _remember(found[0]), value)
 
 
@@ -64,20 +71,38 @@ def hide_known(text: str) -> str:
     return text
 
 
-def _assigned(found: re.Match[str]) -> str:
-    """As in a URL's query, JSON or a header."""
-    name, sign, value = found.groups()
-    if _is_secret(name):
-        return name + sign + _remember(value, value.rpartition(" ")[2])
-    return name + sign + _ASSIGNED.sub(_assigned, value[:2000]) + value[2000:]
+def _without_assigned(text: str) -> str:
+    """As in a URL's query, JSON, a header or a command."""
+    at = 0
+    while found := _ASSIGNED.search(text, at):
+        name, sign, value = found.groups()
+        is_assigned = name.startswith("--") or sign != " "
+        if is_assigned and (stand_in := _stand_in(name, value)):
+            text = text[: found.start(3)] + stand_in + text[found.end(3) :]
+        at = found.start(3)
+    return text
 
 
-def _is_secret(name: str) -> bool:
-    words = " ".join(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()))
-    return bool(_SECRET.fullmatch(words)) and not _HARMLESS.fullmatch(words)
+def _stand_in(name: str, value: str) -> str:
+    """What is shown in place of a credential, or "" if this is none.
+
+    One that only may be a credential ends in four digits of its hash, so that runs which differ in it stay apart.
+    """
+    words = _words(name)
+    if value.startswith(HIDDEN):
+        return value
+    if _SECRET.fullmatch(words):
+        return _remember(value, value.rpartition(" ")[2])
+    if _MAYBE_SECRET.fullmatch(words) and not _HARMLESS.fullmatch(words) and not re.fullmatch(r"[<\[].*[>\]]", value):
+        return _remember(value) + hashlib.sha256(value.encode(errors="replace")).hexdigest()[:4]
+    return ""
+
+
+def _words(name: str) -> str:
+    return " ".join(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()))
 
 
 def _remember(*secrets: str) -> str:
     spellings = {spelling for secret in secrets for spelling in (secret, json.dumps(secret)[1:-1])}
-    _known.update(spelling for spelling in spellings - {HIDDEN, "None"} if len(spelling) >= _SHORTEST)
+    _known.update(spelling for spelling in spellings - {HIDDEN} if not _ORDINARY.fullmatch(spelling))
     return HIDDEN

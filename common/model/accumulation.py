@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from common import distributed, memory
 from common.messages import require
 from common.model.packing import Pack
+from common.private import of_torch
 
 
 def gathered_bytes(model: Any) -> int:
@@ -22,28 +23,31 @@ def gathered_bytes(model: Any) -> int:
     return model.dtype.itemsize * sum(p.numel() // split.get(p, 1) for p in model.parameters())
 
 
+def reshard(model: Any) -> None:
+    """After a forward pass without a backward pass, a fork's `reshard_after_forward=False` leaves weights whole."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
 @contextmanager
-def holding(model: Any) -> Iterator[None]:
-    """Inside, no weight may change. With `model.holds_weights`, each is gathered only once.
+def frozen_weights(model: Any) -> Iterator[None]:
+    """Inside, no weight may change. With `model.keeps_gathered`, each is gathered only once.
 
     Without, the root's stay from a forward pass to its backward pass, which begins with them: that adds to no peak.
     """
-    held = [each for each in (model.modules() if model.holds_weights else [model]) if isinstance(each, FSDPModule)]
-
-    def reshard(each_time: bool) -> None:
-        for module in held:
-            module.set_reshard_after_forward(each_time, recurse=False)
-            module.set_reshard_after_backward(each_time or not model.holds_weights, recurse=False)
-
-    reshard(False)
-    memory.now.holding = model.holds_weights
+    held = [each for each in (model.modules() if model.keeps_gathered else [model]) if isinstance(each, FSDPModule)]
+    memory.now.keeps_gathered = model.keeps_gathered
     try:
-        yield
+        with of_torch.keeping_reshard_settings(held):
+            for module in held:
+                module.set_reshard_after_forward(False, recurse=False)
+                if model.keeps_gathered:
+                    module.set_reshard_after_backward(False, recurse=False)
+            yield
     finally:
-        reshard(True)
-        for module in held:
-            module.reshard()
-    memory.now.holding = False  # an error leaves it in place, for its message
+        reshard(model)
+    memory.now.keeps_gathered = False  # an error leaves it in place, for its message
 
 
 def accumulating(model: Any, packs: Iterator[Pack], count: int) -> Iterator[Pack]:
@@ -53,7 +57,7 @@ def accumulating(model: Any, packs: Iterator[Pack], count: int) -> Iterator[Pack
         packs = _adding_on_the_host(model, trained, packs)
     elif trained and count > 1 and any(how.is_replicate() for how in getattr(trained[0], "placements", ())):
         packs = _crossing_nodes_once(model, trained, packs, count)
-    with holding(model), _refuse_steps(trained, "inside"):
+    with frozen_weights(model), _refuse_steps(trained, "inside"):
         yield from packs
 
 

@@ -28,6 +28,7 @@ from common.model.model import Model
 from common.model.note import write_note
 from common.model.tensorfile import Stored, lay_out
 from common.model.weights import chunks
+from common.private import of_transformers
 
 _FILE_BYTES = 5 * 2**30
 
@@ -131,7 +132,7 @@ def _as_stored(
 ) -> tuple[Shapes, Iterator[tuple[str, int, Tensor]]]:
     """Stored tensors that training does not use, such as those for multi-token prediction, may be copied through."""
     keys, tensors = KeyMap(model), module_tensors(model)
-    model.hf._weight_conversions = [rule for rule in keys.rules if rule.was_used()]
+    of_transformers.set_weight_conversions(model.hf, [rule for rule in keys.rules if rule.was_used()])
     shapes, rows = _stored_shapes(model, keys, tensors, dtype), _stored_rows(model, keys, tensors)
     unused = [keys.stored[key] for key in keys.passed_through if with_unused and key not in shapes]
     copied = (

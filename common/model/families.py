@@ -4,6 +4,7 @@ from typing import Any
 
 from common.hub import ModelSource
 from common.messages import require
+from common.private import of_transformers
 
 
 def model_class(source: ModelSource, head: str) -> Any:
@@ -64,7 +65,7 @@ def why_not_packed(model: Any, config: Any, max_length: int, delta_nets: int) ->
     other_layers = set(kinds) - known
     if other_layers:
         return f"it has {', '.join(sorted(other_layers))} layers, which would mix the sequences of a pack"
-    if not (delta_nets or getattr(model, "_supports_attention_backend", False)):  # theirs can, without saying so
+    if not (delta_nets or of_transformers.takes_other_attention(model)):  # theirs can, without saying so
         return "its attention cannot be replaced"
     if getattr(config, "attention_chunk_size", None) or getattr(config, "attn_temperature_tuning", False):
         return "its attention depends on a token's place in the row"

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from common.kernels import twins
+from common.private import of_torch
 
 Forward = Callable[..., Any]
 
@@ -155,7 +156,7 @@ def find_fused(model: nn.Module, ops: ModuleType) -> dict[nn.Module, tuple[str, 
     joins = hasattr(ops, "add_norm_forward")
 
     def norms_of(module: nn.Module, *names: str) -> list[_Norm]:
-        children = [module._modules.get(name) for name in names]
+        children = [of_torch.children(module).get(name) for name in names]
         return [norms[child] for child in children if child] if joins and norms.keys() >= set(children) else []
 
     for module in model.modules():
@@ -176,12 +177,12 @@ def find_fused(model: nn.Module, ops: ModuleType) -> dict[nn.Module, tuple[str, 
 @contextmanager
 def _standing_in(module: Any, stand_ins: dict[str, Forward]) -> Iterator[None]:
     """For some of its children."""
-    children = dict(module._modules)
-    module._modules.update(stand_ins)
+    children = dict(of_torch.children(module))
+    of_torch.children(module).update(stand_ins)
     try:
         yield
     finally:
-        module._modules = children
+        of_torch.children(module).update(children)
 
 
 def _agree(first: Callable[[], Any], second: Callable[[], Any]) -> bool:
@@ -218,7 +219,9 @@ def _as_norm(module: Any) -> _Norm | None:
 
 def _is_swiglu(module: Any) -> bool:
     """Runs the module with small stand-ins for its projections. Inputs are large, to show any clamp."""
-    names = [name for name in ("gate_proj", "up_proj", "gate_up_proj", "down_proj") if name in module._modules]
+    names = [
+        name for name in ("gate_proj", "up_proj", "gate_up_proj", "down_proj") if name in of_torch.children(module)
+    ]
     if any(name.split(".")[0] not in names for name, _ in module.named_parameters()) or not _takes_one_input(module):
         return False
     x = _random(3, 1, 8) * torch.tensor([0.5, 5.0, 200.0])[:, None, None]

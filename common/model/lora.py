@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from common.messages import Stop, first_line
+from common.private import of_transformers
 
 
 class Settings(NamedTuple):
@@ -91,11 +92,11 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
     for experts in scales:
         experts.scale = 0.0
     for layer in layers:
-        layer._disable_adapters = True  # `enable_adapters` would also change requires_grad, behind FSDP's back
+        of_transformers.disable_adapters(layer, True)
     try:
         yield
     finally:
         for layer in layers:
-            layer._disable_adapters = False
+            of_transformers.disable_adapters(layer, False)
         for experts, scale in scales.items():
             experts.scale = scale

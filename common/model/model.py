@@ -25,9 +25,10 @@ from common.model.context import Slice
 from common.model.fused import find_fused
 from common.model.head import Head
 from common.model.packing import Layout, Pack
+from common.private import of_transformers
 
 PACK_TOKENS = {"cpu": 1280, "cuda": 8192}
-_SWITCHES = ("prefix", "packing", "head", "kernels", "graphs", "holding")
+_SWITCHES = ("prefix", "packing", "head", "kernels", "graphs", "gathered")
 
 
 def disabled(name: str) -> bool:
@@ -84,7 +85,9 @@ class Model(nn.Module):
         device = distributed.device()
         self.source, self.dtype, self.kind, self.max_length = source, dtype, head, max_length
         self.stage: Literal["empty", "loaded", "checked", "training"] = "empty"  # for calls that have an order
-        self.offloaded = self.holds_weights = False  # `load_weights` sets the first, and `hold_if_roomy` the second
+        self.offloaded = self.keeps_gathered = (
+            False  # `load_weights` sets the first, and `keep_gathered_if_roomy` the second
+        )
         self.pack_tokens = pack_tokens or PACK_TOKENS[device.type]
         self.lora = lora.Settings(lora_rank, lora_alpha or 2 * lora_rank) if lora_rank else None
         with ThreadPoolExecutor(1) as background:  # the compiler works while transformers is being imported
@@ -150,15 +153,21 @@ class Model(nn.Module):
 
     def use(self, route: Route) -> None:
         self.route = route
-        has_sdpa = self.hf._supports_sdpa and not getattr(self.config, "attn_logit_softcapping", None)  # it has no cap
+        has_sdpa = of_transformers.supports_sdpa(self.hf) and not getattr(
+            self.config, "attn_logit_softcapping", None
+        )  # it has no cap
         eager = "eager" if self.dtype == torch.float32 else attention.WIDE_EAGER
         own = "sdpa" if has_sdpa and not route.eager else eager
-        if self.hf._can_set_attn_implementation():
-            self.config._attn_implementation = own if route.layout == "padded" else attention.NAME
+        of_transformers.set_attention(self.hf, self.config, own if route.layout == "padded" else attention.NAME)
         for module in self._fused.keys() - set(self.blocks):
             module.__dict__.pop("forward", None)
             if route.fused:
                 module.forward = self._fused[module][1]
+
+    def match_kernels(self, other: "Model") -> None:
+        """If `other` has the same source, compute as it does, so that equal weights give exactly equal log-probs."""
+        if other.source is self.source:
+            self.use(other.route)
 
     def _run_block(self, block: nn.Module, own: Any, *given: Any, **named: Any) -> Any:
         """`use` leaves a block's forward alone, so that a script may wrap it."""
@@ -171,7 +180,7 @@ class Model(nn.Module):
             "device": distributed.device().type,
             "precision": "bf16" if self.dtype == torch.bfloat16 else "fp32",
             "layout": {"shared": "shared-prefix packs", "packed": "packs", "padded": "per-sequence"}[self.route.layout],
-            "attention": " + ".join(sorted(packed.used)) if packed else self.config._attn_implementation,
+            "attention": " + ".join(sorted(packed.used)) if packed else of_transformers.attention_of(self.config),
             "head": "score" if self.kind == "score" else "chunked" if self.route.chunked_head else "whole logits",
             "fused": sorted({name for name, _ in self._fused.values()}) if self.route.fused else [],
             "fused_by": self.ops.NAME if self.route.fused else None,
@@ -202,11 +211,11 @@ class Model(nn.Module):
             else packs
         )
 
-    def hold_if_roomy(self, to_come: int = 0) -> None:
+    def keep_gathered_if_roomy(self, to_come: int = 0) -> None:
         """Let all weights stay gathered, if they fit on top of the peak so far and `to_come` bytes. All ranks call."""
         only_copies = distributed.world() == 1 and self.dtype == torch.float32
         has_room = accumulation.gathered_bytes(self) + to_come < memory.room_above_the_peak()
-        self.holds_weights = not distributed.any_rank(only_copies or not has_room or disabled("holding"))
+        self.keeps_gathered = not distributed.any_rank(only_copies or not has_room or disabled("gathered"))
 
     def costliest_pack(self, lengths: np.ndarray, batch_size: int, split: bool = False, trees: bool = False) -> Pack:
         """A made-up pack that needs as much memory as any from rows of these `lengths`, (rows, 1 + responses).
@@ -291,9 +300,8 @@ def _build(source: ModelSource, head: str) -> Any:
     text = config.get_text_config()
     if getattr(text, "output_router_logits", False):
         text.output_router_logits = False
-    experts = {"experts_implementation": "grouped_mm"} if kind._can_set_experts_implementation() else {}
     with torch.device("meta"):
-        model = kind._from_config(config, dtype=torch.float32, attn_implementation="eager", **experts)
+        model = of_transformers.from_config(kind, config)
     layer = getattr(model, "score", None) if head == "score" else model.get_output_embeddings()
     require(
         isinstance(layer, nn.Linear) and (head == "lm" or layer.bias is None),
@@ -302,9 +310,9 @@ def _build(source: ModelSource, head: str) -> Any:
     )
     # Buffers such as RoPE's frequencies are in no file. Initialising sets them, and skips the meta parameters.
     for module in model.modules():
-        module._is_hf_initialized = False
+        of_transformers.mark_uninitialised(module)
         for name, buffer in module.named_buffers(recurse=False):
-            module._buffers[name] = torch.zeros_like(buffer, device="cpu")
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
     model.initialize_weights()
     return model
 

@@ -10,7 +10,6 @@ from common.data.chat import Chat
 from common.files import file_digest, read_json, write_json
 from common.hub import ADAPTER_CONFIG, EXPORT_NOTE, LOCAL, PLACES, places_file, weight_paths
 from common.messages import Stop
-from common.messages.credentials import without_credentials
 
 FORMAT = 1
 
@@ -22,7 +21,7 @@ def write_note(partial: Path, folder: Path, chat: Chat, more: dict[str, Any]) ->
         write_json(places_file(folder), places)
     files = sorted(path for path in partial.iterdir() if path.name != "README.md")  # people edit that one
     note: dict[str, Any] = {"format": FORMAT, "raw_text": chat.template is None}
-    note |= {"template_args": without_credentials("", chat.arguments)} | more | dict.fromkeys(places, LOCAL)
+    note |= {"template_args": chat.arguments_in_use} | more | dict.fromkeys(places, LOCAL)
     note["files"] = [path.name for path in files]
     note["digests"] = {path.name: [path.stat().st_size, file_digest(path)] for path in files}
     write_json(partial / EXPORT_NOTE, note)

@@ -94,6 +94,10 @@ class Pack:
         self.groups = put([piece.index for piece in pieces])
         self.responses = put([p.first_response + i for p in pieces for i in range(len(p.group.responses))])
 
+    def sum(self, per_token: Tensor) -> Tensor:
+        """Over each response's trained tokens: (R,) from (R, L), or from (R, 1). Of flags, it counts the true ones."""
+        return (per_token * self.mask).sum(-1)
+
     def by_response(self, values: Tensor) -> Tensor:
         """One value for each trained token, as (R, L) with zeros past each response's end."""
         table = values.new_zeros(self._shape[0] * self._shape[1]).index_copy(0, self._slots, values)

@@ -13,7 +13,7 @@ from common.data import Rows
 from common.files import cache_dir, code_digest, digest, writing
 from common.kernels.cpu import native
 from common.messages import Stop, require, warn
-from common.model.accumulation import holding
+from common.model.accumulation import frozen_weights
 from common.model.model import Model
 
 _ACTIVATION_BYTES = 128  # for each token and hidden feature: ample for one layer without gradients
@@ -46,8 +46,8 @@ def reference_logps(model: Model, rows: Rows, batches: list[list[int]]) -> Tenso
     width = rows.lengths.shape[1] - 1
     table = torch.full((len(rows), width), torch.nan)
     tokens = max(model.pack_tokens, int(rows.lengths.sum(1).max(initial=0)) // model.sharing)
-    model.hold_if_roomy(_ACTIVATION_BYTES * tokens * model.config.hidden_size)
-    with holding(model):
+    model.keep_gathered_if_roomy(_ACTIVATION_BYTES * tokens * model.config.hidden_size)
+    with frozen_weights(model):
         for batch in tqdm(batches, "reference", unit=" batches", delay=2, leave=False, disable=distributed.rank() > 0):
             groups = rows.groups(batch)
             layout = [[piece.index for piece in pack] for pack in model.plan(groups)]

@@ -16,6 +16,7 @@ from common.data.groups import Group, shared_length
 from common.kernels import checks, delta, flash, twins
 from common.messages import first_line, require, warn
 from common.model import families
+from common.model.accumulation import reshard
 from common.model.deltanet import Inputs, Tree
 from common.model.model import Model, Route
 from common.model.packing import Pack, Piece
@@ -100,6 +101,7 @@ def self_check(model: Model) -> None:
             break
         first_problem = first_problem or problem
     model.use(route)
+    reshard(model)
     model.stage = "checked"
     for name, why in {name: why for each in distributed.gather(refused) for name, why in each.items()}.items():
         warn(f"The self-check refused the {name} kernel ({why}). Using the next: correct, but slower.")

@@ -8,7 +8,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from common import distributed, machine, memory
+from common import distributed, memory
+from common.distributed import machine
 from common.messages import Stop, require, say, warn
 from common.model.keymap import KeyMap, Origin, module_tensors
 from common.model.lora import Rounding
@@ -70,16 +71,20 @@ def load_weights(model: Model, seed: int = 0, cpu_offload: bool = False) -> None
 def allocate(model: Model, cpu_offload: bool = False) -> None:
     """Give the meta parameters memory. Buffers keep their values, and tied parameters stay tied."""
     device, model.offloaded = distributed.device(), cpu_offload
-    places = [(module, name, tensor) for module in model.modules() for name, tensor in module._parameters.items()]
+    places = [
+        (module, name, tensor)
+        for module in model.modules()
+        for name, tensor in module.named_parameters(recurse=False, remove_duplicate=False)
+    ]
     buffers = [
         (module, name, buffer) for module in model.modules() for name, buffer in module.named_buffers(recurse=False)
     ]
     model.to_empty(device="cpu" if cpu_offload else device)
     first: dict[int, torch.nn.Parameter | None] = {}
     for module, name, tensor in places:
-        module._parameters[name] = first.setdefault(id(tensor), module._parameters[name])
+        module.register_parameter(name, first.setdefault(id(tensor), module.get_parameter(name)))
     for module, name, buffer in buffers:
-        module._buffers[name] = buffer.to(device)
+        setattr(module, name, buffer.to(device))
 
 
 def chunks(tensor: Tensor, rows: range, one_row: bool = False) -> Iterator[range]:

@@ -1,10 +1,7 @@
-"""Sampling episodes from the policy, and scoring them."""
+"""Groups of episodes, from rows to rewards, on one event loop."""
 
-from common.rollouts.collector import Collector, Ticket
-from common.rollouts.draws import Request
-from common.rollouts.engine import Engine
-from common.rollouts.episodes import Episode, Rollout
-from common.rollouts.player import Player
+from common.rollouts.collector import Collector, PendingRollouts
+from common.rollouts.episodes import Episode, Rollout, mean_metrics
 from common.rollouts.rewards import Rewards
-from common.rollouts.sampler import Sample, Sampler, Seed
-from common.rollouts.servers import Needs
+from common.rollouts.sampling import Engine, Request, Sample, Sampler, Seed, ServerSettings
+from common.rollouts.tasks import Task

@@ -1,169 +1,196 @@
-"""Runs a batch's episodes over all ranks, scores each group where it ran, and gives every rank the result."""
+"""From rows to rollouts. A group is one coroutine: it runs its episodes side by side, scores them, and hands over."""
 
+import asyncio
 import itertools
 import math
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from common import distributed
-from common.data import Rows
-from common.failure import stopping_together
-from common.messages import require
-from common.rollouts.attempts import Attempt
-from common.rollouts.draws import Reply, Request
-from common.rollouts.engine import Engine
+from common import distributed, memory
+from common.data import Order, Rows
+from common.failure import StopTogether, give_up_on_a_signal, stopping_together
+from common.messages import Stop
+from common.rollouts import loop
 from common.rollouts.episodes import Rollout, as_episodes, as_line
-from common.rollouts.player import Player
-from common.rollouts.rewards import Rewards
-from common.rollouts.sampler import Sampler
+from common.rollouts.rewards import Rewards, ScoredGroup
+from common.rollouts.sampling import Engine, Reply, Request, Sampler
+from common.rollouts.tasks import Task
+
+
+class CollectorFlags(Protocol):
+    seed: int
+    batch_size: int
+    group_size: int
+    max_staleness: int
 
 
 @dataclass
-class Ticket:
+class PendingRollouts:
     """Some rows whose episodes have been asked for."""
 
     data: Rows
     rows: list[int]
-    count: int
+    count: int  # episodes of each
     step: int
     greedy: bool
-    claims: Iterator[int]  # indices into `rows`, each of which is this rank's once it is drawn
-    started: dict[int, list[Future[Attempt]]] = field(default_factory=dict)
-    running: int = 0
-    error: BaseException | None = None
+    sampled_at: float = 0.0  # when this rank's latest episode ended
+    groups: Future[dict[int, ScoredGroup]] = field(init=False)  # this rank's, by their index in `rows`
 
 
 class Collector:
-    """`at_once` is the most episodes that one rank runs side by side. Every rank must make the same calls."""
+    """Gives every rank the rollouts of all ranks, so every rank must make the same calls."""
 
-    def __init__(self, sampler: Sampler | Engine, player: Player, scorer: Rewards, seed: int, at_once: int) -> None:
-        self._sampler, self._player, self._scorer, self._seed, self._at_once = sampler, player, scorer, seed, at_once
-        self._lock, self._numbers, self._running = threading.RLock(), itertools.count(), 0
-        self._unclaimed: list[Ticket] = []
+    def __init__(
+        self, sampler: Sampler | Engine, task: Task, rewards: Rewards, data: Rows, order: Order, args: CollectorFlags
+    ) -> None:
+        self._sampler, self._task, self._rewards = sampler, task, rewards
+        self._data, self._order, self._args = data, order, args
+        self._by_step: dict[int, PendingRollouts] = {}
+        self._numbers = itertools.count()
         self._seconds: dict[str, float] = defaultdict(float)
 
-    def submit(self, data: Rows, rows: list[int], count: int, step: int, greedy: bool = False) -> Ticket:
-        """Start `count` episodes of each row. Their randomness comes from (seed, step, row, episode)."""
-        ticket = Ticket(data, rows, count, step, greedy, self._claims(next(self._numbers), len(rows), count))
-        with self._lock:
-            self._unclaimed.append(ticket)
-            self._top_up()
-        return ticket
+    def collect_step(self, step: int) -> list[Rollout]:
+        """The groups of a training step. This also starts those of the next --max-staleness steps."""
+        self.reset_perf()
+        for later in range(step, min(step + self._args.max_staleness, self._order.steps) + 1):
+            if later not in self._by_step:
+                self._by_step[later] = self.submit(self._data, self._order.rows(later), self._args.group_size, later)
+        return self.collect(self._by_step.pop(step))
 
-    def collect(self, ticket: Ticket) -> list[Rollout]:
-        began, source = time.perf_counter(), self._player.source
+    def submit(self, data: Rows, rows: list[int], count: int, step: int, greedy: bool = False) -> PendingRollouts:
+        """Start `count` episodes of each row. Their randomness comes from (seed, step, row, episode)."""
+        pending = PendingRollouts(data, rows, count, step, greedy)
+        at_once = distributed.min_over_ranks(max(1, min(len(rows), self._room() // count)))
+        indices = _shared_out(f"rollouts/{next(self._numbers)}", len(rows), at_once)
+        pending.groups = loop.start(self._run_groups(pending, indices, at_once))
+        return pending
+
+    def collect(self, pending: PendingRollouts) -> list[Rollout]:
+        began = time.perf_counter()
+        with memory.phase("sampling"):
+            groups = self._wait(pending.groups)
         with stopping_together():
-            self._sampler.wait(lambda: self._is_done(ticket))
-        sampled, indices = time.perf_counter(), sorted(ticket.started)
-        groups = [[future.result() for future in ticket.started[index]] for index in indices]
-        self._check(ticket, [attempt for group in groups for attempt in group])
-        rows = [ticket.rows[index] for index in indices]
-        totals, by_source, extras = self._scorer.judge(ticket.data, rows, groups, ticket.count, ticket.step)
-        mine = zip(indices, map(as_episodes, groups), totals.numpy(), by_source.numpy(), strict=True)
-        lines = {
-            index: [_line(as_line(attempt, not source), more) for attempt, more in zip(group, own, strict=True)]
-            for index, group, own in zip(indices, groups, extras, strict=True)
-        }
-        everyone = sorted(itertools.chain(*distributed.gather(list(mine))), key=lambda entry: entry[0])
+            self._rewards.add_model_scores(list(groups.values()), pending.step)
+        mine = {index: self._as_rollout(group) for index, group in groups.items()}
+        shares = distributed.gather({index: rollout._replace(lines=[]) for index, rollout in mine.items()})
+        everyone = {index: rollout for share in [*shares, mine] for index, rollout in share.items()}
+        rollouts = [everyone[index] for index in range(len(pending.rows))]
+        if not any(episode.turns for rollout in rollouts for episode in rollout.episodes):
+            failure = max(rollout.failure for rollout in rollouts) or "The agent returned without a call"
+            when = f"Step {pending.step}" if pending.step else "Evaluation"
+            raise StopTogether(
+                f"{when}: no episode got a reply from the model. {failure}\nIt must send its calls to `base_url`."
+            )
+        self._rewards.check(rollouts, pending.data)
+        sampled = max(began, pending.sampled_at)
         self._seconds["generate"] += sampled - began
         self._seconds["score"] += time.perf_counter() - sampled
-        return [
-            Rollout(ticket.rows[index], *played, torch.tensor(total), torch.tensor(each), lines.get(index, []))
-            for index, played, total, each in everyone
-        ]
+        return rollouts
 
     def lines(self, rollouts: list[Rollout]) -> list[dict[str, Any]]:
-        """For `Run.log_episodes`: each episode's text, its reward and each source's. NaN becomes None."""
-        found = []
-        for rollout, *copies in zip(rollouts, *distributed.gather([each.lines for each in rollouts]), strict=True):
-            values = torch.column_stack([rollout.rewards, rollout.by_source]).tolist()
-            names = ["reward", *(f"reward/{name}" for name in self._scorer.names)]
-            for line, own in zip(max(copies, key=len), values, strict=True):
-                found.append(line | {n: None if math.isnan(v) else v for n, v in zip(names, own, strict=True)})
-        return found
+        """For `Run.log_episodes`: each episode's text, its reward and each source's."""
+        by_rank = distributed.gather([rollout.lines for rollout in rollouts])
+        return [line for copies in zip(*by_rank, strict=True) for line in max(copies, key=len)]
 
     def reset_perf(self) -> None:
         self._seconds.clear()
         self._sampler.most_at_once = 0
 
     def perf(self) -> dict[str, float]:
-        """Since `reset_perf`: the time spent in `collect`, and the most sequences that this rank sampled at once."""
+        """Since this step began: the time spent in `collect`, and the most sequences that this rank sampled at once."""
         seconds = self._seconds | {"sync": self._sampler.sync_seconds}
         metrics = {f"perf/{name}_seconds": value for name, value in seconds.items()}
         return metrics | {"perf/concurrent_sequences": self._sampler.most_at_once}
 
-    def _check(self, ticket: Ticket, attempts: list[Attempt]) -> None:
-        """An agent that gets nowhere is a mistake in the set-up, where one that sometimes fails is not."""
-        reached = any(attempt.calls for attempt in attempts)
-        failure = next((f"{a.failure} ({a.where})" for a in attempts if a.failure), "")
-        reached_by_rank, failures = zip(*distributed.gather((reached, failure)), strict=True)
-        with stopping_together():
-            require(
-                any(reached_by_rank),
-                f"{f'Step {ticket.step}' if ticket.step else 'Evaluation'}: no episode got a reply from the model. "
-                f"{max(failures) or 'The agent returned without a call'}\nIt must send its calls to `base_url`.",
-            )
+    async def _run_groups(
+        self, pending: PendingRollouts, indices: Iterator[int], at_once: int
+    ) -> dict[int, ScoredGroup]:
+        """A group makes room for the next when its episodes have ended, and is scored meanwhile."""
+        room, tasks = asyncio.Semaphore(at_once), {}
+        try:
+            async with asyncio.TaskGroup() as running:
+                while await room.acquire() and (index := next(indices, None)) is not None:
+                    tasks[index] = running.create_task(self._run_group(pending, pending.rows[index], room))
+        except BaseExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return {index: tasks[index].result() for index in sorted(tasks)}
 
-    def _is_done(self, ticket: Ticket) -> bool:
-        self._scorer.give_up_on_a_signal()
-        with self._lock:
-            if ticket.error:
-                raise ticket.error
-            return not ticket.running and not any(ticket is each for each in self._unclaimed)
+    async def _run_group(self, pending: PendingRollouts, row: int, room: asyncio.Semaphore) -> ScoredGroup:
+        sample = partial(self._sample, pending.greedy)
+        seeds = [(self._args.seed, pending.step, row, episode) for episode in range(pending.count)]
+        trajectories = await loop.together(self._task.run(sample, pending.data, row, seed) for seed in seeds)
+        pending.sampled_at = time.perf_counter()
+        room.release()
+        return await self._rewards.score(pending.data, row, trajectories, pending.step)
 
-    def _claims(self, number: int, count: int, size: int) -> Iterator[int]:
-        """This rank's share, and then what is left of the shares of ranks that have begun and are slower."""
-        rank, world = distributed.rank(), distributed.world()
-        at_once = max(1, self._room() // size)  # taken in one go, so that timing moves nothing when all of it fits
-        for owner in (other % world for other in range(rank, rank + world)):
-            share, name = range(owner, count, world), f"rollouts/{number}/{owner}"
-            if owner == rank:
-                yield from share[: distributed.count(name, at_once)]
-            if owner == rank or 0 < distributed.count(name, 0) < len(share):
-                while (taken := distributed.count(name, 1)) <= len(share):
-                    yield share[taken - 1]
+    async def _sample(self, greedy: bool, request: Request) -> Reply:
+        return await self._sampler.sample(request._replace(greedy=greedy))
 
-    def _top_up(self) -> None:
-        """Start groups while there is room for them. Whoever ends an episode calls this too."""
-        while self._unclaimed and (not self._running or self._running + self._unclaimed[0].count <= self._room()):
-            ticket = self._unclaimed[0]
-            if (index := next(ticket.claims, None)) is None:
-                del self._unclaimed[0]
-                continue
-            row = ticket.rows[index]
-            seeds = [(self._seed, ticket.step, row, episode) for episode in range(ticket.count)]
-            ticket.started[index] = [self._player.start(partial(self._ask, ticket), ticket.data, row, s) for s in seeds]
-            ticket.running, self._running = ticket.running + ticket.count, self._running + ticket.count
-            for future in ticket.started[index]:
-                future.add_done_callback(lambda done, ticket=ticket: self._ended(ticket, done))  # type: ignore[misc]
-
-    def _ask(self, ticket: Ticket, request: Request) -> Future[Reply]:
-        return self._sampler.submit(request._replace(greedy=ticket.greedy))
+    def _wait(self, mine: Future[dict[int, ScoredGroup]]) -> dict[int, ScoredGroup]:
+        """Until all ranks have their groups. They go round together, so that they can stop or resend weights as one."""
+        while True:
+            problem: Stop | None = None
+            try:
+                give_up_on_a_signal()
+                loop.main_thread.serve(until=mine, seconds=loop.TICK)
+                give_up_on_a_signal()  # it may also have ended the processes that grade
+                groups = mine.result() if mine.done() else None
+            except Stop as error:
+                problem, groups = error, None
+            counts = torch.tensor([groups is None, problem is not None, bool(self._sampler.fault)], dtype=torch.int)
+            try:
+                loop.main_thread.serve(until=(summed := distributed.start_sum(counts)))
+            except Stop as error:
+                problem = problem or error
+            summed.result()
+            unfinished, stopping, faults = counts.tolist()
+            if stopping:
+                mine.cancel()
+                self._sampler.pause()
+                with stopping_together():
+                    if problem:
+                        raise problem
+            if not unfinished:
+                return mine.result()
+            if faults:
+                self._sampler.recover()
 
     def _room(self) -> int:
-        """A rank takes no more single turns than its cache holds, so that the others can take the rest."""
-        if self._player.source or distributed.world() == 1:
-            return self._at_once
-        return min(self._at_once, self._sampler.capacity)
+        """In episodes. A rank takes no more single turns than its cache holds, so that the others can take the rest."""
+        step = math.ceil(self._args.batch_size / distributed.world()) * self._args.group_size
+        if self._task.user_code or isinstance(self._sampler, Engine):
+            return step
+        return 2**31 if distributed.world() == 1 else min(step, self._sampler.capacity)
 
-    def _ended(self, ticket: Ticket, future: Future[Attempt]) -> None:
-        with self._lock:
-            ticket.running, self._running = ticket.running - 1, self._running - 1
-            try:
-                future.result()
-                self._top_up()
-            except BaseException as error:
-                ticket.error = ticket.error or error
+    def _as_rollout(self, group: ScoredGroup) -> Rollout:
+        total, by_source = self._rewards.totals(group)
+        values = {"reward": total} | {f"reward/{name}": own for name, own in by_source.items()}
+        lines = [
+            as_line(trajectory, one_turn=not self._task.user_code, extras=extras)
+            | {name: None if own[index].isnan() else own[index].item() for name, own in values.items()}
+            for index, (trajectory, extras) in enumerate(zip(group.trajectories, group.extras, strict=True))
+        ]
+        failure = next((f"{each.failure} ({each.where})" for each in group.trajectories if each.failure), "")
+        prompt, episodes = as_episodes(group.trajectories)
+        return Rollout(
+            group.inputs.row, prompt, episodes, total, by_source, self._rewards.logged(group), failure, lines
+        )
 
 
-def _line(line: dict[str, Any], extras: dict[str, Any]) -> dict[str, Any]:
-    ours = ("step", "eval", "prompt", "completion", "messages", "reward")
-    return line | {f"extra/{name}" if name.partition("/")[0] in ours else name: value for name, value in extras.items()}
+def _shared_out(name: str, count: int, at_once: int) -> Iterator[int]:
+    """This rank's indices. Its first `at_once` are fixed, so timing moves nothing when they all fit.
+
+    The rest go to whichever rank has room, through one counter: a request for each, and one more for each rank.
+    """
+    rank, world = distributed.rank(), distributed.world()
+    fixed = min(count, at_once * world)
+    yield from range(rank, fixed, world)
+    while fixed < count and (index := fixed + distributed.count(name, 1) - 1) < count:
+        yield index

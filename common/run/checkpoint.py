@@ -8,41 +8,27 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed.checkpoint as dcp
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
-from torch.distributed.checkpoint.state_dict import _init_optim_state
 from torch.optim import Optimizer
 
 from common import distributed, memory, records
 from common.files import digest, file_digest, publish, read_json, unpickle, write_json
 from common.messages import Stop, require
+from common.private import of_torch
+from common.run import state
 
 FORMAT = 1
 _MANIFEST = "manifest.json"
-_METADATA_NAMES = (
-    "Metadata MetadataIndex StorageMeta TensorStorageMetadata ChunkStorageMetadata "
-    "TensorProperties _MEM_FORMAT_ENCODING"
-)
+_METADATA_NAMES = "Metadata MetadataIndex StorageMeta TensorStorageMetadata ChunkStorageMetadata TensorProperties"
 _METADATA_CLASSES = {
     *(f"torch.distributed.checkpoint.metadata.{name}" for name in _METADATA_NAMES.split()),
-    *(f"torch.{name}" for name in ("Size", "float32", "float64", "bfloat16", "int64", "serialization._get_layout")),
-    "torch.distributed.checkpoint.filesystem._StorageInfo",
+    *(f"torch.{name}" for name in ("Size", "float32", "float64", "bfloat16", "int64")),
+    *of_torch.CHECKPOINT_CLASSES,
     "pathlib.PosixPath",
     "pathlib._local.PosixPath",
 }
-
-
-def allocate_state(model: nn.Module, *optimizers: Optimizer) -> None:
-    """Create the gradients and the optimizers' state now, all zero. They would otherwise appear after step 1."""
-    for optimizer in optimizers:
-        _init_optim_state(optimizer)  # a step at a rate of 0, which leaves the weights alone
-        for parameter in (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad):
-            parameter.grad = torch.zeros_like(parameter)
-            for value in optimizer.state.get(parameter, {}).values():
-                if isinstance(value, Tensor):
-                    distributed.local(value).zero_()  # the step count too, or Adam's bias correction would start at 2
 
 
 def _tensors(model: Any, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
@@ -60,7 +46,7 @@ def _tensors(model: Any, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
 
 
 @memory.phase("saving a checkpoint")
-def save(root: Path, step: int, model: nn.Module, optimizers: Sequence[Optimizer], watches: Any = None) -> None:
+def save(root: Path, step: int, model: Any, optimizers: Sequence[Optimizer], watches: Any, own_state: bytes) -> None:
     """Write root/step-N. Every rank must call this."""
     partial, first = root / f".step-{step}.partial", distributed.rank() == 0
     try:
@@ -68,6 +54,9 @@ def save(root: Path, step: int, model: nn.Module, optimizers: Sequence[Optimizer
             dcp.save(_tensors(model, optimizers), storage_writer=dcp.FileSystemWriter(partial))
         # Each rank lists its own files, because NFS may not show it those of other nodes yet.
         mine = [*partial.glob(f"__{distributed.rank()}_*"), *([partial / ".metadata"] if first else [])]
+        if first and own_state:
+            mine.append(partial / state.FILE)
+            mine[-1].write_bytes(own_state)
         by_rank = distributed.gather({path.name: file_digest(path) for path in mine})
         manifest = {"format": FORMAT, "step": step, "files": dict(sorted(ChainMap(*by_rank).items()))}
         if first:

@@ -202,19 +202,20 @@ def record(folder: Path, config: Config, script: Path, data: Data) -> None:
         partial.write_bytes(content)
 
 
-def clear_exports(folder: Path, is_new_run: bool) -> None:
-    """Set aside those that are damaged. A new run also loses the best model of the untrained one that it replaces."""
+def clear_exports(folder: Path, before: Config, now: Config) -> None:
+    """Set aside those that are damaged, or best by another metric. A new run loses the untrained one's best model."""
     for path in (folder / name for name in _EXPORTS if (folder / name).is_dir()):
-        if is_new_run:
+        if not before:
             shutil.rmtree(path)
+        elif path.name.startswith("best") and now.get("keep_best") not in (None, before.get("keep_best")):
+            say(f"--keep-best has changed, so {path} is now {set_aside(path, f'earlier-{path.name}').name}.")
         elif not is_whole(path):
             aside = set_aside(path, f"damaged-{path.name}")
             warn(f"{path} is not whole. It is now {aside.name}, and is made again from a checkpoint.")
 
 
 def is_finished(folder: Path) -> bool:
-    has_adapter = (folder / "adapter").is_dir()
-    whole = is_whole(folder / "model") and (not has_adapter or is_whole(folder / "adapter"))
+    whole = all(is_whole(folder / name) for name in _EXPORTS if name == "model" or (folder / name).is_dir())
     return whole and records.has_last_model(folder, records.read_config(folder))
 
 

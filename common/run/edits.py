@@ -4,12 +4,13 @@
 """
 
 import ast
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from common.files import digest, file_digest, read_json, write_json
+from common.files import digest, file_digest, imported_files, read_json, write_json
 
 STOCK = Path(__file__).with_name("stock.json")
 
@@ -17,7 +18,8 @@ STOCK = Path(__file__).with_name("stock.json")
 def describe(script: Path, others: Sequence[Path]) -> dict[str, Any]:
     """What config.json says of the script and the user's other files. A name that occurs again has its folder too."""
     paths: dict[str, Path] = {}
-    for path in (script, *others):
+    roots = [Path(folder) for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
+    for path in dict.fromkeys([script, *imported_files(script, roots), *others]):
         paths[f"{path.parent.name}/{path.name}" if path.name in paths else path.name] = path
     logic = {name: logic_digest(path) for name, path in paths.items()}
     stock = read_json(STOCK)

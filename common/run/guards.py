@@ -1,14 +1,14 @@
 """Checks that stop a run which is not really training. They judge values that all ranks share, so all stop together."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from common import distributed
 from common.data import Rows
-from common.messages import Stop, require, warn
+from common.messages import Stop, require, warn, warn_once
 from common.model import Model, parallel
 from common.model.selfcheck import gives_finite_outputs
 
@@ -25,6 +25,33 @@ _CUT_OFF = (
 )
 
 
+class Watch(Protocol):
+    """A guard that `Run.log` shows each step's metrics once. It keeps all that it needs of them in `state`."""
+
+    state: dict[str, Any]
+
+    @property
+    def metrics(self) -> Sequence[str]:
+        """Those that every step must log."""
+
+    def see(self, record: dict[str, Any]) -> None: ...
+
+    def judge(self, step: int, finished: bool = False) -> None: ...
+
+
+class RolloutFlags(Protocol):
+    lr: float
+    max_stalled_steps: int
+    max_sampler_gap: float
+
+
+def for_rollouts(policy: Model, args: RolloutFlags, stop_on_flat_groups: bool) -> list[Watch]:
+    """They stop a run whose weights do not move, whose groups teach nothing, or whose sampler is not the policy."""
+    flat = "train/flat_groups" if stop_on_flat_groups else None
+    stalls = StallWatch(args.max_stalled_steps, flat=flat, truncated="train/truncated", reward="train/reward")
+    return [WeightWatch(policy, args.lr), stalls, SamplerGapWatch(args.max_sampler_gap)]
+
+
 def check_schedule(rates: Sequence[float], warmup_steps: int) -> None:
     """`rates` holds the learning rate of every step."""
     require(rates, "The run would have zero steps. Raise --max-steps or --epochs.")
@@ -33,7 +60,7 @@ def check_schedule(rates: Sequence[float], warmup_steps: int) -> None:
         f"The learning rate would be 0 in all {len(rates)} steps, so nothing would train. Raise --lr.",
     )
     if warmup_steps > len(rates):
-        warn(
+        warn_once(
             f"The warm-up ({warmup_steps} steps) is longer than the run ({len(rates)}), so the learning rate reaches "
             f"only {max(rates):.3g}. Lower --warmup-steps if that is not what you want."
         )
@@ -82,10 +109,7 @@ def check_reference(step: int, log_ratios: Tensor) -> None:
 
 
 class WeightWatch:
-    """Stops a run whose weights do not move. `grad_norm` and `lr` name the metrics that it reads.
-
-    Like every watch, it `see`s each step's metrics once, and keeps all that it needs of them in `state`.
-    """
+    """Stops a run whose weights do not move. `grad_norm` and `lr` name the metrics that it reads."""
 
     def __init__(self, model: Any, peak_lr: float, grad_norm: str = "train/grad_norm", lr: str = "train/lr") -> None:
         self._model, self._peak_lr, self.metrics = model, peak_lr, (grad_norm, lr)
@@ -180,12 +204,25 @@ class StallWatch:
                 warn(f"{message}. The run stops if this lasts for {self._limit} steps (--max-stalled-steps).")
 
 
-def check_sampler_gap(step: int, gap: float, limit: float, lag: int = 0) -> None:
-    """`gap` is the mean distance between the sampler's and the trainer's log-probs. A limit of 0 never stops."""
-    require(
-        not limit or gap <= limit * (1 + lag),
-        f"Step {step}: the sampler's and the trainer's log-probs differ by {gap:.3g} nats a token, above "
-        f"--max-sampler-gap {limit}{f' for each of 1 + {lag} steps of lag' * bool(lag)}, so the samples are not from "
-        "the policy being trained. Likely causes: bf16 rounding in a sensitive model, or a fork that does not refresh "
-        f"the sampler. Try --precision fp32{', or a lower --lr or --max-staleness' * bool(lag)}.",
-    )
+class SamplerGapWatch:
+    """Stops once the sampler's log-probs are further than `limit` from the trainer's, on average. 0 never stops."""
+
+    metrics = ("train/staleness",)
+
+    def __init__(self, limit: float) -> None:
+        self._limit, self._gap, self._lag = limit, 0.0, 0
+        self.state: dict[str, Any] = {}
+
+    def see(self, record: dict[str, Any]) -> None:
+        self._gap, self._lag = record.get("train/sampler_gap", 0.0), record["train/staleness"]
+
+    def judge(self, step: int, finished: bool = False) -> None:
+        lag = self._lag
+        require(
+            not self._limit or self._gap <= self._limit * (1 + lag),
+            f"Step {step}: the sampler's and the trainer's log-probs differ by {self._gap:.3g} nats a token, above "
+            f"--max-sampler-gap {self._limit}{f' for each of 1 + {lag} steps of lag' if lag else ''}, so the samples "
+            "are not from the policy being trained. Likely causes: bf16 rounding in a sensitive model, or a fork that "
+            "does not refresh the sampler. Try --precision fp32"
+            f"{', or a lower --lr or --max-staleness' if lag else ''}.",
+        )

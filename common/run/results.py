@@ -33,9 +33,9 @@ def by_row(data: Rows, chat: Chat, values: dict[str, Tensor]) -> dict[str, Any]:
 class Best:
     """--keep-best METRIC, which may end in :min or :max. The figure to beat is in the note of the model that has it."""
 
-    def __init__(self, flag: str, folder: Path) -> None:
+    def __init__(self, flag: str) -> None:
         name, goal = re.fullmatch("(.*?)(?::(min|max))?", flag, re.DOTALL).groups()  # type: ignore[union-attr]
-        self.metric, self.folder = "eval/" + name.removeprefix("eval/"), folder
+        self.metric = "eval/" + name.removeprefix("eval/")
         require(
             not name.startswith(("train/", "perf/")), f"--keep-best {flag}: name an eval/ metric, such as eval/loss."
         )
@@ -45,17 +45,17 @@ class Best:
         )
         self._sign = -1 if records.should_fall(self.metric, goal or "auto") else 1
 
-    def is_beaten_by(self, record: dict[str, Any]) -> bool:
+    def is_beaten_by(self, record: dict[str, Any], folder: Path) -> bool:
         known = ", ".join(name for name in record if name.startswith("eval/"))
         require(self.metric in record, f"--keep-best: no {self.metric} is logged. Choose from: {known}.")
-        note = read_json(self.folder / EXPORT_NOTE) if (self.folder / EXPORT_NOTE).is_file() else {}
+        note = read_json(folder / EXPORT_NOTE) if (folder / EXPORT_NOTE).is_file() else {}
         figures = note.get("evaluation", {})
         before = figures.get(_public_name(self.metric), figures.get(self.metric))
         return before is None or self._sign * record[self.metric] > self._sign * before
 
-    def ranked(self, logged: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def ranked(self, logged: list[dict[str, Any]], folder: Path) -> list[dict[str, Any]]:
         """The evaluations among these steps that beat it, best first."""
-        better = [record for record in logged if "eval/count" in record and self.is_beaten_by(record)]
+        better = [record for record in logged if "eval/count" in record and self.is_beaten_by(record, folder)]
         return sorted(better, key=lambda record: -self._sign * record[self.metric])
 
 
@@ -70,7 +70,7 @@ def export_note(config: dict[str, Any], source: ModelSource, record: dict[str, A
     }
 
 
-def model_card(config: dict[str, Any], source: ModelSource, rows: int, record: dict[str, Any]) -> str:
+def model_card(config: dict[str, Any], source: ModelSource, head_kind: str, rows: int, record: dict[str, Any]) -> str:
     """People publish it, so it has only the flags that are numbers, switches or choices, and no text of the user's."""
     flags = {
         name: value
@@ -81,7 +81,7 @@ def model_card(config: dict[str, Any], source: ModelSource, rows: int, record: d
     evaluation = {
         name: value for name, value in record.items() if name.startswith("eval/") and _public_name(name) == name
     }
-    task = "text-classification" if config["kernels"]["head"] == "score" else "text-generation"
+    task = "text-classification" if head_kind == "score" else "text-generation"
     head = ["library_name: transformers", f"pipeline_tag: {task}", "tags: [plaintune]"]
     head += [] if source.is_local else [f"base_model: {name_and_revision(source.name)[0]}"]
     sections = {"Flags": {"script": script} | flags, "Evaluation": evaluation, "Versions": config["versions"]}

@@ -31,6 +31,7 @@ def _note(number: int, frame: object) -> None:
         raise KeyboardInterrupt  # a second Ctrl-C does not wait
     _received.add(number)
     job.signalled_at = job.signalled_at or time.monotonic()
+    job.on_signal()
 
 
 def _restore() -> None:

@@ -68,7 +68,7 @@ def compare(script: str, name: str, dtype: torch.dtype, folder: Path) -> str:
     sampler = "CUDA graphs" if kernels["device"] == "cuda" else "paged"
     require(is_fast and sampler in kernels.get("sampler", sampler), "the self-check gave up the fast path")
     with redirect_stdout(io.StringIO()):  # its warnings are of what we turn off
-        _, plain = _run(script, rows, folder, "packing,head,kernels,graphs,holding", **flags)
+        _, plain = _run(script, rows, folder, "packing,head,kernels,graphs,gathered", **flags)
 
     names, note = ["train/loss", "train/grad_norm"], ""
     if script == "grpo.py":  # its loss is near 0. Rounding may change a sample, and then only its entropy compares

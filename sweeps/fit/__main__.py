@@ -15,7 +15,6 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch.testing._internal.distributed.fake_pg import FakeStore
 from tyro.conf import Positional
 
 from common.data import Chat, load_data
@@ -24,6 +23,7 @@ from common.hub import ModelSource
 from common.memory import USABLE
 from common.messages import require, say
 from common.model import model, parallel
+from common.private import of_torch
 from common.records import Workload
 from sweeps.command import errors_exit_with_2, import_script, workload
 from sweeps.fit.tracer import Estimate, Tracer, shortened
@@ -150,7 +150,7 @@ def main(argv: list[str]) -> int:
     read_data = any(word.partition("=")[0] in ("--data", "--config") for word in theirs)
     lengths = row_lengths(args, flags, workload(script, flags), source, read_data)
 
-    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=args.devices)
+    torch.distributed.init_process_group("fake", store=of_torch.fake_store(), rank=0, world_size=args.devices)
     tracer = Tracer(script, source, lengths, args.device, args.device_gib * GIB, args.mean_new_tokens)
     room = USABLE * args.device_gib * GIB
     estimate = tracer.estimate(flags)

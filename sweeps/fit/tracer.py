@@ -13,8 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
 
 from common import distributed, memory
 from common.hub import ModelSource
@@ -22,10 +20,12 @@ from common.kernels import delta, flash
 from common.model import Model, head
 from common.model.accumulation import gathered_bytes
 from common.model.weights import allocate
+from common.private import of_torch
+from common.private.of_torch import FakeTensorMode
 from common.records import Workload
-from common.rollouts.decoding import MAX_ROWS, cache_layout
-from common.rollouts.sampler import BESIDE, cache_size
-from common.run import checkpoint
+from common.rollouts.sampling.decoding import MAX_ROWS, cache_layout
+from common.rollouts.sampling.sampler import BESIDE, cache_size
+from common.run.memory_check import allocate_state
 from sweeps.command import workload
 from sweeps.fit.traffic import traffic
 
@@ -162,10 +162,10 @@ class Tracer:
             allocate(policy)
             trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
             optimizers = script.build_optimizers(policy, flags)
-            checkpoint.allocate_state(policy, *optimizers)
+            allocate_state(*optimizers)
             state = [value for each in optimizers for values in each.state.values() for value in values.values()]
             sizes = dict(zip(STATE, map(_bytes, (policy.parameters(), [p.grad for p in trained], state)), strict=True))
-            tracker = FSDPMemTracker(policy)
+            tracker = of_torch.fsdp_memory_tracker()(policy)
             with tracker:
                 policy(pack).sum().backward()
             peak = sum(usage["Total"] for usage in tracker.get_tracker_snapshot("peak").values())
@@ -191,7 +191,7 @@ class Tracer:
                     input_ids=torch.zeros(work.samples, longest, dtype=torch.int64), use_cache=True
                 )
                 cache = getattr(output, "cache", None) or output.past_key_values
-                states = [value for layer in cache.layers for value in torch.utils._pytree.tree_leaves(vars(layer))]
+                states = [value for layer in cache.layers for value in of_torch.tree_leaves(vars(layer))]
                 return weights, _bytes(v for v in states if isinstance(v, Tensor)), f"{work.samples} sequences at once"
             layout = cache_layout(model, longest)
         rows = min(MAX_ROWS, math.ceil(work.rows / distributed.world()) * work.samples * (1 + work.staleness))

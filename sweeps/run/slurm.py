@@ -13,8 +13,8 @@ from typing import Any
 from common.files import digest
 from common.messages import require
 from common.messages.credentials import without_credentials_in
-from common.rollouts import Needs
-from common.rollouts.servers import GUARD
+from common.rollouts import ServerSettings
+from common.rollouts.sampling.servers import GUARD
 from sweeps.command import ROOT, import_script
 from sweeps.run.spec import Sweep, Trial
 
@@ -78,8 +78,7 @@ def script(sweep: Sweep, path: Path, out: Path) -> str:
 def server_plan(sweep: Sweep, trial: Trial, path: Path) -> dict[str, Any]:
     """What trials.json holds about one trial's servers."""
     args = trial.parse(import_script(sweep.script), path)
-    rank = args.lora_rank * (not args.lora_experts)
-    needs = Needs(args.model, args.max_length or -1, rank, args.engine_sync)  # -1 is as long as fits
+    needs = ServerSettings.of(args, args.max_length or -1)  # -1 is as long as fits
     given = sweep.engine.get("command") or "vllm serve", sweep.engine.get("flags") or ""
     command, flags = (shlex.split(words) if isinstance(words, str) else list(words) for words in given)
     require(

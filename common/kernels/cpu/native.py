@@ -13,11 +13,11 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
 from common import memory
 from common.files import file_digest
 from common.messages import first_line, warn
+from common.private.of_torch import FakeTensor
 
 _HERE = Path(__file__).parent
 _KERNEL_FLAGS = "-O2 -march=native -fopenmp -fno-math-errno -fno-trapping-math"

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from common.kernels import cpu
+from common.private import of_torch
 
 _ROWS = 16
 
@@ -21,7 +22,7 @@ class Tiles(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, given: tuple[Any, ...] = (), named: Any = None) -> Any:
         named = {name: value for name, value in (named or {}).items() if value is not None}
-        if function is torch._grouped_mm and named.keys() == {"offs"}:
+        if of_torch.is_grouped_mm(function) and named.keys() == {"offs"}:
             bounds = zip(given[1], pairwise([0, *named["offs"].tolist()]), strict=True)
             parts = [_tiled(given[0][a:b], lambda x, w=weight: x @ w) for weight, (a, b) in bounds if b > a]  # type: ignore[misc]
             return torch.cat(parts)

@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from common.private import of_torch
+
 
 @functools.cache
 def cpu_multiplies_bf16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return of_torch.has_bf16_instructions()
 
 
 def helps(device: torch.device, dtype: torch.dtype) -> bool:

@@ -5,19 +5,17 @@ import numbers
 import sys
 from array import array
 from collections import Counter
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from common.data import Chat
 from common.data.turns import Message, Text
 from common.files import digest
 from common.messages import Stop, printable, shorten
-from common.rollouts import usercode
-from common.rollouts.draws import Reply, Request, Seed
+from common.rollouts.sampling.draws import Reply, Request, Seed
 
+SampleFunction = Callable[[Request], Awaitable[Reply]]
 _warned: set[str] = set()
 
 
@@ -29,7 +27,7 @@ class Limits(NamedTuple):
 
 
 @dataclass
-class Attempt:
+class Trajectory:
     """`prompt` and `completion` are what reward functions get."""
 
     prompt: Text
@@ -37,7 +35,7 @@ class Attempt:
     columns: dict[str, Any] = field(default_factory=dict)
     where: str = ""
     seed: Seed = ()
-    submit: Callable[[Request], Future[Reply]] | None = None
+    sample: SampleFunction | None = None
     calls: list[tuple["array[int]", Reply]] = field(default_factory=list)  # each with its context
     counts: Counter[str] = field(default_factory=Counter)  # of tool_calls, tool_errors, truncated and out_of_turns
     reward: float | None = None  # the environment's or the agent's own
@@ -47,7 +45,7 @@ class Attempt:
     given_ids: list[int] | None = None  # of a completion that was sampled elsewhere
 
     @classmethod
-    def of_one_turn(cls, chat: Chat, prompt: Text, context: list[int], reply: Reply) -> "Attempt":
+    def of_one_turn(cls, chat: Chat, prompt: Text, context: list[int], reply: Reply) -> "Trajectory":
         text = chat.decode(reply.tokens[:-1] if reply.tokens[-1] in chat.stop_ids else reply.tokens)
         completion = text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
         counts = Counter(truncated=reply.stop == "length")
@@ -77,12 +75,12 @@ class Attempt:
             return [*context[len(first) :], *last.tokens]
         return [token for _, reply in self.calls for token in reply.tokens]
 
-    def ask(self, context: list[int], limit: int, stops: Callable[[list[int]], bool] | None = None) -> Reply:
+    async def ask(self, context: list[int], limit: int, stops: Callable[[list[int]], bool] | None = None) -> Reply:
         """Call the model. The seed comes from the context, so it is the same in whatever order calls arrive."""
-        assert self.submit
+        assert self.sample
         ids = array("i", context)
         seed = *self.seed, int(digest(ids.tobytes())[:8], 16), sum(ids == earlier for earlier, _ in self.calls)
-        reply = self.submit(Request(context, seed, limit, stops, self.seed)).result()
+        reply = await self.sample(Request(context, seed, limit, stops, self.seed))
         self.calls.append((ids, reply))
         return reply
 
@@ -101,7 +99,3 @@ def warn_once(kind: str, text: str) -> None:
     if kind not in _warned:
         _warned.add(kind)
         print(printable(f"warning: {text}"), file=sys.stderr)
-
-
-def describe(error: BaseException, files: list[Path]) -> str:
-    return f"{type(error).__name__}{usercode.line_of(error, files)}: {shorten(str(error), 300)}"

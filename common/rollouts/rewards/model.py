@@ -13,7 +13,7 @@ from common.hub import EXPORT_NOTE, ModelSource
 from common.messages import Stop, require
 from common.model import Model, families, load_weights, self_check
 from common.model.packing import Pack, plan
-from common.rollouts.functions import Batch, Scores
+from common.rollouts.rewards.functions import Inputs, Scores
 
 
 class RewardModel:
@@ -37,22 +37,24 @@ class RewardModel:
         if not isinstance(self._model, Model):
             self._context = min(self._context, self.source.tokenizer.model_max_length)
 
-    def score(self, batch: Batch) -> Scores:
-        require(self._model, "Call `load_models` on the rewards before `score`.")
-        groups = [self._sequences(group) for group in batch.groups()]
-        scores = scores_of(self._model, groups, self.source.text_config.pad_token_id)
-        problem = f"Step {batch.step}: --reward {self.spec} gave a non-finite score. Try --precision fp32."
-        require(scores.isfinite().all(), problem)
-        return Scores(scores.tolist())
+    def score(self, groups: list[Inputs], step: int) -> list[Scores]:
+        """All at once, which is quicker."""
+        require(self._model, "Call `load_models` on the rewards before any episode is scored.")
+        sequences = list(map(self._sequences, groups))
+        scores = scores_of(self._model, sequences, self.source.text_config.pad_token_id)
+        require(
+            scores.isfinite().all(), f"Step {step}: --reward {self.spec} gave a non-finite score. Try --precision fp32."
+        )
+        return [Scores(own.tolist()) for own in scores.split(list(map(len, sequences)))]
 
-    def _sequences(self, group: Batch) -> list[list[int]]:
+    def _sequences(self, group: Inputs) -> list[list[int]]:
         try:
             sequences = list(map(self._ids, group.values["prompts"], group.values["completions"]))
         except (Unusable, Malformed) as reason:
-            raise Stop(f"--reward {self.spec} cannot read {group.places[0]}: {reason}. Use one that can.") from None
+            raise Stop(f"--reward {self.spec} cannot read {group.where}: {reason}. Use one that can.") from None
         require(
             max(map(len, sequences)) <= self._context,
-            f"--reward {self.spec} reads {self._context} tokens, fewer than a rollout of {group.places[0]}. "
+            f"--reward {self.spec} reads {self._context} tokens, fewer than a rollout of {group.where}. "
             "Lower --max-length.",
         )
         return sequences

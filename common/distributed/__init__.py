@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -18,8 +19,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
-from common import machine
+from common.distributed import machine
 from common.messages import Stop, require
+from common.private import of_torch
 
 T = TypeVar("T")
 PATIENCE = 3600  # seconds. Ranks wait for one another's downloads, rollouts and reward functions
@@ -85,6 +87,32 @@ def sum_over_ranks(tensor: Tensor) -> Tensor:
     return total.cpu()
 
 
+def start_sum(tensor: Tensor) -> Future[None]:
+    """`sum_over_ranks` of a tensor on the CPU, in place and without waiting."""
+    summed = Future[None]()
+
+    def finish(work: torch.futures.Future[Any]) -> None:
+        try:
+            work.wait()
+        except RuntimeError as error:
+            summed.set_exception(error)
+        else:
+            summed.set_result(None)
+
+    if world() == 1:
+        summed.set_result(None)
+    else:
+        dist.all_reduce(tensor, async_op=True).get_future().add_done_callback(finish)
+    return summed
+
+
+def min_over_ranks(value: int) -> int:
+    lowest = torch.tensor(value)
+    if world() > 1:
+        dist.all_reduce(lowest, dist.ReduceOp.MIN)
+    return int(lowest)
+
+
 def any_rank(flag: bool) -> bool:
     return bool(sum_over_ranks(torch.tensor(int(flag))))
 
@@ -106,7 +134,7 @@ def all_arrive(place: str, seconds: float) -> bool:
 
 def count(name: str, more: int) -> int:
     """Add to a counter that all ranks share, and return its new value. It is no collective."""
-    return dist.distributed_c10d._get_default_store().add(_key(name), more)
+    return of_torch.default_store().add(_key(name), more)
 
 
 def _key(name: str) -> str:
@@ -120,7 +148,7 @@ def once_on_each_node(name: str, work: Callable[[], T]) -> T:
     """
     if world() == 1 or "RANK" not in os.environ:
         return work()
-    store = dist.distributed_c10d._get_default_store()
+    store = of_torch.default_store()
     name = f"{socket.gethostname()}/{os.environ.get('GROUP_RANK')}/{name}"
     if count(name, 1) == 1:
         try:
@@ -157,7 +185,8 @@ def interleave(mine: list[T]) -> list[T]:
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard, outside autograd. It shares memory with `tensor`."""
-    return tensor._local_tensor.detach() if isinstance(tensor, DTensor) else tensor.detach()
+    with torch.no_grad():
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def owned(tensor: Tensor) -> list[range]:

@@ -6,19 +6,15 @@ The workers join a bare NCCL communicator, which torch's process groups cannot, 
 import base64
 import ctypes
 from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_EXCEPTION, wait
-from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from common import distributed
 from common.messages import first_line, require
-from common.rollouts.servers import Fault, Server, soon
-from common.rollouts.workers import Worker
+from common.rollouts import loop
+from common.rollouts.sampling.servers import Fault, Server
 
 _BATCH_BYTES = 2**28
 _UINT8, _FLOAT32, _SUM = 1, 7, 0  # in nccl.h
@@ -30,6 +26,8 @@ class _Id(ctypes.Structure):
 
 class _Nccl:
     def __init__(self) -> None:
+        has_device = distributed.device().type == "cuda"
+        require(has_device, "--engine-sync nccl needs the trainer to be on GPUs. Leave it out to use a folder.")
         self._library, self._id, self._communicator = ctypes.CDLL("libnccl.so.2"), _Id(), ctypes.c_void_p()  # torch's
         self._device = distributed.device()
         self._stream = torch.cuda.Stream(self._device)
@@ -59,33 +57,16 @@ class _Nccl:
             raise RuntimeError(f"nccl{name} gave error {code}; NCCL_DEBUG=WARN says more")
 
 
-class _Gloo:
-    """For servers on CPUs, which a worker extension has given a backend of this name."""
-
-    def __init__(self, file: Path, seconds: float) -> None:
-        self.meeting, self._timeout = {"store_file": str(file)}, timedelta(seconds=seconds)
-
-    def join(self, size: int) -> None:
-        self._group: Any = dist.ProcessGroupGloo(
-            dist.FileStore(self.meeting["store_file"], size), 0, size, self._timeout
-        )
-
-    def send(self, tensor: Tensor) -> None:
-        self._group.broadcast(tensor.cpu(), 0).wait()
-
-    def close(self) -> None:
-        vars(self).pop("_group", None)
+TRANSPORTS: dict[str, Callable[[], Any]] = {"nccl": _Nccl}
+"""By the name of the servers' weight-transfer backend."""
 
 
 class Broadcast:
-    """One group for all servers. `file` is a new name on a file system that they share."""
+    """One group for all servers."""
 
-    def __init__(self, servers: list[Server], backend: str, file: Path, seconds: float) -> None:
-        has_device = backend == "gloo" or distributed.device().type == "cuda"
-        require(has_device, "--engine-sync nccl needs the trainer to be on GPUs. Leave it out to use a folder.")
-        self._servers, self._seconds, self._worker = servers, seconds, Worker(seconds)
-        self._group = _Gloo(file, seconds) if backend == "gloo" else _Nccl()
-        sizes = [soon(server.call("/get_world_size", seconds=seconds)).result()["world_size"] for server in servers]
+    def __init__(self, servers: list[Server], backend: str, seconds: float) -> None:
+        self._servers, self._seconds, self._worker, self._group = servers, seconds, loop.Worker(), TRANSPORTS[backend]()
+        sizes = [loop.run(server.call("/get_world_size", seconds=seconds))["world_size"] for server in servers]
         places = ({"rank_offset": 1 + sum(sizes[:at]), "world_size": 1 + sum(sizes)} for at in range(len(sizes)))
         bodies = [{"init_info": self._group.meeting | place} for place in places]
         self._together("/init_weight_transfer_engine", bodies, lambda: self._group.join(1 + sum(sizes)))
@@ -114,10 +95,9 @@ class Broadcast:
 
     def _together(self, path: str, bodies: list[Any], ours: Callable[[], object]) -> None:
         """The servers answer only once we have done our part, which never times out by itself."""
-        calls = [
-            soon(server.call(path, body, self._seconds)) for server, body in zip(self._servers, bodies, strict=True)
-        ]
-        done, late = wait([*calls, self._worker.start(ours)], self._seconds, FIRST_EXCEPTION)
-        if (error := next(filter(None, (each.exception() for each in done)), None)) or late:
+        calls = [server.call(path, body, self._seconds) for server, body in zip(self._servers, bodies, strict=True)]
+        try:
+            loop.run(loop.together([*calls, self._worker.call(ours, self._seconds)]))
+        except (Exception, loop.Overdue) as error:
             self.close()
-            raise Fault(f"A server did not take the broadcast ({first_line(error.args[0] if error else 'timed out')})")
+            raise Fault(f"A server did not take the broadcast ({first_line([*error.args, error][0])})") from None

@@ -5,12 +5,11 @@ import json
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
-from common.rollouts.workers import event_loop
+from common.rollouts import loop
 
 Body = dict[str, Any]
 MODEL = "policy"
@@ -20,21 +19,29 @@ class Refusal(Exception):
     """Becomes a 400, which clients do not try again. The arguments are a message and a code."""
 
 
+class PendingRequest(NamedTuple):
+    body: Body
+    response: asyncio.Future[Body]  # its choices and usage
+
+
 class Endpoint:
     def __init__(self) -> None:
-        self._open: dict[str, Callable[[Body], Future[Body]]] = {}
-        self._port = asyncio.run_coroutine_threadsafe(self._listen(), event_loop("http")).result()
+        self._open: dict[str, asyncio.Queue[PendingRequest | None]] = {}
+        self._port = loop.run(self._listen())
         bypassed = ",".join(filter(None, (os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1")))
         os.environ.update(no_proxy=bypassed, NO_PROXY=bypassed)  # or a cluster's proxy would get the agent's calls
 
     @contextmanager
-    def serving(self, answer: Callable[[Body], Future[Body]]) -> Iterator[str]:
-        """Gives a base URL. `answer` takes a request, and returns at once with a future of its choices and usage."""
-        self._open[key := secrets.token_hex(16)] = answer
+    def serving(self, requests: asyncio.Queue[PendingRequest | None]) -> Iterator[str]:
+        """Gives a base URL, whose requests go into the queue. Those that are left there at the end are refused."""
+        self._open[key := secrets.token_hex(16)] = requests
         try:
             yield f"http://127.0.0.1:{self._port}/{key}/v1"
         finally:
             del self._open[key]
+            while not requests.empty():
+                if request := requests.get_nowait():
+                    request.response.set_exception(Refusal("The episode has ended.", "episode_ended"))
 
     async def _listen(self) -> int:
         from aiohttp import web
@@ -62,10 +69,11 @@ class Endpoint:
             body = dict(await request.json())
         except (ValueError, TypeError):
             return refuse(400, "The request is not a JSON object.", "invalid_json")
-        if not (answer := self._open.get(request.match_info["key"])):
+        if (requests := self._open.get(request.match_info["key"])) is None:
             return refuse(404, "No episode is running at this URL.", "unknown_url")
+        requests.put_nowait(pending := PendingRequest(body, asyncio.Future()))
         try:
-            result = await asyncio.shield(asyncio.wrap_future(answer(body)))
+            result = await asyncio.shield(pending.response)
         except Refusal as refusal:
             return refuse(400, *refusal.args)
         head = {

@@ -1,64 +1,63 @@
 """Samples from vLLM servers in the built-in sampler's place, and keeps their weights the policy's."""
 
 import asyncio
+import itertools
 import math
 import os
 import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Coroutine
-from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 from common import distributed, memory
 from common.data import Group
-from common.failure import StopTogether, job, stopping_together
+from common.failure import StopTogether, job
 from common.files import digest
 from common.hub import ModelSource
 from common.messages import Stop, require, say, warn
 from common.model import Model, export
 from common.model.selfcheck import probe_ids
-from common.rollouts.broadcast import Broadcast
-from common.rollouts.draws import Reply, Request
-from common.rollouts.servers import Fault, Needs, Server, soon
-from common.rollouts.workers import event_loop
+from common.rollouts import loop
+from common.rollouts.sampling.broadcast import TRANSPORTS, Broadcast
+from common.rollouts.sampling.draws import Reply, Request
+from common.rollouts.sampling.servers import Fault, Server, ServerSettings
 
 T = TypeVar("T")
 _TRIES = 4
+_TOKENS_IN_A_TIMEOUT = 2048  # that a server must be able to write in --engine-timeout
 _PROBE_TOKENS = 136, 8  # a prompt that fills blocks of the prefix cache, and a completion
 _FP32_GAP = 1e-3  # in the mean, in nats
 
 
+class EngineFlags(Protocol):
+    model: str
+    engine: list[str]
+    engine_timeout: float
+    max_new_tokens: int
+    temperature: float
+    max_staleness: int
+    max_sampler_gap: float
+
+
 class Engine:
-    """Has the methods of `Sampler` that `Collector` and grpo.py use. Making one, on every rank, checks the servers.
-
-    Weights pass through `folder`. A server gets `timeout` seconds to answer, and `max_gap` is --max-sampler-gap.
-    """
-
-    capacity = 2**31
+    """Has the methods of `Sampler` that `Collector` and grpo.py use. Making one, on every rank, checks the servers."""
 
     def __init__(
-        self,
-        urls: list[str],
-        source: ModelSource,
-        stop_ids: Collection[int],
-        needs: Needs,
-        folder: Path,
-        *,
-        temperature: float,
-        staleness: int,
-        timeout: float,
-        max_gap: float,
+        self, source: ModelSource, stop_ids: Collection[int], longest_prompt: int, run_dir: Path, args: EngineFlags
     ) -> None:
-        require(timeout <= distributed.PATIENCE / 2, f"--engine-timeout may be {distributed.PATIENCE // 2} at most.")
-        self._servers = list({(server := Server(url, needs)).url: server for url in urls}.values())
-        self._source, self._needs, self._folder = source, needs, folder.resolve()
-        self._sampling: dict[str, Any] = {"temperature": temperature, "stop_token_ids": sorted(stop_ids)}
-        self._staleness, self._timeout, self._max_gap = staleness, timeout, max_gap
+        self._staleness, self._timeout, self._max_gap = args.max_staleness, args.engine_timeout, args.max_sampler_gap
+        require(
+            self._timeout <= distributed.PATIENCE / 2, f"--engine-timeout may be {distributed.PATIENCE // 2} at most."
+        )
+        self._source, self._folder = source, run_dir.resolve() / "engine"  # the weights pass through it
+        self._needs = ServerSettings.of(args, longest_prompt + args.max_new_tokens)
+        self._servers = list({(server := Server(url, self._needs)).url: server for url in args.engine}.values())
+        self._sampling: dict[str, Any] = {"temperature": args.temperature, "stop_token_ids": sorted(stop_ids)}
         self._run = f"plaintune-{distributed.gather(os.urandom(4).hex())[0]}-"  # each label goes on: VERSION-NUMBER
         self._label, self._sent, self._kept = "", 0, deque[str]()
         self._broadcast: Broadcast | None = None
@@ -66,7 +65,8 @@ class Engine:
         self._error: StopTogether | None = None
         self._running = self.most_at_once = self.version = 0
         self.sync_seconds = 0.0
-        event_loop("http")
+        self._published = asyncio.Event()  # set, and replaced, whenever the servers have new weights
+        self._watcher: asyncio.Task[None] | None = None
         self._on_rank_0(self._await_servers)
         self.close()
 
@@ -80,6 +80,9 @@ class Engine:
     def release(self) -> None:
         """It holds no memory here."""
 
+    def pause(self) -> None:
+        """It computes nothing here."""
+
     def close(self) -> None:
         """Remove what was sent, also by an earlier run in this folder."""
         if distributed.rank() == 0:
@@ -88,7 +91,7 @@ class Engine:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def refresh(self, policy: Model, version: int) -> None:
-        """A failure waits for the next `wait`. By then the script has logged its step, which can so be saved."""
+        """A failure waits for the next `recover`. By then the script has logged its step, which can so be saved."""
         began, self._policy, self.version = time.perf_counter(), policy, version
         try:
             self._publish()
@@ -96,31 +99,21 @@ class Engine:
             self._error = error
         self.sync_seconds = time.perf_counter() - began
 
-    def submit(self, request: Request) -> Future[Reply]:
-        return soon(self._sample(request))
+    @property
+    def fault(self) -> str:
+        """How a server has failed since it last got weights. If any rank has one, all must call `recover`."""
+        return str(self._error or "") or (self._fault[1] if self._fault[0] == self._label else "")
 
-    def wait(self, done: Callable[[], bool]) -> None:
-        """Until all ranks are `done`. They go round together, so that they can send the weights again at any time."""
+    def recover(self) -> None:
         if self._error:
             raise self._error
-        asked = time.monotonic()
-        while True:
-            with stopping_together():
-                if distributed.rank() == 0 and time.monotonic() - asked > min(5, self._timeout):
-                    soon(self._watch())
-                    asked = time.monotonic()
-                state = done(), self._fault[1] * (self._fault[0] == self._label)
-            finished, faults = zip(*distributed.gather(state), strict=True)
-            if all(finished):
-                return
-            if any(faults):
-                warn(
-                    f"{max(faults)}. Its unfinished completions are dropped, and sampled again once it has the weights."
-                )
-                self._publish()
-            time.sleep(0.02)
+        cause = max(distributed.gather(self.fault))
+        warn(f"{cause}. Its unfinished completions are dropped, and sampled again once it has the weights.")
+        self._publish()
 
-    async def _sample(self, request: Request) -> Reply:
+    async def sample(self, request: Request) -> Reply:
+        if distributed.rank() == 0 and (self._watcher is None or self._watcher.done()):
+            self._watcher = asyncio.create_task(self._watch())
         *group, number = request.episode or request.seed  # an episode stays on one server, and a group spreads over all
         server = self._servers[(int(digest(group), 16) + number) % len(self._servers)]
         sampling = self._sampling | {"max_tokens": request.limit, "seed": int(digest(request.seed)[:15], 16)}
@@ -140,16 +133,9 @@ class Engine:
         self, server: Server, prompt: list[int], sampling: dict[str, Any]
     ) -> tuple[list[int], list[float], int]:
         for _ in range(_TRIES):
-            label, restarts = self._label, server.restarts
-            task = asyncio.ensure_future(
-                server.generate(prompt, sampling, self._addressed(label) | {"cache_salt": label})
-            )
-            while not (await asyncio.wait([task], timeout=1))[0] and server.restarts == restarts:
-                pass  # the connection to a machine that went down never ends
+            label, published = self._label, self._published
             try:
-                if task.cancel():
-                    raise Fault("went away")
-                ids, logps, labels = task.result()
+                ids, logps, labels = await self._completion(server, prompt, sampling, label)
                 if not all(each.startswith(self._run) for each in labels):
                     raise Fault("has other weights than this run's, as after a restart")
                 return ids, logps, min(map(self._version, [label] if self._needs.lora_rank else labels))
@@ -157,20 +143,57 @@ class Engine:
                 cause = f"The server at {server.url} {fault.args[0]}"
             if label == self._label:
                 self._fault = label, cause
-            while label == self._label:
-                await asyncio.sleep(0.1)
+            await published.wait()
         raise Stop(f"{cause}, in {_TRIES} tries. Look at its log, and check that no other run uses it.")
 
+    async def _completion(
+        self, server: Server, prompt: list[int], sampling: dict[str, Any], label: str
+    ) -> tuple[list[int], list[float], list[str]]:
+        """It may wait behind others for any time, but not while its server finishes nothing."""
+        if self._error:
+            raise Fault("did not take the weights")
+        request = asyncio.create_task(server.generate(prompt, sampling, self._addressed(label) | {"cache_salt": label}))
+        server.requests.add(request)
+        patience, progress = self._timeout * math.ceil(sampling["max_tokens"] / _TOKENS_IN_A_TIMEOUT), -1
+        try:
+            while not request.done():
+                if progress == server.progress:
+                    raise Fault(f"finished no completion in {patience:g} s (--engine-timeout)")
+                progress = server.progress
+                with suppress(loop.Overdue):
+                    async with loop.time_limit(patience):
+                        await asyncio.wait([request])
+            if request.cancelled():
+                raise Fault("went away")
+            server.progress += 1
+            return request.result()
+        finally:
+            request.cancel()
+            server.requests.discard(request)
+
     async def _watch(self) -> None:
-        label = self._label
+        """While completions are running, because the connection to a machine that went down never ends."""
+        await asyncio.sleep(min(5, self._timeout))
+        while self._running:
+            label = self._label
+            for server in self._servers:
+                try:
+                    if not await self._is_ours(server):
+                        raise Fault("has other weights than this run's, as after a restart")
+                except (Fault, Stop) as fault:
+                    if label == self._label:
+                        self._fault = label, f"The server at {server.url} {fault.args[0]}"
+            await asyncio.sleep(min(5, self._timeout))
+
+    async def _announce(self, label: str, restarted: list[Server]) -> None:
+        """Requests that failed try again now, and so do those that a restarted server will never answer."""
+        self._label = label
+        for request in (request for server in restarted for request in server.requests):
+            request.cancel()
         for server in self._servers:
-            try:
-                if not await self._is_ours(server):
-                    raise Fault("has other weights than this run's, as after a restart")
-            except Fault as fault:
-                self._fault = (
-                    (label, f"The server at {server.url} {fault.args[0]}") if label == self._label else self._fault
-                )
+            server.progress += 1
+        self._published.set()
+        self._published = asyncio.Event()
 
     async def _is_ours(self, server: Server) -> bool:
         return self._run in str(await server.call("/weight_info", seconds=min(30, self._timeout)))
@@ -185,10 +208,10 @@ class Engine:
     @torch.no_grad()
     def _publish(self) -> None:
         """A server whose update failed stays paused, so that nothing is sampled from half of it."""
+        restarted: list[Server] = []
         for _ in range(_TRIES):
             settings, new = self._on_rank_0(self._await_servers)
-            for server, is_new in zip(self._servers, new, strict=True):
-                server.restarts += is_new
+            restarted += itertools.compress(self._servers, new)
             self._sent += 1
             label = f"{self._run}{self.version}-{self._sent}"
             try:
@@ -197,8 +220,7 @@ class Engine:
             except Fault as fault:
                 cause = fault.args[0]
             else:
-                self._label = label
-                return
+                return loop.run(self._announce(label, restarted))
         raise StopTogether(
             f"{cause}\nThe weights were sent {_TRIES} times. Look at its log, and check that it serves "
             f"{self._source.name} and can read {self._folder}."
@@ -209,7 +231,7 @@ class Engine:
         deadline, told = time.monotonic() + self._timeout, False
 
         async def look(server: Server) -> tuple[dict[str, Any], bool]:
-            return await server.check(self._source, min(30, self._timeout)), not await self._is_ours(server)
+            return await server.check(self._source, TRANSPORTS, min(30, self._timeout)), not await self._is_ours(server)
 
         while True:
             try:
@@ -250,7 +272,7 @@ class Engine:
                     if group and any(new):
                         group.close()
                     if not group or any(new):
-                        group = Broadcast(self._servers, backend, path, self._timeout)
+                        group = Broadcast(self._servers, backend, self._timeout)
                     group.send(tensors)
                     self._broadcast = group
                 else:
@@ -317,13 +339,19 @@ class Engine:
             )
 
     def _on_each(self, work: Callable[[Server], Coroutine[Any, Any, T]]) -> list[T]:
-        futures = [soon(work(server)) for server in self._servers]
-        for server, error in [
-            (server, future.exception()) for server, future in zip(self._servers, futures, strict=True)
-        ]:
-            if isinstance(error, Fault):
-                raise Fault(f"The server at {server.url} {error.args[0]}")
-        return [future.result() for future in futures]
+        async def named(server: Server) -> T:
+            try:
+                return await work(server)
+            except Fault as fault:
+                raise Fault(f"The server at {server.url} {fault.args[0]}") from None
+
+        async def on_all() -> list[Any]:
+            return await asyncio.gather(*map(named, self._servers), return_exceptions=True)
+
+        results = loop.run(on_all())
+        for error in (result for result in results if isinstance(result, BaseException)):
+            raise error
+        return results
 
     @staticmethod
     def _on_rank_0(work: Callable[[], T], meanwhile: Callable[[], object] = str) -> T:

@@ -23,8 +23,8 @@ from common.kernels.flash import Options, Spans
 from common.model import Model
 from common.model.attention import Attend, Paths
 from common.model.deltanet import Inputs
-from common.rollouts.draws import Sequence, draw
-from common.rollouts.kvcache import GROWTH, Kind, KVCache, Layout, PagedAttention, Pages
+from common.rollouts.sampling.draws import Sequence, draw
+from common.rollouts.sampling.kvcache import GROWTH, Kind, KVCache, Layout, PagedAttention, Pages
 
 MAX_ROWS = 512
 GRAPH_ROWS = (4, 8, 16, 32, 64, 128, 192, 256, 384, MAX_ROWS)
@@ -89,7 +89,7 @@ class _Running:
 
 
 class ContinuousBatch:
-    """Up to `rows` sequences run at once. When pages run out, the youngest steps aside, and is computed again later.
+    """Up to `rows` sequences run at once. When pages run out, the youngest is preempted, and is computed again later.
 
     The host looks at the tokens once in a `burst` of them. With the CPU's kernels, every token is computed alike
     whatever runs beside it, and whether it is read or written, so timing and the cache's size change no bit. Only
@@ -184,7 +184,7 @@ class ContinuousBatch:
             sequence = self.waiting[0]
             ids = (sequence.request.prompt + sequence.tokens)[:-1]
             known = self._cache.recall(ids)
-            spare = len(self.running) * (GROWTH + len(sequence.tokens) // 8)  # or it would soon step aside again
+            spare = len(self.running) * (GROWTH + len(sequence.tokens) // 8)  # or it would soon be preempted again
             new = self._cache.take(self._needs(sequence, GROWTH) - known.shape[1], spare)
             if new is None:
                 self._cache.release(known)

@@ -3,14 +3,15 @@
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from common.private.of_torch import FUSED_ADAMW, TorchDispatchMode
 
 
-class Hollow(TorchDispatchMode):
+class SkipMatmuls(TorchDispatchMode):
     """Inside, every matmul gives zeros, and AdamW makes its state without changing it."""
 
     def __torch_dispatch__(self, function: Any, types: Any, given: tuple[Any, ...] = (), named: Any = None) -> Any:
-        if function.overloadpacket is torch.ops.aten._fused_adamw_:
+        if function.overloadpacket is FUSED_ADAMW:
             return None
         if function.overloadpacket not in (torch.ops.aten.mm, torch.ops.aten.addmm):
             return function(*given, **named or {})

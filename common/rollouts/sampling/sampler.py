@@ -1,12 +1,12 @@
 """Samples completions from an unsharded copy of the policy: token ids in; tokens, log-probs and stop reasons out."""
 
+import asyncio
 import dataclasses
 import math
-import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from concurrent.futures import Future
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,17 +15,27 @@ from torch.distributed.tensor import DTensor
 from common import distributed, memory
 from common.data import Group
 from common.kernels import checks, twins
-from common.messages import Stop, first_line, require, warn
+from common.messages import first_line, require, warn
 from common.model.model import Model, disabled
 from common.model.packing import Pack, plan
 from common.model.selfcheck import probe_ids
 from common.model.weights import allocate
-from common.rollouts.decoding import GRAPH_ROWS, MAX_ROWS, ContinuousBatch, OwnCache
-from common.rollouts.draws import Reply, Request, Seed, Sequence
-from common.rollouts.kvcache import GROWTH, Layout
+from common.rollouts import loop
+from common.rollouts.sampling.decoding import GRAPH_ROWS, MAX_ROWS, ContinuousBatch, OwnCache
+from common.rollouts.sampling.draws import Reply, Request, Seed, Sequence
+from common.rollouts.sampling.kvcache import GROWTH, Layout
 
 BESIDE = 0.15  # of the device, for a cache that training cannot borrow
 _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.08}  # mean gap to the training forward, in nats
+
+
+class SamplerFlags(Protocol):
+    batch_size: int
+    group_size: int
+    max_new_tokens: int
+    temperature: float
+    sampler_tokens: int | None
+    max_staleness: int
 
 
 class Sample(NamedTuple):
@@ -49,9 +59,10 @@ class Sampler:
     """`model` is an unsharded `Model` without weights; `refresh` fills it. Temperature 0 is greedy.
 
     `prompts` and `samples` give the size of a usual step on one rank, for which the cache is made. More work queues.
-    Any thread may `submit`. The work is done by the thread that calls `wait`. With a `staleness`, it is done beside
-    training, by a thread of the sampler's own, and the sampler lends no memory.
+    It decodes on a thread of its own. With a `staleness` that goes on beside training, and the sampler lends no memory.
     """
+
+    fault = ""  # only servers have any
 
     def __init__(
         self,
@@ -76,9 +87,10 @@ class Sampler:
         self._decoder: ContinuousBatch | OwnCache | None = None
         self._copied: list[Tensor] = []  # the weights that training changes
         self._released: list[Tensor] = []
-        self._submitted, self._beside = threading.Event(), staleness > 0
-        self._thread: threading.Thread | None = None
-        self._error: BaseException | None = None
+        self._beside, self._paused, self._worker = staleness > 0, False, loop.Worker()
+        self._device = distributed.device()
+        self._arrived: list[Sequence] = []
+        self._awaited: set[Future[Reply]] = set()
         self._tokens, self._ended, self._ended_tokens = 0, 0, 0
         self.most_at_once = 0
         """Sequences, since this was last set to 0."""
@@ -97,6 +109,22 @@ class Sampler:
             f"--sampler-tokens {cache_tokens} cannot hold one sequence. Give it {self._longest} or more.",
         )
 
+    @classmethod
+    def for_training(
+        cls, model: Model, stop_ids: Collection[int], longest_prompt: int, args: SamplerFlags
+    ) -> "Sampler":
+        return cls(
+            model,
+            stop_ids,
+            temperature=args.temperature,
+            max_new_tokens=args.max_new_tokens,
+            max_prompt_tokens=longest_prompt,
+            prompts=math.ceil(args.batch_size / distributed.world()),
+            samples=args.group_size,
+            cache_tokens=args.sampler_tokens,
+            staleness=args.max_staleness,
+        )
+
     def prepare(self, policy: Model) -> None:
         """Choose the decoder, and hold just the memory that it will hold while the policy trains."""
         self.refresh(policy)
@@ -109,7 +137,7 @@ class Sampler:
         Where nothing trains, the policy may be the sampler's own model.
         """
         first, self.version, began = self._decoder is None, version, time.perf_counter()
-        self.close()
+        self.pause()
         with memory.phase("copying weights to the sampler"):
             if first and policy is not self._model:
                 allocate(self._model)
@@ -142,63 +170,62 @@ class Sampler:
             if isinstance(self._decoder, ContinuousBatch):
                 self._open(self._decoder, first)
         self.sync_seconds = time.perf_counter() - began
-        if self._beside:
-            self._thread = threading.Thread(target=self._serve_beside, args=(distributed.device(),), daemon=True)
-            self._thread.start()
+        self._paused = False
+        if self._awaited:
+            self._worker.submit(self._decode)
 
     def release(self) -> None:
         """Lend the cache and the trained weights' memory to training, until the next `refresh`."""
         if self._beside:
             return
+        self.pause()
         if isinstance(self._decoder, ContinuousBatch):
             self._decoder.close()
         self._released = list(self._copied)
         for tensor in self._released:
             tensor.untyped_storage().resize_(0)
 
-    def close(self) -> None:
-        """Stop sampling beside training, until the next `refresh`."""
-        thread, self._thread = self._thread, None
-        if thread:
-            self._submitted.set()
-            thread.join()
+    def pause(self) -> None:
+        """Stop decoding, until the next `refresh`."""
+        self._paused = True
+        self._worker.submit(str).result()
 
-    def wait(self, done: Callable[[], bool]) -> None:
-        while not done():
-            if self._error:
-                raise self._error
-            if self._thread:
-                time.sleep(0.01)
-            else:
-                with memory.phase("sampling"):
-                    self.serve()
+    def close(self) -> None:
+        self.pause()
+        self._worker.close()
+
+    def recover(self) -> None:
+        """It has no `fault` to recover from."""
+
+    async def sample(self, request: Request) -> Reply:
+        """Requests that arrive together enter together, so that their batches do not depend on timing."""
+        self._arrived.append(sequence := self._checked(request))
+        self._awaited.add(sequence.future)
+        if len(self._arrived) == 1:
+            asyncio.get_running_loop().call_soon(self._admit)
+        try:
+            return await asyncio.shield(asyncio.wrap_future(sequence.future))
+        finally:
+            self._awaited.discard(sequence.future)
 
     def submit(self, request: Request) -> Future[Reply]:
-        """A sample's randomness depends on its seed alone."""
-        if self._decoder is None:
-            raise Stop("The sampler has no weights. Call its `refresh` first.")
-        require(
-            request.prompt and 0 < request.limit <= self._longest - len(request.prompt),
-            f"The sampler was made for prompts of 1 to {self._prompt_tokens} tokens. Raise its max_prompt_tokens.",
-        )
-        self._decoder.waiting.append(sequence := Sequence(request, self._stop_ids))
-        self._submitted.set()
+        """For a caller that does the decoding itself, with `serve`."""
+        sequence = self._checked(request)
+        assert self._decoder
+        self._decoder.waiting.append(sequence)
         return sequence.future
 
-    def serve(self) -> None:
-        """Sample a little. With nothing to do, wait a moment for a request."""
-        if self._decoder is None or self._released:
-            raise Stop("The sampler has no weights. Call its `refresh` before sampling, and again after `release`.")
-        self._submitted.clear()
-        if not (self._decoder.waiting or self._decoder.running):
-            self._submitted.wait(0.02)
-            return
+    def serve(self) -> bool:
+        """Decode a little. False if there was nothing to do."""
+        if not (self._decoder and (self._decoder.waiting or self._decoder.running)):
+            return False
         with torch.inference_mode():
             ended = self._decoder.step(self.version)
         self.most_at_once = max(self.most_at_once, len(ended) + len(self._decoder.running))
         for sequence in ended:
             self._ended, self._ended_tokens = self._ended + 1, self._ended_tokens + sequence.length
             sequence.deliver()
+        return True
 
     @property
     def capacity(self) -> int:
@@ -210,13 +237,12 @@ class Sampler:
 
     def generate(self, prompts: list[list[int]], seeds: list[list[Seed]]) -> list[list[Sample]]:
         """For each prompt, one sample for each of its seeds."""
-        groups = [
-            [self.submit(Request(prompt, seed, self._new_tokens)) for seed in own]
-            for prompt, own in zip(prompts, seeds, strict=True)
+        requests = [
+            Request(prompt, seed, self._new_tokens) for prompt, own in zip(prompts, seeds, strict=True) for seed in own
         ]
-        for future in (future for group in groups for future in group):
-            self.wait(future.done)
-        return [[Sample(*future.result()[:3]) for future in group] for group in groups]
+        with memory.phase("sampling"):
+            replies = iter(loop.run(loop.together(map(self.sample, requests))))
+        return [[Sample(*next(replies)[:3]) for _ in own] for own in seeds]
 
     def describe(self) -> dict[str, str]:
         if isinstance(self._decoder, ContinuousBatch):
@@ -235,14 +261,34 @@ class Sampler:
         if self._beside:
             decoder.capture_graphs()
 
-    def _serve_beside(self, device: torch.device) -> None:
+    def _checked(self, request: Request) -> Sequence:
+        """A sample's randomness depends on its seed alone."""
+        require(
+            self._decoder is not None and not self._released,
+            "The sampler has no weights. Call its `refresh` before sampling, and again after `release`.",
+        )
+        require(
+            request.prompt and 0 < request.limit <= self._longest - len(request.prompt),
+            f"The sampler was made for prompts of 1 to {self._prompt_tokens} tokens. Raise its max_prompt_tokens.",
+        )
+        return Sequence(request, self._stop_ids)
+
+    def _admit(self) -> None:
+        assert self._decoder
+        arrived, self._arrived = self._arrived, []
+        self._decoder.waiting.extend(arrived)
+        self._worker.submit(self._decode)
+
+    def _decode(self) -> None:
         try:
-            if device.type == "cuda":
-                torch.cuda.set_device(device)
-            while self._thread:
-                self.serve()
-        except BaseException as error:
-            self._error = error
+            if self._device.type == "cuda":
+                torch.cuda.set_device(self._device)
+            while not self._paused and self.serve():
+                pass
+        except Exception as error:
+            self._paused = True
+            for future in (future for future in list(self._awaited) if not future.done()):
+                future.set_exception(error)
 
     def _choose_decoder(self) -> ContinuousBatch | OwnCache:
         """The fastest decoder whose log-probs agree with the training forward."""

@@ -1,4 +1,4 @@
-"""How a model spells a tool call: reading what it wrote as a message, and writing the ids of a tool's result."""
+"""A model's tool-call format: reading what it wrote as a message, and writing the ids of a tool's result."""
 
 import json
 import re
@@ -58,7 +58,7 @@ PATTERNS = {
 _CHANNELS = re.compile(r"<\|start\|>assistant|<\|channel\|>(?:final|commentary)<\|message\|>|<\|end\|>")
 
 
-class Dialect:
+class ToolCallParser:
     """The first pattern under which a call that the chat template renders reads back. `file` has the user's own.
 
     Without one, `problem` says why, and replies are plain text.

@@ -10,7 +10,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from common.rollouts import answers
+from common.rollouts.rewards import answers
 
 TIMEOUT_SECONDS = 5
 _PLAIN = re.compile(rf"(-?(?:{answers.DIGITS}))({answers.POWER})?\s*(\\?%| percent)?")

@@ -101,7 +101,10 @@ def stated_answer(cut_off: str) -> str:
     for marker in list(_MARKER_OF_WORDS.finditer(text))[-1:]:
         if sentence := re.match(r"[\s*]*\S.*?(?:\n|[.!] |</answer>)", text[marker.end() :][:MAX_ANSWER]):
             stated = marker[0] + sentence[0]
-            return stated if _marked(stated, in_words=False) or not _NUMBER.search(stated) else ""
+            if not _NUMBER.search(stated):
+                return stated
+            is_working = re.search("[A-Za-z]{2} ", sentence[0]) and "=" in sentence[0]
+            return stated if _marked(stated, in_words=False) and not is_working else ""
     return ""
 
 

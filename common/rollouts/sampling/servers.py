@@ -7,22 +7,20 @@ import json
 import math
 import os
 import shlex
-from collections.abc import Coroutine
-from concurrent.futures import Future
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote_to_bytes, urlsplit
 
 from common.hub import ModelSource, name_and_revision
 from common.messages import Stop, first_line, require, shorten
 from common.messages.credentials import without_credentials
-from common.rollouts.workers import event_loop
+from common.rollouts.loop import Overdue, time_limit
 
-T = TypeVar("T")
 _SHAPE = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "model_type")
 GUARD = ["--middleware", "sweeps.guard.RequireKey"]
-ROOT = Path(__file__).parents[2]  # from which the server imports that
+ROOT = Path(__file__).parents[3]  # from which the server imports that
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM takes as a limit
 
 
@@ -30,13 +28,18 @@ class Fault(Exception):
     """A server did not do as it was asked. Sending it the weights again may mend that."""
 
 
-class Needs(NamedTuple):
-    """What a run asks of its servers."""
+class ServerSettings(NamedTuple):
+    """Those that a run needs its servers to have."""
 
     model: str
     length: int
     lora_rank: int
     sync: str
+
+    @classmethod
+    def of(cls, args: Any, length: int) -> "ServerSettings":
+        """From grpo.py's flags. Adapters on experts travel merged into the weights."""
+        return cls(args.model, length, 0 if args.lora_experts else args.lora_rank, args.engine_sync)
 
     @property
     def environment(self) -> dict[str, str]:
@@ -63,35 +66,37 @@ class Needs(NamedTuple):
         )
 
 
-def soon(work: Coroutine[Any, Any, T]) -> Future[T]:
-    return asyncio.run_coroutine_threadsafe(work, event_loop("http"))
-
-
 class Server:
-    def __init__(self, url: str, needs: Needs) -> None:
+    def __init__(self, url: str, settings: ServerSettings) -> None:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         login, _, address = parts.netloc.rpartition("@")
         self.url = f"{parts.scheme}://{address}{parts.path}".rstrip("/").removesuffix("/v1")
         """Without any credential."""
-        self._needs, self._query, self._headers = needs, dict(parse_qsl(parts.query)), {}
+        self._settings, self._query, self._headers = settings, dict(parse_qsl(parts.query)), {}
         if login:
             self._headers["Authorization"] = f"Basic {base64.b64encode(unquote_to_bytes(login)).decode()}"
         elif key := os.environ.get("VLLM_API_KEY"):
             without_credentials("key", key)
             self._headers["Authorization"] = f"Bearer {key}"
-        self.restarts = 0
+        self.requests: set[asyncio.Task[Any]] = set()
+        """The completions that it is working on."""
+        self.progress = 0
+        """Rises whenever it finishes one, or takes new weights."""
 
-    async def call(self, path: str, body: Any = None, seconds: float | None = None) -> Any:
+    async def call(self, path: str, body: Any = None, seconds: float = 0) -> Any:
         """A GET, or with a `body` a POST. Each has a connection of its own, so none can have gone stale."""
         import aiohttp
 
         try:
-            method, timeout = "GET" if body is None else "POST", aiohttp.ClientTimeout(seconds)
             options: dict[str, Any] = {"json": body, "params": self._query, "headers": self._headers}
-            async with aiohttp.request(method, self.url + path, timeout=timeout, **options) as response:
+            options["timeout"] = aiohttp.ClientTimeout()  # none of its own
+            async with (
+                time_limit(seconds),
+                aiohttp.request("GET" if body is None else "POST", self.url + path, **options) as response,
+            ):
                 text = await response.text(errors="replace")
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise Fault(f"does not answer ({first_line(error) or 'timed out'})") from None
+        except (aiohttp.ClientError, Overdue) as error:
+            raise Fault(f"does not answer ({first_line(error) or type(error).__name__})") from None
         require(
             response.status not in (401, 403),
             f"The server at {self.url} refused {'our key' if self._headers else 'a request without a key'} "
@@ -106,9 +111,9 @@ class Server:
         except ValueError:
             return text
 
-    async def check(self, source: ModelSource, seconds: float) -> dict[str, Any]:
+    async def check(self, source: ModelSource, transports: Collection[str], seconds: float) -> dict[str, Any]:
         """Its settings, if they are right."""
-        needs = self._needs
+        settings = self._settings
         try:
             info = await self.call("/server_info?config_format=json", seconds=seconds)
             config = info["vllm_config"]
@@ -116,7 +121,7 @@ class Server:
         except (Fault, LookupError, TypeError) as error:
             if isinstance(error, Fault) and not any(status < 500 for status in error.args[1:]):
                 raise
-            raise needs.refusal(self.url, "does not show its settings, as vLLM does in development mode") from None
+            raise settings.refusal(self.url, "does not show its settings, as vLLM does in development mode") from None
         backend = (config.get("weight_transfer_config") or {}).get("backend")
         replicas = (config.get("parallel_config") or {}).get("data_parallel_size", 1)
         takes_adapters = (info.get("vllm_env") or {}).get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", True)
@@ -128,26 +133,26 @@ class Server:
             "applies the checkpoint's sampling settings": model["generation_config"] != "vllm"
             or model.get("override_generation_config"),
             f"is quantised ({model['quantization']}), so it needs a bf16 export of the model": model["quantization"],
-            f"stops at {model['max_model_len']:,} tokens, short of {needs.length:,}": model["max_model_len"]
-            < needs.length,
-            f"takes no adapters of rank {needs.lora_rank}": needs.lora_rank
-            and not (takes_adapters and lora.get("max_lora_rank", 0) >= needs.lora_rank),
-            "has data parallelism, where an adapter reaches one replica": needs.lora_rank and replicas > 1,
-            "takes no weights over NCCL": needs.sync == "nccl" and backend not in ("nccl", "gloo"),
+            f"stops at {model['max_model_len']:,} tokens, short of {settings.length:,}": model["max_model_len"]
+            < settings.length,
+            f"takes no adapters of rank {settings.lora_rank}": settings.lora_rank
+            and not (takes_adapters and lora.get("max_lora_rank", 0) >= settings.lora_rank),
+            "has data parallelism, where an adapter reaches one replica": settings.lora_rank and replicas > 1,
+            "takes no weights over NCCL": settings.sync == "nccl" and backend not in transports,
         }
         if causes := [cause for cause, applies in wrong.items() if applies]:
-            raise needs.refusal(self.url, ", and ".join(causes))
+            raise settings.refusal(self.url, ", and ".join(causes))
         try:
             await self.call("/inference/v1/generate", {}, seconds)
         except Fault as fault:
             if 404 in fault.args:
-                raise needs.refusal(self.url, "has no route that takes token ids") from None
+                raise settings.refusal(self.url, "has no route that takes token ids") from None
         with suppress(Fault):  # --api-key guards only such routes, and the weights must not be zeroed before that shows
             await self.call("/v1/models", seconds=seconds)
         return model | {"backend": backend}
 
     async def generate(
-        self, prompt: list[int], sampling: dict[str, Any], more: dict[str, Any], seconds: float | None = None
+        self, prompt: list[int], sampling: dict[str, Any], more: dict[str, Any], seconds: float = 0
     ) -> tuple[list[int], list[float], list[str]]:
         """The ids, their log-probs, and the labels of the weights that wrote them."""
         parameters = sampling | {"logprobs": 0, "ignore_eos": True, "detokenize": False}

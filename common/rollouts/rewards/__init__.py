@@ -1,0 +1,3 @@
+"""Scores a group with the sources that --reward names: `math`, Python functions, and reward models."""
+
+from common.rollouts.rewards.total import Rewards, ScoredGroup

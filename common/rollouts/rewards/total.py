@@ -1,0 +1,220 @@
+"""All of a run's rewards, and their weighted total."""
+
+import dataclasses
+import math
+import sys
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from common import distributed, memory
+from common.data import Chat, Order, Rows
+from common.data.turns import as_messages
+from common.data.values import column_key
+from common.failure import StopTogether
+from common.messages import Stop, require, say, shorten, warn
+from common.rollouts import loop, usercode
+from common.rollouts.episodes import Rollout
+from common.rollouts.rewards import answers
+from common.rollouts.rewards.functions import INPUTS, Function, Inputs, Scores
+from common.rollouts.rewards.maths import MathReward
+from common.rollouts.rewards.model import RewardModel
+from common.rollouts.tasks import Task
+from common.rollouts.trajectory import Trajectory
+
+_KINDS = "math, FILE.py:FUNCTION, MODULE:FUNCTION or model:NAME_OR_DIR"
+
+
+class RewardFlags(Protocol):
+    reward: list[str]
+    reward_weights: list[float]
+    reward_timeout: float
+
+
+class ScoredGroup(NamedTuple):
+    trajectories: list[Trajectory]
+    inputs: Inputs
+    scores: dict[Function | RewardModel, Scores]
+
+    @property
+    def extras(self) -> list[dict[str, Any]]:
+        """For each episode, what the functions gave `log_extra`."""
+        logged = [scores.extras for scores in self.scores.values() if scores.extras]
+        return [{n: v for extras in logged for n, v in extras[at].items()} for at in range(len(self.trajectories))]
+
+
+class Rewards:
+    """Making one checks every source against the `data`. Reward models get their weights in `load_models`.
+
+    The `task`'s environment or agent may bring a reward of its own, which has weight 1. Unless rewards are `needed`
+    there may be none.
+    """
+
+    def __init__(
+        self,
+        chat: Chat | None,
+        task: Task | None,
+        data: list[Rows],
+        order: Order,
+        args: RewardFlags,
+        needed: bool = True,
+    ) -> None:
+        specs, weights, timeout = args.reward, args.reward_weights, args.reward_timeout
+        self._user_code = user_code = task.user_code if task else None
+        own = [user_code.reward_name] if user_code and user_code.reward_name else []
+        require(specs or own or not needed, f"--reward needs a value: {_KINDS}.")
+        require(
+            len(weights) in (0, len(specs)) and all(map(math.isfinite, weights)) and (any(weights) or not weights),
+            f"--reward-weights needs one finite number for each of the {len(specs)} rewards, not all 0, "
+            f"but got {weights}.",
+        )
+        require(
+            distributed.world() == 1 or timeout < distributed.PATIENCE - 120,
+            f"--reward-timeout must stay two minutes under {distributed.PATIENCE} s, which is how long ranks wait.",
+        )
+        self._chat, self._order, self._timeout = chat, order, timeout
+        self._weights = torch.tensor((weights or [1.0] * len(specs)) + [1.0] * len(own), dtype=torch.float64)
+        self._columns = list(
+            dict.fromkeys(name for rows in data for row in range(len(rows)) for name in rows.columns(row))
+        )
+        self._columns += ["environments"] if task and task.has_environment else []
+        for name in set(self._columns).intersection(INPUTS):
+            raise Stop(
+                f'The data has a column "{name}", but reward functions get their input under that name. Rename it.'
+            )
+        if "math" in specs:
+            _check_golds(data, alone=len(specs) == 1)
+        self._math = MathReward()
+        self._sources = [self._source(spec) for spec in specs]
+        self._functions = [source for source in self._sources if isinstance(source, Function)]
+        names = [source.name for source in self._sources] + own
+        self.names = [
+            name if names.count(name) == 1 else f"{name}_{names[: i + 1].count(name)}" for i, name in enumerate(names)
+        ]
+        users = [*self._functions, *filter(None, [user_code])]
+        self.files = list(dict.fromkeys(path for user in users for path in user.files))
+        self.fingerprints = {s.spec: s.source.fingerprint for s in self._sources if isinstance(s, RewardModel)}
+        self._warned, self._needs_own = not specs and not own, needed and not specs
+        read = {name for function in self._functions for name in function.accepted}
+        unread = [name for name in dict.fromkeys(n for rows in data for n in rows.unused_columns) if name not in read]
+        if unread := [name for name in unread if not (user_code and user_code.reads(name))]:
+            say(f"no reward reads these columns: {', '.join(unread)}")
+        if user_code:
+            user_code.check(data[0])
+
+    def load_models(self, dtype: torch.dtype, pack_tokens: int | None = None) -> None:
+        for source in self._sources:
+            if isinstance(source, RewardModel):
+                source.load(dtype, pack_tokens)
+
+    async def score(self, data: Rows, row: int, trajectories: list[Trajectory], step: int) -> ScoredGroup:
+        """By the functions, side by side. The reward models follow in `add_model_scores`."""
+        inputs = self._inputs(data, row, trajectories, step)
+        scores = await loop.together(
+            function.score(self._for_math(trajectories, inputs) if function.spec == "math" else inputs, self._timeout)
+            for function in self._functions
+        )
+        return ScoredGroup(trajectories, inputs, dict(zip(self._functions, scores, strict=True)))
+
+    @memory.phase("scoring")
+    def add_model_scores(self, groups: list[ScoredGroup], step: int) -> None:
+        for model in self._sources:
+            if isinstance(model, RewardModel) and groups:
+                for group, scores in zip(groups, model.score([group.inputs for group in groups], step), strict=True):
+                    group.scores[model] = scores
+
+    def totals(self, group: ScoredGroup) -> tuple[Tensor, dict[str, Tensor]]:
+        """The weighted total and each source's own value, all (G,). NaN stands for "does not apply"."""
+        values = [group.scores[source].values for source in self._sources]
+        if len(self.names) > len(values):
+            values.append([math.nan if each.reward is None else each.reward for each in group.trajectories])
+        by_source = torch.tensor(values, dtype=torch.float64).view(len(values), len(group.trajectories))
+        total = (by_source.T * self._weights).nansum(-1).masked_fill(by_source.isnan().all(0), torch.nan)
+        return total, {name: own.clone() for name, own in zip(self.names, by_source, strict=True)}
+
+    def logged(self, group: ScoredGroup) -> list[tuple[str, float]]:
+        """What the functions gave `log_metric`, as reward/FUNCTION/NAME."""
+        named = zip(self.names, self._sources, strict=False)
+        return [
+            (f"reward/{own}/{name}", value) for own, source in named for name, value in group.scores[source].metrics
+        ]
+
+    def check(self, rollouts: list[Rollout], data: Rows) -> None:
+        """Of all ranks' rollouts, so that all ranks stop together."""
+        if self._needs_own and all(rollout.rewards.isnan().all() for rollout in rollouts):  # asked only at first
+            why = max(rollout.failure for rollout in rollouts) or f"{self.names[0]} returned no number"
+            raise StopTogether(f"No episode got a reward: {why}\nHave it return one, or pass --reward.")
+        self._needs_own = False
+        if not self._warned and (unscored := [each.row for each in rollouts if each.rewards.isnan().any()]):
+            self._warned, where = True, data.where(unscored[0])
+            warn(
+                f"No reward applied to a completion of {where}. Such completions get no advantage; see train/unscored."
+            )
+
+    def _source(self, spec: str) -> Function | RewardModel:
+        if spec == "math":
+            golds = [name for name in self._columns if column_key(name) in answers.GOLD_COLUMNS]
+            return Function(spec, self._check_maths, golds)
+        if spec.startswith("model:"):
+            return RewardModel(spec)
+        require(":" in spec.strip(":"), f"--reward {spec} is none of: {_KINDS}.")
+        function, files = usercode.find("--reward", spec)
+        return Function(spec, function, self._columns, files)
+
+    def _inputs(self, data: Rows, row: int, trajectories: list[Trajectory], step: int) -> Inputs:
+        columns = data.columns(row)
+        values = {name: [columns.get(name)] * len(trajectories) for name in self._columns}
+        values["prompts"] = [each.prompt for each in trajectories]
+        values["completions"] = [each.completion for each in trajectories]
+        values["completion_ids"] = [each.completion_ids for each in trajectories]
+        if trajectories[0].environment is not None:
+            values["environments"] = [each.environment for each in trajectories]
+        done, order = max(0, step - 1), self._order
+        state = {"global_step": done, "max_steps": order.steps, "epoch": done / order.steps_per_epoch}
+        state["num_train_epochs"] = math.ceil(order.steps / order.steps_per_epoch)
+        state |= dict.fromkeys(("is_world_process_zero", "is_local_process_zero"), distributed.rank() == 0)
+        return Inputs(values, row, data.where(row), step, order.seed, state)
+
+    def _for_math(self, trajectories: list[Trajectory], inputs: Inputs) -> Inputs:
+        """The last turn, unless that is no answer. With its start, if the prompt has that: a prefill, or <think>."""
+        texts = []
+        for trajectory in trajectories:
+            *earlier, last = as_messages(trajectory.prompt, "user") + as_messages(trajectory.completion, "assistant")
+            start = earlier[-1]["content"] if earlier[-1]["role"] == "assistant" and len(trajectory.calls) <= 1 else ""
+            rendered = (
+                self._chat.decode(list(trajectory.calls[0][0]), True) if self._chat and not self._user_code else ""
+            )
+            text = ("<think>" if answers.opens_reasoning(rendered, start) else start) + last["content"]
+            texts.append("" if "tool_calls" in last else answers.stated_answer(text) if trajectory.is_cut_off else text)
+        return dataclasses.replace(inputs, values=inputs.values | {"completions": texts})
+
+    def _check_maths(self, completions: list[str], **given: Any) -> list[float | None]:
+        before = self._math.timeouts
+        values = self._math(completions, **{n: v for n, v in given.items() if column_key(n) in answers.GOLD_COLUMNS})
+        if late := self._math.timeouts - before:
+            print(f"warning: {late} answer(s) took too long to check, and count as wrong.", file=sys.stderr)
+        return values
+
+
+def _check_golds(splits: list[Rows], alone: bool) -> None:
+    """With other rewards beside `math`, a row without a gold is simply theirs."""
+    unreadable, count = [], 0
+    for split in splits:
+        for row in range(len(split)):
+            cell = answers.gold_cell(columns := split.columns(row))
+            if cell is None and alone:
+                raise Stop(
+                    f'{split.where(row)}: --reward math needs a value in "answer" or "solution" (found: '
+                    f"{', '.join(columns) or 'only the prompt'}). Fill it in, or pass --columns answer=YOUR_COLUMN."
+                )
+            count += cell is not None
+            if cell is not None and answers.read_gold(cell) is None:
+                unreadable.append(f"{split.where(row)}: {shorten(repr(cell), 80)}")
+    require(count, '--reward math needs a column "answer" or "solution". Pass --columns answer=YOUR_COLUMN.')
+    message = f"--reward math cannot read {len(unreadable):,} of {count:,} golds without a guess"
+    shown = "".join(f"\n  {line}" for line in unreadable[:3])
+    remedy = "\nWrite each as one value, or put it in \\boxed{}, or pass --columns answer=YOUR_COLUMN."
+    require(2 * len(unreadable) <= count, f"{message}:{shown}{remedy}")
+    if unreadable:
+        warn(f"{message}, and gives their rows no score:{shown}{remedy}")

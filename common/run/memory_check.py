@@ -1,0 +1,57 @@
+"""Runs the costliest pack beside the optimizers' state before step 1, so that a run that starts can finish."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from common import distributed, memory
+from common.data import Data, Order
+from common.kernels.cpu.skipping import SkipMatmuls
+from common.model import Model, Pack
+from common.records import Workload
+
+
+def longest_prompt(data: Data, work: Workload, max_length: int) -> int:
+    """That a sampler can be given, in tokens."""
+    if work.any_context:
+        return max_length - work.new_tokens
+    return int(max(rows.lengths.max(initial=0) for rows in (data.train, data.eval)))
+
+
+def costliest_pack(model: Model, data: Data, order: Order, work: Workload) -> Pack:
+    """A made-up pack that needs as much memory as any in the run."""
+    if work.samples:
+        lengths = np.array(work.sampled_lengths(longest_prompt(data, work, model.max_length)))
+        return model.costliest_pack(lengths, work.rows, split=True, trees=work.any_context)
+    if work.every_turn:
+        return model.costliest_pack(data.train.bounds(work.rows), work.rows, split=True, trees=True)
+    return model.costliest_pack(data.train.lengths[order.used_rows()], work.rows)
+
+
+def check_memory(model: Model, optimizers: Sequence[Optimizer], pack: Pack) -> None:
+    """It changes no weight."""
+    with memory.phase("the memory check"), SkipMatmuls() if distributed.device().type == "cpu" else nullcontext():
+        allocate_state(*optimizers)
+        model(pack).sum().backward()
+    model.zero_grad(set_to_none=False)
+
+
+def allocate_state(*optimizers: Optimizer) -> None:
+    """Create the gradients and the optimizers' state now, all zero. They would otherwise appear after step 1."""
+    for optimizer in optimizers:
+        groups, rates = optimizer.param_groups, [group["lr"] for group in optimizer.param_groups]
+        trained = [parameter for group in groups for parameter in group["params"] if parameter.requires_grad]
+        for parameter in trained:
+            parameter.grad = torch.zeros_like(parameter)
+        for group in groups:
+            group["lr"] = 0 * group["lr"]
+        optimizer.step()  # which leaves the weights alone
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate
+        for value in (value for parameter in trained for value in optimizer.state.get(parameter, {}).values()):
+            if isinstance(value, Tensor):
+                distributed.local(value).zero_()  # the step count too, or Adam's bias correction would start at 2

@@ -1,7 +1,7 @@
 """Today's scripts on the runs that each release began.
 
 A folder in released/ is named for its release's commit, and is frozen. It has some inputs, and the runs that the
-release's scripts left at step 2 of 3. `python tests/test_released.py CHECKOUT FOLDER` adds those to a new folder.
+release's scripts left at step 2 of 3. With tests/ on PYTHONPATH, run this file with CHECKOUT FOLDER to add those.
 """
 
 import json
@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from launching import ROOT, Result, launch, words
 
-RELEASED = Path(__file__).with_name("released")
+RELEASED = ROOT / "tests/released"
 SHARED = dict(model="model", data="rows.jsonl", batch_size=4, max_steps=3, save_every=2, eval_size=4, eval_every=1)
 SHARED |= dict(lr=1e-3, precision="fp32")
 SAMPLED = dict(data="prompts.json", reward=["rewards.py:low_ids"], group_size=3, max_new_tokens=8, kl_coef=0.1)

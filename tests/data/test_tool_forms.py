@@ -8,7 +8,7 @@ import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_data import assistant, user
-from test_dialects import source
+from test_parser import source
 from test_sft import trained_text
 from test_templates import FOLDER
 

@@ -46,7 +46,7 @@ def check():
 
 
 def test_blocks_stay_apart_and_freed_ones_merge():
-    launch("tests/test_heap.py").succeeded()
+    launch(__file__).succeeded()
 
 
 if __name__ == "__main__":

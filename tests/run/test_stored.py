@@ -14,7 +14,7 @@ import torch
 from launching import Result, launch
 from safetensors.torch import load_file
 
-RELEASES = sorted(Path(__file__).with_name("stored").glob("*"))
+RELEASES = sorted(Path(__file__).parent.with_name("stored").glob("*"))
 SHARED = dict(model="model", data="rows.jsonl", batch_size=4, max_steps=3, save_every=2, eval_size=4, eval_every=1)
 SHARED |= dict(lr=1e-2, precision="fp32")
 RUNS = {  # in this order: GRPO reads the stored reward model

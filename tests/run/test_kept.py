@@ -106,7 +106,7 @@ def test_every_file_of_an_export_is_checked(flags, tmp_path):
 
 
 def test_an_export_of_an_earlier_release_is_checked_too(tmp_path):
-    copy = Path(shutil.copytree(Path(__file__).parent / "stored/format-1/runs/dpo/model", tmp_path / "model"))
+    copy = Path(shutil.copytree(Path(__file__).parents[1] / "stored/format-1/runs/dpo/model", tmp_path / "model"))
     assert is_whole(copy)
     os.truncate(copy / "tokenizer.json", 100)
     assert not is_whole(copy)

@@ -41,6 +41,8 @@ class Template:
         }
         self._encodes_arguments = False
         self._proven: set[tuple[object, ...]] = set()
+        if self._has_one_place_for_instructions():
+            self._usual_roles["developer"] = "system"
         self._before, self._generation_prompt = self._around([_ASKED], 2, opening=True)
         self.around_an_exchange = self._around([_ASKED, _ANSWERED], 3)
         _, self._seam, self.closing = self.around_an_exchange
@@ -74,6 +76,15 @@ class Template:
                 turn["tool_calls"] = list(map(with_encoded_arguments, turn["tool_calls"]))
             found.append(turn)
         return found
+
+    def _has_one_place_for_instructions(self) -> bool:
+        """gpt-oss's takes a system's turn or a developer's for the same, and leaves out a second."""
+        system, developer = ({"role": role, "content": _MARK} for role in ("system", "developer"))
+        try:
+            is_same = self.render([system, _ASKED]) == self.render([developer, _ASKED])
+            return is_same and self.render([system, developer, _ASKED]).count(_MARK) == 1
+        except Unusable:
+            return False
 
     def _shows_a_call(self) -> bool:
         call = {"type": "function", "function": {"name": _MARK, "arguments": {"a": "b"}}}

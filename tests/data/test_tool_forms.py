@@ -214,7 +214,7 @@ def test_gpt_oss_trains_the_final_channel_after_its_own_reasoning():
     assert "Look." in first and last == "<|channel|>final<|message|>Yes.<|return|>"
 
 
-@pytest.mark.parametrize("name", ["qwen3", "smollm2", "phi3"])
+@pytest.mark.parametrize("name", ["qwen3", "smollm2", "phi3", "gptoss"])
 def test_a_developer_is_the_system_where_the_template_has_no_such_role(name):
     system, developer = ({"role": role, "content": "Be brief."} for role in ("system", "developer"))
     both = system | {"content": "Be brief.\n\nBe brief."}

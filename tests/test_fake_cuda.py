@@ -39,8 +39,12 @@ def faults(result):
     return found
 
 
-@pytest.mark.parametrize("name", tiny.FAMILIES)
-def test_every_family_trains_and_decodes(run, name):
+# Each of these takes the same branches as another family, or has a run of its own below.
+ALIKE = ("Qwen2", "Qwen3", "Mistral", "Granite", "OLMo 2", "Gemma 3", "Qwen3.5", "Qwen3.5 multimodal", "Qwen3-Next")
+
+
+@pytest.mark.parametrize("name", [name for name in tiny.FAMILIES if name not in ALIKE])
+def test_every_kind_of_family_trains_and_decodes(run, name):
     result = run("grpo.py", name)
     kernels, packed = result.config["kernels"], tiny.FAMILIES[name][2]
     assert (kernels["device"], kernels["fused_by"], kernels["head"]) == ("cuda", "triton", "chunked"), result.output
@@ -83,7 +87,7 @@ def test_planted_faults_are_found(run):
         # Of the right size, so gloo goes through with it.
         (
             "common.run:Run.perf",
-            "torch.distributed.all_reduce(torch.ones(1, device=['cpu', 'cuda'][given[0]._writes]))",
+            "torch.distributed.all_reduce(torch.ones(1, device=['cpu', 'cuda'][given[0]._logs._writes]))",
         ),
     ]
     result = run("grpo.py", ranks=2, hooks=[("plant", *each) for each in planted])
@@ -111,9 +115,11 @@ def test_a_graph_that_is_wrong_at_one_size_is_found(run):
 
 
 @pytest.mark.parametrize("gathered", [True, False])
-def test_the_bytes_that_a_step_moves(run, family, holding):
+def test_the_bytes_that_a_step_moves(run, family, gathered):
     """On two nodes of two ranks."""
-    changes = dict(shard_size=2, batch_size=11, pack_tokens=8, env={"PLAINTUNE_DISABLE": "" if holding else "gathered"})
+    changes = dict(
+        shard_size=2, batch_size=11, pack_tokens=8, env={"PLAINTUNE_DISABLE": "" if gathered else "gathered"}
+    )
     result, packs, moved = run("reward.py", "Llama", 4, **changes), 3, Counter()
     for ranks, name, size, in_loop in result.seen[0]["collectives"]:
         kind = "gather" if "gather" in name else "scatter" if "scatter" in name else "sum"
@@ -123,7 +129,7 @@ def test_the_bytes_that_a_step_moves(run, family, holding):
         tiny.VOCAB * 32 + 32 + 2 * 32,
     )  # a padded head
     assert +moved == {
-        ("gather", 0, 1): 2 * (root + blocks if holding else (root + 2 * blocks) * packs),
+        ("gather", 0, 1): 2 * (root + blocks if gathered else (root + 2 * blocks) * packs),
         ("scatter", 0, 1): 4 * (root + blocks) * packs,
         ("sum", 0, 2): 4 * (root + blocks) // 2,
     }

@@ -133,11 +133,9 @@ def test_functions_get_what_trl_gives_them(flags, tmp_path):
         group_size=2,
     )
     launch("grpo.py", env={"SPY_FILE": str(tmp_path / "spy")}, **options).succeeded()
-    (call,) = lines(tmp_path / "spy")
-    text, chat = sorted(
-        (dict(zip(call, values, strict=True)) for values in list(zip(*call.values(), strict=True))[::2]),
-        key=lambda row: row["answer"],
-    )
+    calls = sorted(lines(tmp_path / "spy"), key=lambda call: call["answer"])
+    assert {len(values) for call in calls for values in call.values()} == {2}  # one group in each
+    text, chat = ({name: values[0] for name, values in call.items()} for call in calls)
     assert isinstance(text.pop("completions"), str) and chat.pop("completions")[0]["role"] == "assistant"
     assert all(type(token) is int for row in (text, chat) for token in row.pop("completion_ids"))
     assert text == {"prompts": "the cat", "answer": "007", "mixed": 1, "nested": {"a": [1.5, None]}, "late": None}
@@ -167,7 +165,7 @@ def test_a_reward_model_scores_through_its_own_template(flags, family, tmp_path)
     ("name", "ranks", "phrases"),
     [
         ("raises", 2, ["raises raised ZeroDivisionError", "rows.jsonl line 3"]),
-        ("too_few", 1, ["too_few returned 43 values for 44"]),
+        ("too_few", 1, ["too_few returned 3 values for 4"]),
         ("not_finite", 2, ["not_finite returned nan", "rows.jsonl line 3"]),
     ],
 )

@@ -23,6 +23,8 @@ from common.rollouts.rewards import Rewards, ScoredGroup
 from common.rollouts.sampling import Engine, Reply, Request, Sampler
 from common.rollouts.tasks import Task
 
+_submissions = itertools.count()  # of all collectors, because each names a counter that lasts as long as the job
+
 
 class CollectorFlags(Protocol):
     seed: int
@@ -53,7 +55,6 @@ class Collector:
         self._sampler, self._task, self._rewards = sampler, task, rewards
         self._data, self._order, self._args = data, order, args
         self._by_step: dict[int, PendingRollouts] = {}
-        self._numbers = itertools.count()
         self._seconds: dict[str, float] = defaultdict(float)
 
     def collect_step(self, step: int) -> list[Rollout]:
@@ -68,7 +69,7 @@ class Collector:
         """Start `count` episodes of each row. Their randomness comes from (seed, step, row, episode)."""
         pending = PendingRollouts(data, rows, count, step, greedy)
         at_once = distributed.min_over_ranks(max(1, min(len(rows), self._room() // count)))
-        indices = _shared_out(f"rollouts/{next(self._numbers)}", len(rows), at_once)
+        indices = _shared_out(f"rollouts/{next(_submissions)}", len(rows), at_once)
         pending.groups = loop.start(self._run_groups(pending, indices, at_once))
         return pending
 

@@ -13,7 +13,7 @@ from test_families import loaded
 from common.kernels import twins
 from common.messages import Stop
 from common.model import Model
-from common.rollouts import decoding
+from common.rollouts.sampling import decoding
 from common.rollouts.sampling.draws import Request
 from common.rollouts.sampling.kvcache import GROWTH, KVCache, PagedAttention
 from common.rollouts.sampling.sampler import Sampler

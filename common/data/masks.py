@@ -12,6 +12,7 @@ from typing import Any
 from common.data.turns import Malformed, Message
 from common.data.values import column_key, structure
 from common.messages import shorten
+from common.messages.names import words_of
 
 TRAINED_IF = (
     *("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "compute_loss", "has_loss"),
@@ -134,7 +135,7 @@ class Census:
         """Of a demonstration's unused columns. False stands for bad."""
         lengths = len(turns), sum(turn["role"] == "assistant" for turn in turns)
         for name, value in _flattened(columns):
-            words, listed = _words(name.rpartition(".")[2]), structure(value)
+            words, listed = words_of(name.rpartition(".")[2]), structure(value)
             if isinstance(listed, list):  # a mask beside the messages
                 fits = len(listed) in lengths or _MASK.search(words)
                 if fits and len(listed) <= 2 * len(turns) and _may_be_mask(name, listed):
@@ -212,16 +213,12 @@ def _verdict(value: Any) -> bool | None:
     return _VERDICTS.get(_text(value))
 
 
-def _words(name: str) -> str:
-    return " ".join(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()))
-
-
 def _may_be_mask(name: str, value: Any) -> bool:
     values = value if isinstance(value, list) else [value]
     if name in _HARMLESS or not values or any(_flag(each) is None for each in values):
         return False
     is_numeric = _text(values[0]) not in ("true", "false")
-    return not (is_numeric and _NO_MASK.fullmatch(words := _words(name)) and not _MASK.search(words))
+    return not (is_numeric and _NO_MASK.fullmatch(words := words_of(name)) and not _MASK.search(words))
 
 
 def _flattened(columns: dict[str, Any]) -> Iterator[tuple[str, Any]]:

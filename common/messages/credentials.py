@@ -5,6 +5,8 @@ import json
 import re
 from typing import Any
 
+from common.messages.names import words_of
+
 HIDDEN = "<hidden>"
 
 # Names are matched word by word. Some say that they are credentials, and others only may be.
@@ -36,7 +38,7 @@ def without_credentials(name: str, value: Any) -> Any:
         return {key: without_credentials(str(key), item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [without_credentials(name, item) for item in value]
-    if type(value) is int and value > 999 and _SECRET.fullmatch(_words(name)):
+    if type(value) is int and value > 999 and _SECRET.fullmatch(words_of(name)):
         return _remember(str(value))
     if not isinstance(value, str) or not value:
         return value
@@ -88,7 +90,7 @@ def _stand_in(name: str, value: str) -> str:
 
     One that only may be a credential ends in four digits of its hash, so that runs which differ in it stay apart.
     """
-    words = _words(name)
+    words = words_of(name)
     if value.startswith(HIDDEN):
         return value
     if _SECRET.fullmatch(words):
@@ -96,10 +98,6 @@ def _stand_in(name: str, value: str) -> str:
     if _MAYBE_SECRET.fullmatch(words) and not _HARMLESS.fullmatch(words) and not re.fullmatch(r"[<\[].*[>\]]", value):
         return _remember(value) + hashlib.sha256(value.encode(errors="replace")).hexdigest()[:4]
     return ""
-
-
-def _words(name: str) -> str:
-    return " ".join(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()))
 
 
 def _remember(*secrets: str) -> str:

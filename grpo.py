@@ -37,10 +37,6 @@ from common.stats import Results
 
 # Each loss's own clip range, (low, high), from its paper. CISPO's has no lower end.
 CLIPS = {"dapo": (0.2, 0.28), "grpo": (0.2, 0.2), "dr_grpo": (0.2, 0.2), "gspo": (3e-4, 4e-4), "cispo": (1.0, 4.0)}
-# Set this to False if you add a term that learns without an advantage, such as an entropy bonus or distillation.
-# While it is True, a reward is required, a run of flat groups is stopped, and episodes whose advantage is 0 are
-# skipped (train/skipped), which also leaves them out of means such as train/entropy.
-ONLY_ADVANTAGES_TEACH = True
 
 
 # A flag whose type is Free[...] may change when a run resumes.
@@ -221,6 +217,15 @@ class Args:
     """Stop if sampler and trainer log-probs differ by more than this, in nats a token, and by as much again for
     each step of lag. 0 never stops."""
 
+    @property
+    def only_advantages_teach(self) -> bool:
+        """Return False if you add a term that learns without an advantage, such as an entropy bonus or distillation.
+
+        While it is True, a reward is required, a run of flat groups is stopped, and episodes whose advantage is 0 are
+        skipped (train/skipped), which also leaves them out of means such as train/entropy.
+        """
+        return True
+
     def __post_init__(self) -> None:
         if self.eval_only and self.eval_data:  # nothing else need be read
             self.data, self.data_weights = self.eval_data, []
@@ -333,7 +338,7 @@ def make_batch(rollouts: list[Rollout], advantages: Tensor, args: Args) -> Batch
     lengths = torch.tensor([[episode.length for episode in rollout.episodes] for rollout in rollouts])
     truncated = torch.tensor([[episode.truncated for episode in rollout.episodes] for rollout in rollouts])
     counted = ~truncated if args.mask_truncated else torch.ones_like(truncated)
-    trained = counted & (advantages != 0) if ONLY_ADVANTAGES_TEACH and not args.kl_coef else counted
+    trained = counted & (advantages != 0) if args.only_advantages_teach and not args.kl_coef else counted
 
     kept = [list(compress(rollout.episodes, mask)) for rollout, mask in zip(rollouts, trained.tolist(), strict=True)]
     groups = [rollout.group(episodes) for rollout, episodes in zip(rollouts, kept, strict=True)]
@@ -561,7 +566,7 @@ def main(args: Args) -> None:
     rates = [learning_rate(step, order.steps, args) for step in range(1, order.steps + 1)]
     ref_source = source.reference(args.ref_model, max_length)  # its vocabulary and context must fit. Default: `source`
     # Reward functions are checked against the data now. `order` gives them TRL's `trainer_state`.
-    scorer = Rewards(chat, task, [data.train, data.eval], order, args, needed=ONLY_ADVANTAGES_TEACH)
+    scorer = Rewards(chat, task, [data.train, data.eval], order, args, required=args.only_advantages_teach)
     # Claims the run directory. A run that is already there must have had the same flags, code and inputs.
     run = Run(__file__, args, data, order.steps, work=work, rates=rates, reference=ref_source, rewards=scorer)
     if run.finished:
@@ -579,7 +584,8 @@ def main(args: Args) -> None:
 
     # Optimizer. `begin` checks that the costliest pack fits in memory, resumes any checkpoint, and logs the kernels.
     optimizers = build_optimizers(policy, args)
-    watches = guards.for_rollouts(policy, args, stop_on_flat_groups=ONLY_ADVANTAGES_TEACH)  # `run.log` may stop the run
+    # The watches see what `run.log` gets, and may stop the run.
+    watches = guards.for_rollouts(policy, args, stop_on_flat_groups=args.only_advantages_teach)
     run.begin(policy, optimizers, costliest_pack(policy, data, order, work), watches, kernels=sampler.describe())
     sampler.refresh(policy, run.start_step)  # it gets the policy's weights
 

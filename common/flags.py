@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from common import records
-from common.files import read_json, read_settings
+from common.files import read_json
+from common.files.settings import read_settings
 from common.messages import Stop, require, warn
 from common.messages.credentials import HIDDEN, without_credentials, without_credentials_in
 

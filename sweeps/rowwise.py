@@ -4,18 +4,19 @@ import itertools
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
+from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from common import distributed
 from common.data.columns import known_names, parse_columns
 from common.data.readers import Row
 from common.data.sources import Source
-from common.files import creating, writing
-from common.messages import say, warn
+from common.files import writing
+from common.messages import Stop, require, say, warn
 
 T = TypeVar("T")
 Line = dict[str, Any]
@@ -23,7 +24,7 @@ Line = dict[str, Any]
 
 def claim(*paths: Path) -> AbstractContextManager[None]:
     """Rank 0 writes these."""
-    return creating(*paths) if distributed.rank() == 0 else nullcontext()
+    return _creating(*paths) if distributed.rank() == 0 else nullcontext()
 
 
 def as_written(source: Source, columns: list[str]) -> Iterator[Row]:
@@ -57,3 +58,19 @@ def write(out: Path, rows: Iterable[tuple[Line, list[Line]]]) -> None:
 
 def _free_name(name: str, own: Line) -> str:
     return next(new for new in ("original_" * count + name for count in itertools.count(1)) if new not in own)
+
+
+@contextmanager
+def _creating(*paths: Path) -> Iterator[None]:
+    """Hold the lock of each file or folder that the block makes. None of them may exist."""
+    with ExitStack() as locks:
+        for path in paths:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            lock = path.with_name(f".{path.name}.lock")
+            try:
+                locks.enter_context(FileLock(lock, blocking=False))
+            except Timeout:
+                raise Stop(f"Another process is writing {path}. Wait for it, or choose another name.") from None
+            locks.callback(lock.unlink, missing_ok=True)
+            require(not path.exists(), f"{path} exists already. Choose another name, or remove it.")
+        yield

@@ -66,7 +66,7 @@ def test_the_tools_that_compare_runs_need_no_torch():
 
 @pytest.mark.parametrize("name", ["files.py", "data/readers.py", "moved/far/away.py", "kernels/cpu/ops.c"])
 def test_cache_keys_cover_every_source_file_wherever_it_is(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(files, "__file__", str(tmp_path / "files.py"))
+    monkeypatch.setattr(files, "__file__", str(tmp_path / "files/__init__.py"))
     (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
     digests = set()
     for text in "ab":

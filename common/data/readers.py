@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from common.data.json_rows import json_rows
 from common.data.tables import csv_rows, sheet_rows
 from common.data.values import MAX_ROW_CHARACTERS, column_key
-from common.files import open_bytes, open_text
+from common.files.text import open_bytes, open_text
 from common.messages import Stop
 
 

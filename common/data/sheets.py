@@ -13,7 +13,7 @@ from typing import IO, Any
 from xml.etree import ElementTree
 
 from common.data.values import MAX_ROW_CHARACTERS, UnclearCell
-from common.files import open_bytes
+from common.files.text import open_bytes
 from common.messages import Stop, first_line, require
 
 Cells = Iterator[tuple[int, list[str]]]  # each row that is not blank, with its number

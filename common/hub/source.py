@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from common import distributed, memory
-from common.files import digest, file_digest, first_bytes, read_json
+from common.files import digest, file_digest, read_json
+from common.files.text import first_bytes
 from common.hub.download import Snapshot
 from common.messages import Stop, first_line, require
 

@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from common.files import digest, imported_files
+from common.files import digest
+from common.files.imports import imported_files
 from common.messages import Stop, require, shorten
 
 _OURS = Path(__file__).parent.parent

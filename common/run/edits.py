@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from common.files import digest, file_digest, imported_files, read_json, write_json
+from common.files import digest, file_digest, read_json, write_json
+from common.files.imports import imported_files
 
 STOCK = Path(__file__).with_name("stock.json")
 

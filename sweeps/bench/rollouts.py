@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,7 +26,7 @@ from common.flags import parse
 from common.hub import ModelSource
 from common.messages import require
 from common.model import Model, load_weights
-from common.rollouts import Request, Sampler
+from common.rollouts import Request, Sampler, loop
 from sweeps.command import ROOT, errors_exit_with_2
 
 EXAMPLE = ROOT / "examples/calculator"
@@ -133,6 +134,10 @@ def staleness(args: Args) -> None:
     print(f"{results[0][0] / results[1][0]:.2f}x as fast")
 
 
+def has_length(length: int, ids: list[int]) -> bool:
+    return len(ids) == length
+
+
 def small_cache(args: Args) -> None:
     distributed.start()
     policy = Model(ModelSource(str(small_model(args))), torch.float32, max_length=4096)
@@ -146,14 +151,10 @@ def small_cache(args: Args) -> None:
             sizes = {"max_new_tokens": 4000, "max_prompt_tokens": 40, "prompts": 8, "samples": 8}
             sampler = Sampler(copy, (), temperature=1.0, cache_tokens=tokens, **sizes)
             sampler.refresh(policy)
+            requests = [Request([100 + i // 8] * 40, (i,), 4000, partial(has_length, n)) for i, n in enumerate(lengths)]
             began = time.perf_counter()
-            futures = [
-                sampler.submit(Request([100 + i // 8] * 40, (i,), 4000, lambda ids, n=n: len(ids) == n))  # type: ignore[misc]
-                for i, n in enumerate(lengths)
-            ]
-            while not all(future.done() for future in futures):
-                sampler.serve()
-            results.append((time.perf_counter() - began, [future.result() for future in futures]))
+            replies = loop.run(loop.together(map(sampler.sample, requests)))
+            results.append((time.perf_counter() - began, replies))
         (ample, expected), (small, found) = results
         print(f"{long}: {ample:.1f} s ample, {small:.1f} s small: {small / ample:.2f}x; same: {found == expected}")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from common import records
-from common.files import open_text
+from common.files.text import open_text
 from common.messages import Stop
 from sweeps.results import Result
 

@@ -12,7 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from common.files import NULLS, digest, read_settings
+from common.files import digest
+from common.files.settings import NULLS, read_settings
 from common.flags import overridden, parse
 from common.messages import Stop, require, warn
 from common.messages.credentials import without_credentials

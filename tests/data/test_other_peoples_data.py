@@ -14,7 +14,7 @@ import tiny
 from test_data import JSONL, MULTI, ROWS, SINGLE, STRINGS, SYSTEM, TURNS, assistant, ids, table, user
 
 from common.data import json_rows, sources, tokenised, values
-from common.files import open_text
+from common.files.text import open_text
 from common.flags import parse
 from common.messages import Stop
 from dpo import Args

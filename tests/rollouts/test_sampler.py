@@ -79,9 +79,15 @@ def computed(monkeypatch):
     return sizes
 
 
+def enqueue(sampler, request):
+    """The test then decodes, so that it decides the timing."""
+    sampler._decoder.waiting.append(sequence := sampler._checked(request))
+    return sequence.future
+
+
 def finish(sampler, futures):
     while not all(future.done() for future in futures):
-        sampler.serve()
+        sampler._step()
     return [future.result() for future in futures]
 
 
@@ -95,7 +101,7 @@ def test_a_prompt_is_read_once_and_so_are_an_episodes_earlier_turns(family, comp
     context, plain = list(range(100, 130)), oracle.load(family(name))
     computed.clear()
     for turn in range(4):
-        (reply,) = finish(sampler, [sampler.submit(Request(context, (turn,), 12, episode=(0,)))])
+        (reply,) = finish(sampler, [enqueue(sampler, Request(context, (turn,), 12, episode=(0,)))])
         assert reply.logps == pytest.approx(oracle.token_logps(plain, context, reply.tokens, 0.8).tolist(), abs=1e-4)
         context = [*context, *reply.tokens, 5, 6, 7]
     assert sum(computed) == len(context) - 4
@@ -119,9 +125,9 @@ def test_no_bit_depends_on_timing_or_on_stepping_aside(family, name, dtype):
         sampler = make(family(name, **wide), dtype, stops=(), max_new_tokens=40, prompts=8, cache_tokens=cache_tokens)
         futures = []
         for request in requests:
-            futures.append(sampler.submit(request))
+            futures.append(enqueue(sampler, request))
             for _ in range(generator.randint(0, pause)):
-                sampler.serve()
+                sampler._step()
         results.append(finish(sampler, futures))
     assert results[0] == results[1]
 

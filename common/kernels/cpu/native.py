@@ -9,6 +9,7 @@ import os
 import shlex
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -19,7 +20,8 @@ from common.files import file_digest
 from common.messages import first_line, warn
 from common.private.of_torch import FakeTensor
 
-_HERE = Path(__file__).parent
+_HERE, _TORCH = Path(__file__).parent, Path(torch.__file__).parent
+_SOFT_PAUSE = 1
 _KERNEL_FLAGS = "-O2 -march=native -fopenmp -fno-math-errno -fno-trapping-math"
 _X86_FLAGS = "-mprefer-vector-width=512"
 _TYPES = {torch.float32: "-DFP32", torch.bfloat16: "-DBF16"}
@@ -64,8 +66,8 @@ def keep_freed_pages() -> None:
     """Serve large tensors from heap.cpp, built against this torch, so that step 1's memory serves all others."""
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "128")  # each pack size adds matmul code, by default up to half a gigabyte of it
-    home, abi = Path(torch.__file__).parent, int(torch.compiled_with_cxx11_abi())
-    flags = ["-O1", "-std=c++20", f"-D_GLIBCXX_USE_CXX11_ABI={abi}", f"-I{home / 'include'}", f"-L{home / 'lib'}"]
+    abi = int(torch.compiled_with_cxx11_abi())
+    flags = ["-O1", "-std=c++20", f"-D_GLIBCXX_USE_CXX11_ABI={abi}", f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}"]
     if heap := _build("allocator", "CXX", [*flags, _HERE / "heap.cpp", "-lc10"]):
         heap.install(ctypes.c_size_t(memory.device_bytes()))
 
@@ -82,3 +84,9 @@ def call(name: str, dtype: torch.dtype, *arguments: Tensor | int | float | None)
         else:
             values.append(ctypes.c_float(argument) if isinstance(argument, float) else ctypes.c_long(argument or 0))
     getattr(library(dtype), name)(*values)
+
+
+def release_threads() -> None:
+    """End the calling thread's OpenMP team. While two threads each have one, OpenMP sleeps between all operations."""
+    with suppress(OSError, AttributeError):  # a build of torch may have none
+        ctypes.CDLL(str(_TORCH / "lib/libtorch_cpu.so")).omp_pause_resource_all(_SOFT_PAUSE)

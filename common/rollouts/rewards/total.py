@@ -47,7 +47,7 @@ class ScoredGroup(NamedTuple):
 class Rewards:
     """Making one checks every source against the `data`. Reward models get their weights in `load_models`.
 
-    The `task`'s environment or agent may bring a reward of its own, which has weight 1. Unless rewards are `needed`
+    The `task`'s environment or agent may bring a reward of its own, which has weight 1. Unless rewards are `required`
     there may be none.
     """
 
@@ -58,12 +58,12 @@ class Rewards:
         data: list[Rows],
         order: Order,
         args: RewardFlags,
-        needed: bool = True,
+        required: bool = True,
     ) -> None:
         specs, weights, timeout = args.reward, args.reward_weights, args.reward_timeout
         self._user_code = user_code = task.user_code if task else None
         own = [user_code.reward_name] if user_code and user_code.reward_name else []
-        require(specs or own or not needed, f"--reward needs a value: {_KINDS}.")
+        require(specs or own or not required, f"--reward needs a value: {_KINDS}.")
         require(
             len(weights) in (0, len(specs)) and all(map(math.isfinite, weights)) and (any(weights) or not weights),
             f"--reward-weights needs one finite number for each of the {len(specs)} rewards, not all 0, "
@@ -95,7 +95,7 @@ class Rewards:
         users = [*self._functions, *filter(None, [user_code])]
         self.files = list(dict.fromkeys(path for user in users for path in user.files))
         self.fingerprints = {s.spec: s.source.fingerprint for s in self._sources if isinstance(s, RewardModel)}
-        self._warned, self._needs_own = not specs and not own, needed and not specs
+        self._warned, self._needs_own = not specs and not own, required and not specs
         read = {name for function in self._functions for name in function.accepted}
         unread = [name for name in dict.fromkeys(n for rows in data for n in rows.unused_columns) if name not in read]
         if unread := [name for name in unread if not (user_code and user_code.reads(name))]:

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from common import distributed, memory
 from common.data import Group
 from common.kernels import checks, twins
+from common.kernels.cpu import native
 from common.messages import first_line, require, warn
 from common.model.model import Model, disabled
 from common.model.packing import Pack, plan
@@ -169,6 +170,7 @@ class Sampler:
                 self._decoder = self._choose_decoder()
             if isinstance(self._decoder, ContinuousBatch):
                 self._open(self._decoder, first)
+        native.release_threads()
         self.sync_seconds = time.perf_counter() - began
         self._paused = False
         if self._awaited:
@@ -188,7 +190,7 @@ class Sampler:
     def pause(self) -> None:
         """Stop decoding, until the next `refresh`."""
         self._paused = True
-        self._worker.submit(str).result()
+        self._worker.submit(native.release_threads).result()
 
     def close(self) -> None:
         self.pause()
@@ -208,14 +210,7 @@ class Sampler:
         finally:
             self._awaited.discard(sequence.future)
 
-    def submit(self, request: Request) -> Future[Reply]:
-        """For a caller that does the decoding itself, with `serve`."""
-        sequence = self._checked(request)
-        assert self._decoder
-        self._decoder.waiting.append(sequence)
-        return sequence.future
-
-    def serve(self) -> bool:
+    def _step(self) -> bool:
         """Decode a little. False if there was nothing to do."""
         if not (self._decoder and (self._decoder.waiting or self._decoder.running)):
             return False
@@ -283,7 +278,7 @@ class Sampler:
         try:
             if self._device.type == "cuda":
                 torch.cuda.set_device(self._device)
-            while not self._paused and self.serve():
+            while not self._paused and self._step():
                 pass
         except Exception as error:
             self._paused = True

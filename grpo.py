@@ -14,6 +14,7 @@ On policy the loss stays near 0 while the model learns. Watch train/reward and t
 import math
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, compress
 from typing import Any, Literal, NamedTuple
 
@@ -31,8 +32,8 @@ from common.flags import Free, Sources, check_ranges, parse
 from common.hub import ModelSource
 from common.messages import require
 from common.model import Model, Pack, compute_dtype, load_weights, lora, parallel, self_check
-from common.rollouts import Collector, Engine, Rewards, Rollout, Sampler, Task, mean_metrics
-from common.run import Run, Workload, costliest_pack, guards, longest_prompt
+from common.rollouts import Collector, Engine, Rewards, Rollout, Sampler, Task, for_each_part, mean_metrics
+from common.run import Run, Workload, costliest_pack, guards, sampler_prompt_tokens
 from common.stats import Results
 
 # Each loss's own clip range, (low, high), from its paper. CISPO's has no lower end.
@@ -44,8 +45,9 @@ CLIPS = {"dapo": (0.2, 0.28), "grpo": (0.2, 0.2), "dr_grpo": (0.2, 0.2), "gspo":
 class Args:
     model: str
     """A Hugging Face model: its name on the Hub, or a folder."""
-    data: Sources = field(default_factory=lambda: ["openai/gsm8k"])
-    """Prompts: a file, a folder, a pattern, a Hub data set (NAME[:CONFIG][@SPLIT]), or `demo`. Or several."""
+    data: Sources = field(default_factory=list)
+    """Prompts: a file, a folder, a pattern, a Hub data set (NAME[:CONFIG][@SPLIT]), or `demo`. Or several.
+    Default: openai/gsm8k, or with an --environment `seeds`: blank rows, for which it makes its own tasks."""
     run_dir: Free[str | None] = None
     """Where logs, checkpoints and the model go. The same command resumes there. Default: runs/, named by the flags."""
     config: Free[str | None] = None
@@ -63,34 +65,42 @@ class Args:
     Default: math. An --environment or --agent may bring its own, and has no default."""
     reward_weights: list[float] = field(default_factory=list)
     """One weight for each --reward. Default: 1 each."""
+    task_reward: str | None = None
+    """The reward that says whether a task is solved, or `total`. pass@k and refills go by it.
+    Default: the environment's or agent's own, else math, else the first."""
     reward_timeout: Free[float] = 1800.0
     """Seconds that a reward function has for one group, before the run saves and stops. 0 is no limit."""
     group_size: int = 8
     """Episodes for each prompt."""
     max_new_tokens: int = 512
-    """Tokens after which an episode is cut off. The results of --tools and --environment count too."""
+    """Tokens after which an episode is cut off. The results of its tools count too."""
     temperature: float = 1.0
     """For sampling and for the log-probs alike."""
     refill_rounds: int = 0
-    """Dynamic sampling: replace groups with equal rewards by new prompts, in up to this many more rounds."""
+    """Dynamic sampling: replace groups with equal task rewards by new prompts, in up to this many more rounds."""
     eval_samples: int = 4
     """Completions for each evaluation prompt: the largest k in pass@k."""
     eval_greedy: bool = False
     """Evaluate on one episode for each prompt, of the likeliest tokens."""
+    eval_max_new_tokens: int | None = None
+    """An episode's tokens in an evaluation. Default: --max-new-tokens."""
     pass_reward: float = 1.0
-    """The reward at which a completion counts as a pass."""
+    """The task reward at which a completion counts as a pass."""
 
     # Several turns (docs/episodes.md)
     tools: list[str] = field(default_factory=list)
     """FILE.py:FUNCTION for each tool that the model may call, as written for TRL. They run with your rights."""
-    environment: str | None = None
-    """FILE.py:CLASS, as TRL's environment_factory: made and reset for each episode, with its methods as tools."""
+    environment: Sources = field(default_factory=list)
+    """FILE.py:CLASS, as TRL's environment_factory, or with Gymnasium's reset and step.
+    Or several, of which a row's `environment` column picks one. NAME=FILE.py:CLASS names it."""
+    environment_args: str = "{}"
+    """JSON for its constructor, as in '{"level": 2}'. With several, each may have its own under its name."""
     agent: str | None = None
     """FILE.py:FUNCTION, called with an OpenAI-style base_url, the prompt and the columns. It may return the reward."""
     max_turns: int | None = None
     """Calls of the model in one episode. Default: as many as its tokens allow."""
     tool_timeout: Free[float] = 300.0
-    """Seconds for one tool call, or between two calls of an agent. 0 is no limit."""
+    """Seconds for one call of a tool or an environment, or between two replies to an agent. 0 is no limit."""
     response_template: str | None = None
     """A JSON file that says how to read the model's tool calls, if no known pattern does."""
 
@@ -212,7 +222,7 @@ class Args:
     logged_groups: Free[int] = 1
     """Groups from each step and each evaluation that go into rollouts.jsonl."""
     max_stalled_steps: Free[int] = 50
-    """Stop after this many steps in a row with only flat groups, or only cut-off completions. 0 never stops."""
+    """Stop after this many steps in a row with only flat groups, cut-off completions or no rewards. 0 never stops."""
     max_sampler_gap: Free[float] = 0.5
     """Stop if sampler and trainer log-probs differ by more than this, in nats a token, and by as much again for
     each step of lag. 0 never stops."""
@@ -229,6 +239,7 @@ class Args:
     def __post_init__(self) -> None:
         if self.eval_only and self.eval_data:  # nothing else need be read
             self.data, self.data_weights = self.eval_data, []
+        self.data = self.data or ["seeds" if self.environment else "openai/gsm8k"]
         self.reward = self.reward or ([] if self.environment or self.agent else ["math"])
         if self.max_staleness and self.importance_cap is None:
             self.importance_cap = 2.0
@@ -236,7 +247,7 @@ class Args:
             vars(self),
             positive="batch_size max_length pack_tokens lora_alpha shard_size keep_checkpoints max_new_tokens "
             "temperature eval_samples updates_per_step importance_cap mask_ratio_above sampler_tokens max_turns "
-            "engine_timeout",
+            "engine_timeout eval_max_new_tokens",
             non_negative="epochs max_steps lr warmup_steps weight_decay max_grad_norm seed lora_rank eval_size "
             "eval_every save_every refill_rounds clip_low clip_high kl_coef mask_ratio_below logged_groups "
             "max_stalled_steps max_sampler_gap reward_timeout tool_timeout max_staleness",
@@ -413,12 +424,21 @@ def summarise_rollouts(rollouts: list[Rollout], prefix: str) -> dict[str, float]
     return {f"{prefix}/{name}": value for name, value in metrics.items() if not math.isnan(value)}
 
 
+def summarise_step(rollouts: list[Rollout]) -> dict[str, float]:
+    """Of all of them, and with several data sources or environments, of each one's too."""
+    summarise = partial(summarise_rollouts, prefix="train")
+    return summarise(rollouts) | for_each_part(rollouts, summarise)
+
+
 def collect_groups(collector: Collector, data: Rows, order: Order, step: int, args: Args) -> list[Rollout]:
-    """The step's own groups, and then any that dynamic sampling draws until as many are not flat (arXiv:2503.14476)."""
+    """The step's own groups, and then any that dynamic sampling draws (arXiv:2503.14476).
+
+    It goes on until as many have better and worse episodes by the task reward. A length penalty alone does not count.
+    """
     drawn = collector.collect_step(step)
     wanted = len(drawn)
     spare_rows = order.spare_rows(step, args.refill_rounds * wanted)
-    while spare_rows and (~is_flat(rewards_of(drawn))).count_nonzero() < wanted:
+    while spare_rows and sum(not is_flat(rollout.task_rewards) for rollout in drawn) < wanted:
         rows, spare_rows = spare_rows[:wanted], spare_rows[wanted:]
         drawn += collector.collect(collector.submit(data, rows, args.group_size, step))
     return drawn
@@ -426,28 +446,38 @@ def collect_groups(collector: Collector, data: Rows, order: Order, step: int, ar
 
 def keep_groups(drawn: list[Rollout], count: int) -> list[Rollout]:
     """The groups to train on. Flat ones only fill the places that are left."""
-    return sorted(drawn, key=lambda rollout: bool(is_flat(rollout.rewards)))[:count]
+    return sorted(drawn, key=lambda group: (bool(is_flat(group.task_rewards)), bool(is_flat(group.rewards))))[:count]
+
+
+def by_prompt(rollouts: list[Rollout], args: Args) -> dict[str, Tensor]:
+    """(P,) each: the mean reward, and pass@k for k = 1, 2, 4, ... and all of a prompt's episodes."""
+    passed = torch.stack([rollout.passes(args.pass_reward) for rollout in rollouts])  # (P, G)
+    sizes = sorted({passed.shape[1], *(2**power for power in range(passed.shape[1].bit_length()))})
+    values = {f"eval/pass@{k}": stats.pass_at_k(passed, k) for k in sizes}
+    values["eval/task_reward"] = torch.stack([rollout.task_rewards for rollout in rollouts]).nanmean(-1)
+    return values | {"eval/reward": rewards_of(rollouts).nanmean(-1)}
+
+
+def summarise_evaluation(rollouts: list[Rollout], args: Args) -> dict[str, float]:
+    metrics = summarise_rollouts(rollouts, "eval") | {"eval/count": len(rollouts)}
+    for name, values in by_prompt(rollouts, args).items():
+        with_interval = stats.proportion if "pass@" in name else stats.mean_with_interval
+        metrics |= with_interval(name, values[values.isfinite()])
+    return metrics
 
 
 @memory.phase("evaluation")
 def evaluate(collector: Collector, data: Rows, step: int, run: Run, args: Args) -> dict[str, float]:
-    samples = 1 if args.eval_greedy else args.eval_samples
+    rows, samples = list(range(len(data))), 1 if args.eval_greedy else args.eval_samples
     # With step 0's seeds each time, so that two evaluations differ only by the model.
-    rollouts = collector.collect(
-        collector.submit(data, list(range(len(data))), samples, step=0, greedy=args.eval_greedy)
+    pending = collector.submit(
+        data, rows, samples, step=0, greedy=args.eval_greedy, new_tokens=args.eval_max_new_tokens
     )
+    rollouts = collector.collect(pending)
     run.log_episodes(step, collector.lines(rollouts[: args.logged_groups]), evaluation=True)
-    rewards = rewards_of(rollouts)
-    sizes = sorted({samples, *(2**power for power in range(samples.bit_length()))})  # 1, 2, 4, ... and all
-    passes = {f"eval/pass@{k}": stats.pass_at_k(rewards >= args.pass_reward, k) for k in sizes}
-
-    def measure(rows: slice) -> dict[str, float]:  # of all rows, and again of each source's
-        metrics, by_prompt = summarise_rollouts(rollouts[rows], "eval"), rewards[rows].nanmean(-1)
-        for name, values in passes.items():
-            metrics |= stats.proportion(name, values[rows])
-        return metrics | stats.mean_with_interval("eval/reward", by_prompt[by_prompt.isfinite()])
-
-    return run.evaluation(measure, by_row=passes | {"eval/reward": rewards.nanmean(-1)})
+    summarise = partial(summarise_evaluation, args=args)
+    metrics = run.evaluation(lambda part: summarise(rollouts[part]), by_row=by_prompt(rollouts, args))
+    return metrics | for_each_part(rollouts, summarise)
 
 
 def learning_rate(step: int, steps: int, args: Args) -> float:
@@ -472,6 +502,7 @@ def workload(args: Args) -> Workload:
         any_context=bool(args.environment or args.agent),  # those write their own prompts
         staleness=args.max_staleness,
         engine=bool(args.engine),
+        eval_new_tokens=args.eval_max_new_tokens,
     )
 
 
@@ -534,7 +565,7 @@ def load(source: ModelSource, args: Args, trainable: bool = True) -> Model:
 
 def build_sampler(source: ModelSource, task: Task, data: Data, run: Run, args: Args) -> Sampler | Engine:
     """The vLLM servers, or else an unsharded copy of the model on each rank."""
-    prompt_tokens = longest_prompt(data, workload(args), source.max_length(args.max_length))
+    prompt_tokens = sampler_prompt_tokens(data, workload(args), source.max_length(args.max_length))
     if args.engine:
         return Engine(source, task.stop_ids, prompt_tokens, run.dir, args)
     return Sampler.for_training(build(source, args, trainable=False), task.stop_ids, prompt_tokens, args)
@@ -611,7 +642,7 @@ def main(args: Args) -> None:
         train_seconds = time.perf_counter() - began
         sampler.refresh(policy, step)
 
-        metrics = summarise_rollouts(drawn[:prompt_count], "train")  # without the refills, which would bias the reward
+        metrics = summarise_step(drawn[:prompt_count])  # without the refills, which would bias the reward
         metrics |= summarise_updates(updates) | collector.perf()
         metrics |= run.perf([rollout.group() for rollout in drawn])  # this step's speed, over all that was sampled
         metrics |= {
@@ -630,7 +661,7 @@ def main(args: Args) -> None:
             run.log(step, evaluate(collector, data.eval, step, run, args))
         if run.is_due(step, args.save_every):
             run.save(step)
-    sampler.close()
+    collector.close()
     run.finish(chat)  # exports the model, with its tokenizer and this chat template
 
 

@@ -37,6 +37,13 @@ class _Job:
 job = _Job()
 
 
+def as_stop(error: Exception) -> Stop:
+    """For a bug after which the run can still save. It keeps its traceback."""
+    return (
+        error if isinstance(error, Stop) else Stop(f"{first_line(error)}\n{''.join(traceback.format_exception(error))}")
+    )
+
+
 def give_up_on_a_signal() -> None:
     """The time to save may be short. The signal may also have ended a grader's helpers, so that it scores 0."""
     if job.signalled_at is not None and job.rescue:

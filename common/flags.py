@@ -23,7 +23,7 @@ Free = Annotated[T, "free"]
 """The type of a flag that leaves the objective alone, and so may change when a run resumes: `eval_every: Free[int]`."""
 
 Sources = Annotated[list[str], "sources"]
-"""The type of --data. A run stores one source as a string and none as null."""
+"""The type of --data and --environment. A run stores one value as a string and none as null."""
 
 latest: list[dict[str, Any]] = []
 """The flags that were parsed last, for a message about the run that they name."""

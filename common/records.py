@@ -46,6 +46,7 @@ class Workload(NamedTuple):
     any_context: bool = False  # the user's code writes the contexts, so only --max-length bounds them
     staleness: int = 0  # above 0, the sampler lends training no memory
     engine: bool = False  # servers sample, so the trainer holds no sampler
+    eval_new_tokens: int | None = None  # in place of `new_tokens`, in an evaluation
 
     @property
     def step_samples(self) -> int:
@@ -136,7 +137,7 @@ def has_last_model(run_dir: Path, config: dict[str, Any]) -> bool:
 
 def should_fall(metric: str, goal: str) -> bool:
     """`goal` is "min", "max", or "auto", which minimises losses, errors and the like."""
-    bad = ("loss", "error", "seconds", "truncated", "unscored", "flat_groups", "out_of_turns")
+    bad = ("loss", "error", "seconds", "truncated", "unscored", "failed", "flat_groups", "out_of_turns")
     return goal == "min" or (goal == "auto" and any(word in metric.rpartition("/")[2] for word in bad))
 
 

@@ -156,7 +156,7 @@ def by_rewards(items: Items, args: Args) -> Score:
         rewards.add_model_scores(groups, step=0)
         scores: dict[int, dict[str, list[float]]] = {index: defaultdict(list) for index in indices}
         for group in groups:
-            total, by_source = rewards.totals(group)
+            total, by_source, *_ = rewards.totals(group)
             named = {f"score/{name}": own for name, own in by_source.items()} if len(by_source) > 1 else {}
             for name, value in ({"score": total} | named).items():
                 scores[group.inputs.row][name].append(value.item())

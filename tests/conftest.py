@@ -1,17 +1,22 @@
 import functools
+import itertools
 import json
 import os
 import shlex
+import sys
 from pathlib import Path
 
+import players
 import pytest
 import tiny
 import torch
 import transformers
+from collecting import ROWS, Episodes
 from hypothesis import HealthCheck, settings
 
 from common.data import Chat, load_data
 from common.hub import ModelSource
+from common.rollouts import trajectory
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
@@ -91,3 +96,23 @@ def load(llama, tmp_path):
 
     read.chat = chat
     return read
+
+
+@pytest.fixture(scope="session")
+def model(family):
+    """With a template that writes tool calls."""
+    return family("Llama", template=players.TEMPLATE, max_position_embeddings=2600)
+
+
+@pytest.fixture
+def episodes(model, tmp_path, monkeypatch):
+    """episodes(code, what the model says, rows, **flags) runs them without a model."""
+    monkeypatch.setattr("sys.path", list(sys.path))
+    monkeypatch.setattr(trajectory, "_warned", set())
+    numbers = itertools.count()
+
+    def make(code="", say=("a",), rows=ROWS, **flags):
+        (folder := tmp_path / str(next(numbers))).mkdir()
+        return Episodes(model, folder, code, say, rows, flags)
+
+    return make

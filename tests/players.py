@@ -1,6 +1,7 @@
 """Tools, environments and agents as users write them, and a script for a tiny model to follow."""
 
 import asyncio
+import itertools
 import json
 import os
 import random
@@ -185,12 +186,47 @@ def endless(base_url, prompt):
         return random.random()
 
 
-def unreliable(base_url, prompt, number):
-    post(base_url, [user(prompt)])
-    time.sleep(600 * (number == 1))
-    if number == 2:
-        post(base_url, [{"content": "no role"}])
+GRADED = itertools.count()
+
+
+def grader_dies(base_url, prompt):
+    post(base_url, [user(prompt)], max_tokens=2)
+    if next(GRADED) >= 16:
+        raise ConnectionError("the grader is down")
     return random.random()
+
+
+def always_right(completions):
+    return [1.0] * len(completions)
+
+
+def concise(completions):
+    return [-len(str(completion)) / 1000 for completion in completions]
+
+
+class FailsLater:
+    """In step 4, whose episodes run while step 2 trains."""
+
+    def reset(self, seed):
+        self.seed = seed
+
+    def get_reward(self):
+        if self.seed > 99 and next(GRADED) >= 44:
+            raise ConnectionError("the grader is down")
+        return random.random()
+
+
+class FirstOfThree:
+    """A game in which only the first reply matters. The later turns pay by chance."""
+
+    def reset(self, seed=None):
+        self.turn = 0
+        return " Move.", {}
+
+    def step(self, action):
+        self.turn += 1
+        reward = float(action == "cat") if self.turn == 1 else random.gauss(0, 2)
+        return "Move.", reward, self.turn == 3, False, {}
 
 
 def lost(base_url):
@@ -198,7 +234,7 @@ def lost(base_url):
 
 
 def mute(base_url, prompt):
-    return post(base_url, [user(prompt)])["content"]
+    post(base_url, [user(prompt)])
 
 
 def with_openai(base_url, prompt):

@@ -1,5 +1,6 @@
 """Turns a prompt and its responses into token ids, through the model's chat template or as raw text."""
 
+import copy
 import json
 import re
 from contextlib import suppress
@@ -55,6 +56,7 @@ class Chat:
         self.template = None if template == "auto" and trained.get("raw_text") else _find_template(source, template)
         inherited = {k: v for k, v in trained.get("template_args", {}).items() if k in (self.template or "")}
         self.arguments = inherited | _parse_arguments(arguments)
+        self._variants: dict[str, Chat] = {}
         self.added_end = ""
         """The token that ends a response, where the template closes no turn."""
         self.call_end = ""
@@ -85,6 +87,17 @@ class Chat:
                 f"Turns of {by_name} end with {self._closing!r}, which is no token of {source.name}, so "
                 "the model will not stop there. Add it to the tokenizer, or end turns with {{ eos_token }}."
             )
+
+    def with_arguments(self, more: dict[str, Any]) -> "Chat":
+        """The same, with these arguments for the template too."""
+        if not more or self.template is None:
+            return self
+        if (key := digest(more)) not in self._variants:
+            other = copy.copy(self)
+            other.arguments = self.arguments | more
+            other._jinja = Template(self.tokenizer, self.template, other.arguments, as_is=self.scoring)
+            self._variants[key] = other
+        return self._variants[key]
 
     @property
     def writes_calls(self) -> bool:

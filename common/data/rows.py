@@ -86,6 +86,10 @@ class Rows:
         """The row's file and line."""
         return self._table.where(self._indices[row])
 
+    def source_of(self, row: int) -> str:
+        """One of `names`."""
+        return self.names[int(self._table.sources(self._indices[row]))]
+
     def together_and_apart(self, measure: Callable[[slice], dict[str, float]]) -> dict[str, float]:
         """`measure` of all rows, and with several sources, of each one's too: eval/loss is then eval/SOURCE/loss."""
         metrics, starts = measure(slice(None)), [0, *itertools.accumulate(self.sizes)]

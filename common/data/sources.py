@@ -88,6 +88,8 @@ def _is_held_out(split: str) -> bool:
 def _files(spec: str, role: str, responses: int) -> list[Path]:
     if spec == "demo":
         return [demo.write(responses, "eval" if role == "eval" else "train")]
+    if spec == "seeds" and not Path(spec).exists():
+        return [demo.write_seeds()]
     name, split = spec, None
     if not Path(spec).expanduser().exists() and "@" in spec:
         name, split = spec.rsplit("@", 1)

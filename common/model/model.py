@@ -238,17 +238,23 @@ class Model(nn.Module):
         return attention.PackAttention(paths, usable, self.scan if self.route.fused else delta.plain)
 
     @overload
-    def forward(self, pack: Pack, temperature: float = 1.0, entropy: Literal[False] = False) -> Tensor: ...
+    def forward(
+        self, pack: Pack, temperature: float = 1.0, entropy: Literal[False] = False, per_token: bool = False
+    ) -> Tensor: ...
     @overload
     def forward(self, pack: Pack, temperature: float = 1.0, *, entropy: Literal[True]) -> tuple[Tensor, Tensor]: ...
-    def forward(self, pack: Pack, temperature: float = 1.0, entropy: bool = False) -> Tensor | tuple[Tensor, Tensor]:
+    def forward(
+        self, pack: Pack, temperature: float = 1.0, entropy: bool = False, per_token: bool = False
+    ) -> Tensor | tuple[Tensor, Tensor]:
         """fp32 log-probs of the trained tokens, (R, L) with zeros past each end; with `entropy`, a pair of such.
 
-        With a score head: one score for each response, (R,), read at its last token.
+        With a score head: one score for each response, (R,), read at its last token. `per_token` gives a critic's
+        values instead, (R, L): for each trained token, the score of all that comes before it.
         """
         memory.now.pack = f"a pack of {pack.tokens:,} tokens whose longest sequence has {pack.longest:,}"
         inputs: dict[str, Any] = {"input_ids": pack.input_ids, "use_cache": False}
-        places, targets, part = pack.predictors if self.kind == "lm" else pack.last, pack.targets, None
+        reads = "lm" if per_token else self.kind
+        places, targets, part = pack.predictors if reads == "lm" else pack.last, pack.targets, None
         for each in self.experts:
             each.balanced = pack.is_made_up
         if pack.layout != "padded":
@@ -261,7 +267,7 @@ class Model(nn.Module):
                     "position_ids": part.of(pack.position_ids),
                     "attend": part,
                 }
-                which, places = part.own(pack.places[self.kind], targets.device)
+                which, places = part.own(pack.places[reads], targets.device)
                 targets = targets[which.clamp(max=len(targets) - 1)]
         elif self._rope_by_row:  # the mask keeps transformers from reading the padding's zeros as new sequences
             inputs |= {"position_ids": pack.position_ids, "attention_mask": torch.ones_like(pack.input_ids)}
@@ -280,8 +286,8 @@ class Model(nn.Module):
                 values = self.head.logprobs(hidden, self.output_layer, targets, temperature, entropy, ops)
         values = values[: 1 + entropy]
         if part:
-            values = part.joined(torch.stack(values, 1), which, len(pack.places[self.kind])).unbind(1)
-        if self.kind == "score":
+            values = part.joined(torch.stack(values, 1), which, len(pack.places[reads])).unbind(1)
+        if reads == "score":
             return values[0][: pack.count].clone()
         tables = [pack.by_response(value).clone() for value in values]  # FSDP's hooks need no views
         return (tables[0], tables[1]) if entropy else tables[0]

@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -15,14 +16,16 @@ import torch
 
 from common import distributed, memory
 from common.data import Order, Rows
-from common.failure import StopTogether, give_up_on_a_signal, stopping_together
+from common.failure import StopTogether, as_stop, give_up_on_a_signal, stopping_together
 from common.messages import Stop
 from common.rollouts import loop
 from common.rollouts.episodes import Rollout, as_episodes, as_line
 from common.rollouts.rewards import Rewards, ScoredGroup
 from common.rollouts.sampling import Engine, Reply, Request, Sampler
 from common.rollouts.tasks import Task
+from common.rollouts.trajectory import EpisodeSeed
 
+_CLOSING_SECONDS = 5  # that environments have when a run stops. It has yet to save
 _submissions = itertools.count()  # of all collectors, because each names a counter that lasts as long as the job
 
 
@@ -42,6 +45,7 @@ class PendingRollouts:
     count: int  # episodes of each
     step: int
     greedy: bool
+    new_tokens: int | None
     sampled_at: float = 0.0  # when this rank's latest episode ended
     groups: Future[dict[int, ScoredGroup]] = field(init=False)  # this rank's, by their index in `rows`
 
@@ -65,9 +69,11 @@ class Collector:
                 self._by_step[later] = self.submit(self._data, self._order.rows(later), self._args.group_size, later)
         return self.collect(self._by_step.pop(step))
 
-    def submit(self, data: Rows, rows: list[int], count: int, step: int, greedy: bool = False) -> PendingRollouts:
+    def submit(
+        self, data: Rows, rows: list[int], count: int, step: int, greedy: bool = False, new_tokens: int | None = None
+    ) -> PendingRollouts:
         """Start `count` episodes of each row. Their randomness comes from (seed, step, row, episode)."""
-        pending = PendingRollouts(data, rows, count, step, greedy)
+        pending = PendingRollouts(data, rows, count, step, greedy, new_tokens)
         at_once = distributed.min_over_ranks(max(1, min(len(rows), self._room() // count)))
         indices = _shared_out(f"rollouts/{next(_submissions)}", len(rows), at_once)
         pending.groups = loop.start(self._run_groups(pending, indices, at_once))
@@ -79,7 +85,7 @@ class Collector:
             groups = self._wait(pending.groups)
         with stopping_together():
             self._rewards.add_model_scores(list(groups.values()), pending.step)
-        mine = {index: self._as_rollout(group) for index, group in groups.items()}
+        mine = {index: self._as_rollout(group, pending.data) for index, group in groups.items()}
         shares = distributed.gather({index: rollout._replace(lines=[]) for index, rollout in mine.items()})
         everyone = {index: rollout for share in [*shares, mine] for index, rollout in share.items()}
         rollouts = [everyone[index] for index in range(len(pending.rows))]
@@ -99,6 +105,11 @@ class Collector:
         """For `Run.log_episodes`: each episode's text, its reward and each source's."""
         by_rank = distributed.gather([rollout.lines for rollout in rollouts])
         return [line for copies in zip(*by_rank, strict=True) for line in max(copies, key=len)]
+
+    def close(self) -> None:
+        """The sampler, and the environments that were kept for reuse."""
+        self._sampler.close()
+        loop.run(self._task.close())
 
     def reset_perf(self) -> None:
         self._seconds.clear()
@@ -125,11 +136,17 @@ class Collector:
 
     async def _run_group(self, pending: PendingRollouts, row: int, room: asyncio.Semaphore) -> ScoredGroup:
         sample = partial(self._sample, pending.greedy)
-        seeds = [(self._args.seed, pending.step, row, episode) for episode in range(pending.count)]
-        trajectories = await loop.together(self._task.run(sample, pending.data, row, seed) for seed in seeds)
+        seeds = [EpisodeSeed(self._args.seed, pending.step, row, episode) for episode in range(pending.count)]
+        group = [self._task.begin(pending.data, seed, sample, pending.new_tokens) for seed in seeds]
+        await loop.together(self._task.run(trajectory, pending.data) for trajectory in group)
         pending.sampled_at = time.perf_counter()
-        room.release()
-        return await self._rewards.score(pending.data, row, trajectories, pending.step)
+        if not self._task.environments:
+            room.release()
+        scored = await self._rewards.score(pending.data, row, group, pending.step)
+        await self._task.end(group)
+        if self._task.environments:  # they are in use until now
+            room.release()
+        return scored
 
     async def _sample(self, greedy: bool, request: Request) -> Reply:
         return await self._sampler.sample(request._replace(greedy=greedy))
@@ -143,8 +160,10 @@ class Collector:
                 loop.main_thread.serve(until=mine, seconds=loop.TICK)
                 give_up_on_a_signal()  # it may also have ended the processes that grade
                 groups = mine.result() if mine.done() else None
-            except Stop as error:
-                problem, groups = error, None
+            except Exception as error:
+                if memory.is_out_of_memory(error):
+                    raise
+                problem, groups = as_stop(error), None
             counts = torch.tensor([groups is None, problem is not None, bool(self._sampler.fault)], dtype=torch.int)
             try:
                 loop.main_thread.serve(until=(summed := distributed.start_sum(counts)))
@@ -155,6 +174,8 @@ class Collector:
             if stopping:
                 mine.cancel()
                 self._sampler.pause()
+                with suppress(Stop):
+                    loop.main_thread.serve(until=loop.start(self._task.close()), seconds=_CLOSING_SECONDS)
                 with stopping_together():
                     if problem:
                         raise problem
@@ -166,22 +187,34 @@ class Collector:
     def _room(self) -> int:
         """In episodes. A rank takes no more single turns than its cache holds, so that the others can take the rest."""
         step = math.ceil(self._args.batch_size / distributed.world()) * self._args.group_size
-        if self._task.user_code or isinstance(self._sampler, Engine):
+        if not self._task.is_one_turn or isinstance(self._sampler, Engine):
             return step
         return 2**31 if distributed.world() == 1 else min(step, self._sampler.capacity)
 
-    def _as_rollout(self, group: ScoredGroup) -> Rollout:
-        total, by_source = self._rewards.totals(group)
-        values = {"reward": total} | {f"reward/{name}": own for name, own in by_source.items()}
+    def _as_rollout(self, group: ScoredGroup, data: Rows) -> Rollout:
+        row, totals, first = group.inputs.row, self._rewards.totals(group), group.trajectories[0]
+        origin: dict[str, Any] = {"row": row, "where": group.inputs.where, "source": data.source_of(row)}
+        origin |= {"environment": first.played_in} if self._task.environments else {}
+        values = {"reward": totals.total} | {f"reward/{name}": own for name, own in totals.by_source.items()}
         lines = [
-            as_line(trajectory, one_turn=not self._task.user_code, extras=extras)
+            origin
+            | as_line(trajectory, self._task.is_one_turn, extras)
             | {name: None if own[index].isnan() else own[index].item() for name, own in values.items()}
             for index, (trajectory, extras) in enumerate(zip(group.trajectories, group.extras, strict=True))
         ]
-        failure = next((f"{each.failure} ({each.where})" for each in group.trajectories if each.failure), "")
-        prompt, episodes = as_episodes(group.trajectories)
+        parts = {origin["source"]: len(data.names), first.played_in: len(self._task.environments)}
+        prompt, episodes = as_episodes(group.trajectories, totals.failed)
         return Rollout(
-            group.inputs.row, prompt, episodes, total, by_source, self._rewards.logged(group), failure, lines
+            row,
+            prompt,
+            episodes,
+            rewards=totals.total,
+            by_source=totals.by_source,
+            task_rewards=totals.task,
+            parts=[name for name, of_its_kind in parts.items() if of_its_kind > 1],
+            logged=self._rewards.logged(group),
+            failure=next((f"{each.failure} ({each.where})" for each in group.trajectories if each.failure), ""),
+            lines=lines,
         )
 
 

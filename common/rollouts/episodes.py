@@ -3,7 +3,8 @@
 import math
 import statistics
 from array import array
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +15,20 @@ from common.data.groups import Group, shared_length
 from common.data.turns import as_messages
 from common.rollouts.trajectory import Trajectory
 
-_COUNTS = ("length", "truncated", "turns", "out_of_turns", "tool_calls", "tool_errors")
-_LINE_KEYS = ("step", "eval", "prompt", "completion", "messages", "reward")
+_COUNTS = ("length", "truncated", "turns", "out_of_turns", "tool_calls", "tool_errors", "failed")
+_LINE_KEYS = (
+    "step",
+    "eval",
+    "prompt",
+    "completion",
+    "messages",
+    "reward",
+    "row",
+    "where",
+    "source",
+    "environment",
+    "calls",
+)
 
 
 class Sampled(array):
@@ -29,8 +42,19 @@ class Sampled(array):
         return torch.tensor(np.asarray(self.logps))
 
 
+class Call(NamedTuple):
+    """One call of the model."""
+
+    tokens: "array[int]"  # that it sampled
+    reward: float | None  # that an environment's `step` or an agent gave it
+    info: dict[str, Any]  # from that `step`
+    response: int  # which of its episode's responses has those tokens
+    start: int  # where they begin among that one's trained tokens
+
+
 class Episode(NamedTuple):
     responses: list[Sampled]  # one, unless the history was rewritten or a call was repeated
+    calls: list[Call]  # in the order in which they happened
     length: int  # sampled tokens
     turns: int
     version: int  # the steps that its oldest weights had been trained for
@@ -38,6 +62,19 @@ class Episode(NamedTuple):
     out_of_turns: bool
     tool_calls: int
     tool_errors: int
+    failed: bool  # the policy lost it before any verdict, so it got its group's worst reward
+
+    def by_response(self, values: Tensor) -> list[Tensor]:
+        """From one value for each sampled token, in the order of the calls, to each response's trained tokens."""
+        spread = [values.new_zeros(len(response.logps)) for response in self.responses]
+        for call, own in zip(self.calls, values.split([len(call.tokens) for call in self.calls]), strict=True):
+            spread[call.response][call.start : call.start + len(own)] = own
+        return spread
+
+    def in_order(self, by_response: Sequence[Tensor]) -> Tensor:
+        """The other way. Each response's values may be padded."""
+        own = [by_response[call.response][call.start : call.start + len(call.tokens)] for call in self.calls]
+        return torch.cat(own) if own else torch.zeros(0)
 
 
 class Rollout(NamedTuple):
@@ -48,9 +85,15 @@ class Rollout(NamedTuple):
     episodes: list[Episode]
     rewards: Tensor  # (G,), NaN where no source applied
     by_source: dict[str, Tensor]  # (G,) for each, unweighted
+    task_rewards: Tensor  # (G,), of the one that says whether the task was solved
+    parts: list[str]  # the names of its data source and its environment, where there are several
     logged: list[tuple[str, float]]  # what the reward functions gave `log_metric`
     failure: str  # how an agent ended, if one did not return
     lines: list[dict[str, Any]]  # for rollouts.jsonl. Only the rank that ran it has them
+
+    def passes(self, reward: float) -> Tensor:
+        """(G,): whether each episode solved its task, which takes this reward."""
+        return (self.task_rewards >= reward) & ~torch.tensor([episode.failed for episode in self.episodes])
 
     def staleness(self, step: int) -> int:
         """The steps by which the oldest weights behind it lag the policy that `step` starts with."""
@@ -68,6 +111,7 @@ def mean_metrics(rollouts: list[Rollout]) -> dict[str, float]:
     for rollout in rollouts:
         for name, own in rollout.by_source.items():
             values[f"reward/{name}"] += own.tolist()
+        values["task_reward"] += rollout.task_rewards.tolist()
         for name, value in rollout.logged:
             values[name].append(value)
         for name in _COUNTS:
@@ -76,36 +120,52 @@ def mean_metrics(rollouts: list[Rollout]) -> dict[str, float]:
     return {name: statistics.fmean(own) for name, own in finite.items() if own}
 
 
-def as_episodes(trajectories: list[Trajectory]) -> tuple["array[int]", list[Episode]]:
+def for_each_part(rollouts: list[Rollout], measure: Callable[[list[Rollout]], dict[str, float]]) -> dict[str, float]:
+    """`measure` of each data source's and each environment's rollouts: train/reward is then train/NAME/reward."""
+    metrics: dict[str, float] = {}
+    for name in dict.fromkeys(name for rollout in rollouts for name in rollout.parts):
+        own = measure([rollout for rollout in rollouts if name in rollout.parts])
+        metrics |= {key.replace("/", f"/{name}/", 1): value for key, value in own.items()}
+    return metrics
+
+
+def as_episodes(trajectories: list[Trajectory], failed: list[bool]) -> tuple["array[int]", list[Episode]]:
     """The start that all their calls share, and each one's episode."""
-    contexts = [context for trajectory in trajectories for context, _ in trajectory.calls] or [array("i")]
+    contexts = [call.context for trajectory in trajectories for call in trajectory.calls] or [array("i")]
     start = min(shared_length(context, contexts[0]) for context in contexts)
     episodes = []
-    for trajectory in trajectories:
-        version, counts = (
-            min((reply.version for _, reply in trajectory.calls), default=2**31),
-            Counter(trajectory.counts),
+    for trajectory, has_failed in zip(trajectories, failed, strict=True):
+        responses, calls = _responses(trajectory, start)
+        episode = Episode(
+            responses,
+            calls,
+            length=trajectory.sampled,
+            turns=len(calls),
+            version=min((call.reply.version for call in trajectory.calls), default=2**31),
+            truncated=bool(trajectory.counts["truncated"]),
+            out_of_turns=bool(trajectory.counts["out_of_turns"]),
+            tool_calls=trajectory.counts["tool_calls"],
+            tool_errors=trajectory.counts["tool_errors"],
+            failed=has_failed,
         )
-        sizes = trajectory.sampled, len(trajectory.calls), version
-        flags = bool(counts["truncated"]), bool(counts["out_of_turns"])
-        episodes.append(
-            Episode(_responses(trajectory, start), *sizes, *flags, counts["tool_calls"], counts["tool_errors"])
-        )
+        episodes.append(episode)
     return contexts[0][:start], episodes
 
 
-def _responses(trajectory: Trajectory, start: int) -> list[Sampled]:
+def _responses(trajectory: Trajectory, start: int) -> tuple[list[Sampled], list[Call]]:
     """In sorted order, a call that goes on from another comes straight after it, and extends its response."""
     responses: list[Sampled] = []
-    for context, reply in sorted(trajectory.calls, key=lambda call: call[0] + array("i", call[1].tokens)):
-        if not responses or context[start : start + len(responses[-1])] != responses[-1]:
+    calls: dict[int, Call] = {}
+    for number, call in sorted(enumerate(trajectory.calls), key=lambda entry: entry[1].ids):
+        if not responses or call.context[start : start + len(responses[-1])] != responses[-1]:
             responses.append(ids := Sampled("i"))
             ids.trained, ids.logps = b"", array("f")
-        seen = context[start + len(ids) :]
-        ids.extend(seen + array("i", reply.tokens))
-        ids.trained += bytes(len(seen)) + b"\1" * len(reply.tokens)
-        ids.logps.extend(reply.logps)
-    return responses
+        seen, tokens = call.context[start + len(ids) :], array("i", call.reply.tokens)
+        calls[number] = Call(tokens, call.reward, call.info, len(responses) - 1, len(ids.logps))
+        ids.extend(seen + tokens)
+        ids.trained += bytes(len(seen)) + b"\1" * len(tokens)
+        ids.logps.extend(call.reply.logps)
+    return responses, [calls[number] for number in sorted(calls)]
 
 
 def as_line(trajectory: Trajectory, one_turn: bool, extras: dict[str, Any]) -> dict[str, Any]:
@@ -113,4 +173,6 @@ def as_line(trajectory: Trajectory, one_turn: bool, extras: dict[str, Any]) -> d
     turns = as_messages(trajectory.completion, "assistant")
     line = {"prompt": trajectory.opening or trajectory.prompt, "completion": turns[-1]["content"]}
     line |= {} if one_turn else {"messages": turns}
+    if any(call.reward is not None or call.info for call in trajectory.calls):
+        line["calls"] = [{"reward": call.reward, "info": call.info} for call in trajectory.calls]
     return line | {f"extra/{name}" if name.partition("/")[0] in _LINE_KEYS else name: v for name, v in extras.items()}

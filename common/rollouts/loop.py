@@ -5,6 +5,7 @@ for the loop, it runs the blocking reward functions, because only there can they
 """
 
 import asyncio
+import contextvars
 import ctypes
 import faulthandler
 import functools
@@ -18,20 +19,18 @@ import time
 import traceback
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
-from concurrent.futures import Future
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from concurrent.futures import CancelledError, Future
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from common.failure import job
 from common.messages import Stop
-from common.rollouts.usercode import seed_generators
+from common.rollouts import generators
 
 T = TypeVar("T")
 TICK = 0.25  # seconds between the main thread's looks at signals, at the loop and at the other ranks
 BLOCKED_AFTER = 10  # seconds past a time limit, after which only a blocked loop can have missed it
 
-generators_lock = asyncio.Lock()
-"""Held by whoever has seeded the global random generators, and may still draw from them."""
 _deadlines: dict[object, float] = {}
 _Call = tuple[Future[Any], Callable[[], Any]]
 
@@ -46,8 +45,14 @@ def _loop() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
         resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     sys.setswitchinterval(2e-4)  # each of the sampler's operations waits this long for a tool that computes
     loop = asyncio.new_event_loop()
-    (thread := threading.Thread(target=loop.run_forever, name="rollouts", daemon=True)).start()
+    thread = threading.Thread(target=_routing_draws, args=(loop.run_forever,), name="rollouts", daemon=True)
+    thread.start()
     return loop, thread
+
+
+def _routing_draws(function: Callable[[], T]) -> T:
+    with generators.TorchDraws():
+        return function()
 
 
 def start(work: Coroutine[Any, Any, T]) -> Future[T]:
@@ -95,30 +100,23 @@ class Worker:
         self._turn = asyncio.Lock()
         self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
+        self.was_interrupted = False
+        """Whether a call was given up, and so may have left its work half done."""
 
-    async def call(self, function: Callable[[], Any], seconds: float = 0, seed: tuple[object, ...] = ()) -> Any:
-        """The result of the user's function, whose `seconds` count from its start. An async one runs on the loop.
-
-        With a `seed`, its random numbers are its own until it returns or first awaits.
-        """
-        seeded = generators_lock if seed else nullcontext()
-        if not inspect.iscoroutinefunction(function):
-            async with self._turn:
-                await self._is_available()
-                async with seeded, time_limit(seconds):
-                    seed_generators(*seed)
-                    result = await self._blocking(function, seconds)
-            if not inspect.isawaitable(result):
-                return result
-            function = functools.partial(_as_it_is, result)
-        async with AsyncExitStack() as until_it_returns:
-            async with seeded:
-                await until_it_returns.enter_async_context(time_limit(seconds))
-                task = asyncio.create_task(_contained(function, seed))
-                task.add_done_callback(lambda done: done.cancelled() or done.exception())  # it may be given up
-                until_it_returns.callback(task.cancel)
-                await asyncio.sleep(0)  # it begins now
-            return await asyncio.shield(task)  # so that the limit holds even if it ignores being cancelled
+    async def call(self, function: Callable[[], Any], seconds: float = 0) -> Any:
+        """The result of the user's function, whose `seconds` count from its start. An async one runs on the loop."""
+        try:
+            if inspect.iscoroutinefunction(function):
+                result = function()
+            else:
+                async with self._turn:
+                    await self._is_available()
+                    async with time_limit(seconds):
+                        result = await self._blocking(function, seconds)
+            return await _awaited(result, seconds) if inspect.isawaitable(result) else result
+        except Overdue:
+            self.was_interrupted = True
+            raise
 
     def submit(self, function: Callable[[], T]) -> Future[T]:
         """The thread starts with the first call, and ends with this worker."""
@@ -139,7 +137,7 @@ class Worker:
 
     async def _blocking(self, function: Callable[[], Any], seconds: float) -> Any:
         """A thread cannot be killed. If the call is given up, it raises at its next line, and another takes over."""
-        future = self.submit(function)
+        future = self.submit(functools.partial(contextvars.copy_context().run, _routing_draws, function))
         try:
             return await asyncio.wrap_future(future)
         finally:
@@ -174,7 +172,8 @@ class _MainThread(Worker):
         await self._serving.wait()
 
     async def _blocking(self, function: Callable[[], Any], seconds: float) -> Any:
-        self._calls.put((future := Future[Any](), functools.partial(self._interruptibly, function, seconds)))
+        call = functools.partial(self._interruptibly, function, seconds, generators.current())
+        self._calls.put((future := Future[Any](), call))
         try:
             return await asyncio.wrap_future(future)
         finally:
@@ -186,13 +185,15 @@ class _MainThread(Worker):
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGPROF)
             asyncio.get_running_loop().call_later(0.5, self._interrupt, future)
 
-    def _interruptibly(self, function: Callable[[], Any], seconds: float) -> Any:
+    def _interruptibly(self, function: Callable[[], Any], seconds: float, draws: generators.Generators | None) -> Any:
         """The loop cannot end a call that holds the interpreter's lock. The kernel's timer does, or we exit."""
 
         def raise_if_overdue(*_: object) -> None:
             if is_running and (time.monotonic() > self._deadline or (job.signalled_at and job.rescue)):
                 raise Overdue
 
+        if draws:
+            generators.seed_the_globals(draws)
         is_running, self._deadline = True, time.monotonic() + (seconds or float("inf"))
         signal.signal(signal.SIGPROF, raise_if_overdue)
         job.on_signal = raise_if_overdue
@@ -229,16 +230,22 @@ def _execute(call: _Call | None) -> bool:
     return call is not None
 
 
-async def _as_it_is(awaitable: Awaitable[T]) -> T:
-    return await awaitable
+async def _awaited(awaitable: Awaitable[T], seconds: float) -> T:
+    """In a task of its own, so that the limit holds even if it ignores being cancelled."""
 
+    async def contained() -> T:
+        try:
+            return await awaitable
+        except BaseException as error:
+            raise _harmless(error)  # noqa: B904 (it has its cause)
 
-async def _contained(function: Callable[[], Awaitable[T]], seed: tuple[object, ...]) -> T:
-    seed_generators(*seed)
+    task = asyncio.create_task(contained())
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())  # it may be given up
     try:
-        return await function()
-    except BaseException as error:
-        raise _harmless(error)  # noqa: B904 (it has its cause)
+        async with time_limit(seconds):
+            return await asyncio.shield(task)
+    finally:
+        task.cancel()
 
 
 class Exited(Exception):
@@ -249,7 +256,7 @@ class Exited(Exception):
 
 
 def _harmless(error: BaseException) -> BaseException:
-    if isinstance(error, Exception | Overdue) and not isinstance(error, StopIteration):
+    if isinstance(error, Exception | Overdue) and not isinstance(error, StopIteration | CancelledError):
         return error
     exited = Exited(error)
     exited.__cause__ = error

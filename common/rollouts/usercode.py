@@ -1,26 +1,28 @@
-"""A user's Python: importing it, seeding it, and saying where it failed."""
+"""A user's Python: importing it, calling it, reading what it returns, and saying where it failed."""
 
+import functools
 import importlib
 import importlib.util
 import inspect
-import pickle
-import random
+import math
 import re
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-import torch
-
 from common.files import digest
 from common.files.imports import imported_files
 from common.messages import Stop, require, shorten
+from common.rollouts import generators
+from common.rollouts.loop import Exited, Overdue
 
 _OURS = Path(__file__).parent.parent
+# What code raises when it trips over a reply. A grader or a server that is down raises something else.
+_TRIPS = ValueError, LookupError, TypeError, AttributeError, ArithmeticError, SyntaxError, AssertionError, Overdue
 _imported: dict[str, tuple[ModuleType, list[Path]]] = {}
 
 
@@ -29,7 +31,8 @@ def find(flag: str, spec: str) -> tuple[Callable[..., Any], list[Path]]:
     place, _, name = spec.rpartition(":")
     if place not in _imported:
         before = set(sys.modules)
-        seed_generators("import")
+        generators.route_draws()
+        generators.seed_the_globals(generators.Generators("import"))
         try:
             module = _from_file(flag, place) if re.search(r"\.py$|/", place) else _from_name(place)
         except Stop:
@@ -51,16 +54,73 @@ def find(flag: str, spec: str) -> tuple[Callable[..., Any], list[Path]]:
     return getattr(module, name), files
 
 
+def bound(
+    function: Callable[..., Any], given: dict[str, Any], offered: dict[str, Any], who: str, where: str
+) -> Callable[[], Any]:
+    """The call with those of `given` that it takes, and those of `offered` that it names."""
+    parameters, available = inspect.signature(function).parameters.values(), offered | given
+    named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+    for name in (each.name for each in named if each.default is each.empty and each.name not in available):
+        raise Stop(
+            f'{who} takes "{name}", which {where} does not have (available: {", ".join(available)}). '
+            "Pass --data with that column, rename the argument, or give it a default."
+        )
+    arguments = {each.name: available[each.name] for each in named if each.name in available}
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    return functools.partial(function, **(given | arguments if takes_all else arguments))
+
+
+def as_reward(value: Any, who: str, where: str, more: str = "") -> float | None:
+    """None stays None. Any number counts, also in a tensor, and anything else stops the run."""
+    if value is None:
+        return None
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        number = (
+            math.nan if isinstance(value, str | bytes) else float(value.item() if hasattr(value, "item") else value)
+        )
+        if math.isfinite(number):
+            return number
+    raise Stop(f"{who} returned {shown(value)} for {where}. Return a finite number, or None where none applies.{more}")
+
+
+def as_data(value: Any, depth: int = 8) -> Any:
+    """What JSON can hold of it, so that it reaches other ranks and the log. The rest is described."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict) and depth:
+        return {key if isinstance(key, str) else shown(key): as_data(item, depth - 1) for key, item in value.items()}
+    if isinstance(value, list | tuple) and depth:
+        return [as_data(item, depth - 1) for item in value]
+    is_plain = type(value) in (str, float, bool, type(None)) or (type(value) is int and value.bit_length() < 4096)
+    return value if is_plain else shown(value)
+
+
+def shown(value: Any, as_text: Callable[[Any], str] = repr, limit: int = 60) -> str:
+    """Even that may fail, as for a number of too many digits."""
+    try:
+        return shorten(as_text(value), limit)
+    except Exception:
+        return f"an unprintable {type(value).__name__}"
+
+
+def is_about_a_reply(error: BaseException) -> bool:
+    return isinstance(error, _TRIPS) and not isinstance(error, OSError)
+
+
+def message_of(error: BaseException) -> str:
+    text = shown(error, str, sys.maxsize) or shown(error)
+    return f"{text} (--tool-timeout)" if isinstance(error, Overdue) else text
+
+
 def kind_and_line(error: BaseException, files: Sequence[Path]) -> str:
     """The error's type, and the last line of the user's `files` that it passed through."""
-    if error.args == (error.__cause__,) and error.__cause__:  # it stands in for one that would end the loop
+    if isinstance(error, Exited) and error.__cause__:
         error = error.__cause__
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) in files]
     return type(error).__name__ + (f" at {Path(frames[-1].filename).name} line {frames[-1].lineno}" if frames else "")
 
 
 def describe(error: BaseException, files: Sequence[Path]) -> str:
-    return f"{kind_and_line(error, files)}: {shorten(str(error), 300)}"
+    return f"{kind_and_line(error, files)}: {shorten(message_of(error), 300)}"
 
 
 def _from_name(name: str) -> ModuleType:
@@ -85,16 +145,3 @@ def _from_file(flag: str, file: str) -> ModuleType:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
-
-
-def seed_generators(*parts: object) -> None:
-    """The global ones, which nothing of ours draws from. Without `parts`, they are left alone."""
-    if parts:
-        number = int(digest(*parts)[:8], 16)
-        random.seed(number)
-        np.random.seed(number)
-        torch.default_generator.manual_seed(number)
-
-
-def generators_state() -> str:
-    return digest(pickle.dumps((random.getstate(), np.random.get_state())), torch.get_rng_state().numpy().tobytes())

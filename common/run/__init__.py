@@ -2,5 +2,5 @@
 
 from common.records import Workload
 from common.run import checkpoint, guards
-from common.run.memory_check import costliest_pack, longest_prompt
+from common.run.memory_check import costliest_pack, sampler_prompt_tokens
 from common.run.run import Run

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from common import distributed
 from common.data import Rows
+from common.failure import StopTogether
 from common.messages import Stop, require, warn, warn_once
 from common.model import Model, parallel
 from common.model.selfcheck import gives_finite_outputs
@@ -18,6 +19,10 @@ _MOVED = 1e-15  # a weight that is exactly zero can take any step, however usele
 _FLAT = (
     "every group has had equal rewards, so nothing was learnt. Likely causes: the task is too hard, or the reward "
     "never fires. Read rollouts.jsonl, then try easier prompts, a larger --group-size or --refill-rounds"
+)
+_UNSCORED = (
+    "no episode has got a reward, so nothing was learnt. The likely cause is that a grader or a server is down: the "
+    "first warning above says how it failed. Bring it back"
 )
 _CUT_OFF = (
     "every completion has been cut off. Likely causes: --max-new-tokens is too low, or the model never ends its turn. "
@@ -48,8 +53,9 @@ class RolloutFlags(Protocol):
 def for_rollouts(policy: Model, args: RolloutFlags, stop_on_flat_groups: bool) -> list[Watch]:
     """They stop a run whose weights do not move, whose groups teach nothing, or whose sampler is not the policy."""
     flat = "train/flat_groups" if stop_on_flat_groups else None
-    stalls = StallWatch(args.max_stalled_steps, flat=flat, truncated="train/truncated", reward="train/reward")
-    return [WeightWatch(policy, args.lr), stalls, SamplerGapWatch(args.max_sampler_gap)]
+    stalls = StallWatch(args.max_stalled_steps, flat=flat, truncated="train/truncated", reward="train/task_reward")
+    unscored = UnscoredWatch(args.max_stalled_steps)
+    return [WeightWatch(policy, args.lr), unscored, stalls, SamplerGapWatch(args.max_sampler_gap)]
 
 
 def check_schedule(rates: Sequence[float], warmup_steps: int) -> None:
@@ -196,12 +202,35 @@ class StallWatch:
             if finished or not self._limit or (name == self._flat and solved):
                 continue
             message = f"Step {step}: for {streak} steps, {_FLAT if name == self._flat else _CUT_OFF}"
-            require(
-                streak < self._limit,
-                f"{message}. With a larger --max-stalled-steps, it resumes from its last checkpoint.",
-            )
-            if streak == max(1, self._limit // 5):
-                warn(f"{message}. The run stops if this lasts for {self._limit} steps (--max-stalled-steps).")
+            _judge_streak(message, streak, self._limit)
+
+
+class UnscoredWatch:
+    """Stops after `limit` steps in a row in which no episode gets a reward, as when a grader is down."""
+
+    metrics = ("train/unscored",)
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self.state: dict[str, Any] = {"streak": 0, "has_rewards": False}
+
+    def see(self, record: dict[str, Any]) -> None:
+        if record.get("train/unscored", 0) < 1:
+            self.state = {"streak": 0, "has_rewards": True}
+        elif self.state["has_rewards"]:  # a fork may need none
+            self.state["streak"] += 1
+
+    def judge(self, step: int, finished: bool = False) -> None:
+        if self._limit and not finished:
+            streak = self.state["streak"]
+            _judge_streak(f"Step {step}: for {streak} steps, {_UNSCORED}", streak, self._limit)
+
+
+def _judge_streak(message: str, streak: int, limit: int) -> None:
+    if streak >= limit:
+        raise StopTogether(f"{message}. A larger --max-stalled-steps lets it go on.")
+    if streak == max(1, limit // 5):
+        warn(f"{message}. The run stops if this lasts for {limit} steps (--max-stalled-steps).")
 
 
 class SamplerGapWatch:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from common import distributed, memory
 from common.data import Data, Order
 from common.kernels.cpu.skipping import SkipMatmuls
+from common.messages import require
 from common.model import Model, Pack
 from common.records import Workload
 
@@ -20,6 +21,20 @@ def longest_prompt(data: Data, work: Workload, max_length: int) -> int:
     if work.any_context:
         return max_length - work.new_tokens
     return int(max(rows.lengths.max(initial=0) for rows in (data.train, data.eval)))
+
+
+def sampler_prompt_tokens(data: Data, work: Workload, max_length: int) -> int:
+    """What a sampler needs beside `work.new_tokens`: room for the longest prompt, and for an evaluation's budget."""
+    tokens = longest_prompt(data, work, max_length)
+    if work.any_context or not work.eval_new_tokens or not len(data.eval):
+        return tokens
+    longest = int(data.eval.lengths.max()) + work.eval_new_tokens
+    require(
+        longest <= max_length,
+        f"With --eval-max-new-tokens, the longest evaluation row needs {longest:,} tokens, and --max-length allows "
+        f"{max_length:,}. Raise that, or lower the other.",
+    )
+    return max(tokens, longest - work.new_tokens)
 
 
 def costliest_pack(model: Model, data: Data, order: Order, work: Workload) -> Pack:

@@ -15,7 +15,7 @@ from common.messages import require, shorten
 from common.run import edits
 
 _WORST = 20
-_NO_DIRECTION = re.compile("length|turns|count|tool_calls|score_|_reward$|longer_wins")
+_NO_DIRECTION = re.compile("length|turns|count|tool_calls|score_|(?<!task)_reward$|longer_wins")
 
 
 def by_row(data: Rows, chat: Chat, values: dict[str, Tensor]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ python -m sweeps.report runs/sweep
 import csv
 import json
 import math
+import re
 import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +18,7 @@ from tyro.conf import Positional
 
 from common.files import digest, writing
 from common.flags import parse
-from common.messages import printable, say
+from common.messages import Stop, printable, say
 from common.records import should_fall
 from sweeps.command import errors_exit_with_2
 from sweeps.report import page, samples
@@ -29,7 +30,8 @@ class Args:
     runs: Positional[list[Path]]
     """Run directories, or folders that hold them."""
     metric: str | None = None
-    """What to rank by, at each run's last step. Default: eval/accuracy, eval/reward, eval/loss or train/loss."""
+    """What to rank by, at each run's last step. Default: eval/accuracy, eval/reward, eval/loss or train/loss.
+    Runs that weight their rewards differently are ranked by the task's reward."""
     goal: Literal["auto", "max", "min"] = "auto"
     """`auto` minimises losses and errors, and maximises the rest."""
     out: Path | None = None
@@ -160,13 +162,51 @@ def as_cell(value: Any) -> Any:
     return f"'{value}" if risky else value
 
 
+def weighting(result: Result) -> list[tuple[str, float]]:
+    """What its total reward is made of."""
+    names = result.config.get("reward") or []
+    return sorted(zip(names, result.config.get("reward_weights") or [1.0] * len(names), strict=True))
+
+
+def usual_metric(results: list[Result], is_weighted_alike: bool) -> str:
+    """Totals that are made differently do not compare. A reward that all runs have does, the task's above all."""
+    if is_weighted_alike:
+        usual = ("eval/accuracy", "eval/reward", "eval/loss", "train/reward", "train/loss")
+        return next((name for name in usual if any(result.having(name) for result in results)), usual[-1])
+    started = [result for result in results if result.metrics]
+    logged = dict.fromkeys(name for result in started for record in result.metrics[:2] for name in record)
+    sources = sorted((name for name in logged if re.fullmatch("(eval|train)/reward/[^/]+", name)), key=_not_math)
+    same_task = len({task_reward(result) for result in results}) == 1
+    for split in ("eval/", "train/"):
+        for name in [*([f"{split}task_reward"] if same_task else []), *sources]:
+            if name.startswith(split) and all(result.having(name) for result in started):
+                return name
+    raise Stop("These runs have no reward in common, and their totals do not compare. Choose a --metric.")
+
+
+def task_reward(result: Result) -> str:
+    config, given = result.config, result.config.get("reward") or [""]
+    if config.get("task_reward") == "total":
+        return digest(weighting(result))
+    usual = config.get("environment") or config.get("agent") or ("math" if "math" in given else given[0])
+    return str(config.get("task_reward") or usual)
+
+
+def _not_math(name: str) -> bool:
+    return not name.endswith("/math")
+
+
 def main(args: Args) -> None:
     results = find_results(args.runs)
-    usual = ("eval/accuracy", "eval/reward", "eval/loss", "train/reward", "train/loss")
-    metric = args.metric or next((name for name in usual if any(result.having(name) for result in results)), usual[-1])
+    is_weighted_alike = len({digest(weighting(result)) for result in results}) == 1
+    metric = args.metric or usual_metric(results, is_weighted_alike)
     require_metric(results, metric)
     settings = rank(results, metric, should_fall(metric, args.goal))
     rows, notes = table(settings, metric), [verdict(settings, metric)]
+    if not is_weighted_alike and metric.rpartition("/")[2] == "reward":
+        notes = [f"These runs add up different rewards or weights in {metric}, so its order says nothing about them."]
+    elif not is_weighted_alike and not args.metric:
+        notes.append(f"These runs add up different rewards or weights, so they are ranked by {metric}, not the total.")
     if pairing := paired(settings, metric):
         mean, radius, count = pairing
         interval = f"{mean:.3g} (95%: {mean - radius:.3g} to {mean + radius:.3g})"

@@ -20,11 +20,6 @@ RANDOM = [f"{HERE}:at_random"]
 LOADS = ("count_calls", "common.model.weights:load_weights")
 
 
-@pytest.fixture(scope="session")
-def model(family):
-    return family("Llama", template=players.TEMPLATE, max_position_embeddings=2600)
-
-
 @pytest.fixture
 def play(flags, model):
     """play(turns, **flags) is a run in which the model says these turns. Without any, it follows the usual script."""
@@ -209,14 +204,6 @@ def test_the_manuals_agent_and_environment_run(play, tmp_path):
     for kind, name, turns in (("agent", "guess", ["1", "3"]), ("environment", "Counter", [call("add", amount=3), "a"])):
         given = {kind: f"{tmp_path}/manual.py:{name}", "run_dir": tmp_path / kind}
         assert play(turns, data=data, reward=RANDOM, **given).succeeded().series(f"train/reward/{name}") == [0.5]
-
-
-def test_an_agent_that_fails_at_times_loses_only_those_rewards(play):
-    result = play(
-        ["a"], agent=f"{HERE}:unreliable", reward=None, batch_size=11, group_size=2, tool_timeout=3
-    ).succeeded()
-    assert result.series("train/unscored") == [pytest.approx(2 / 11)] and result.series("train/tool_errors")[0] > 0
-    assert all(text in result.output for text in ("was silent for 3 s", "raised HTTPError at players.py", '"role"'))
 
 
 @pytest.mark.parametrize(

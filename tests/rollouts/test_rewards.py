@@ -50,7 +50,7 @@ def score(tmp_path, llama, monkeypatch):
         only = only or list(range(len(rows)))
         replies = [Reply(tokens, [], "end", 0) for tokens in ids]
         groups = [
-            [Trajectory.of_one_turn(chat, data.prompt(row), group.prompt, reply) for reply in replies]
+            [Trajectory(data.prompt(row)).answer_once(chat, group.prompt, reply) for reply in replies]
             for row, group in zip(only, data.groups(only), strict=True)
         ]
         scoring = (rewards.score(data, row, group, step) for row, group in zip(only, groups, strict=True))

@@ -9,6 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from launching import ROOT, launch
+from test_episodes import calls_of
+from test_families import loaded
+from test_grpo import lines
 from test_resume import RUN, STEP, assert_same_run
 from transformers import AutoTokenizer
 
@@ -148,6 +151,91 @@ def test_muon(flags, fork, llama, ranks):
         for trained in (oracle.load(result.dir / "model"), model)
     ]
     oracle.assert_same_gradients(*moves, tolerance=1e-4 if ranks == 1 else 0.05)
+
+
+def game_of(flags, model, **changes):
+    options = flags("grpo.py", model=model, environment="tests/players.py:FirstOfThree", reward=None, batch_size=2)
+    return options | dict(group_size=3, max_new_tokens=999, max_length=1200, logged_groups=9, lr=1e-4) | changes
+
+
+def played(result, step):
+    """For each episode of the step: each call's context and ids, and each call's reward."""
+    calls, logged = calls_of(result), [line for line in lines(result.dir / "rollouts.jsonl") if line["step"] == step]
+    return [
+        (calls[step, line["row"], number % 3], [call["reward"] for call in line["calls"]])
+        for number, line in enumerate(logged)
+    ]
+
+
+def test_advantages_for_each_turn(flags, fork, model):
+    options = game_of(flags, model, max_steps=1)
+    hooks = [GRADIENTS, ("scripted_turns", model, ["SAMPLE cat", "a SAMPLE", "the"])]
+    result, policy = launch(fork("grpo.py", "per_turn.py"), hooks=hooks, **options).succeeded(), oracle.load(model)
+    episodes = played(result, 1)
+    returns = torch.tensor([[a + b / 2 + c / 4, b + c / 2, c] for _, (a, b, c) in episodes]).view(2, 3, 3)
+    advantages = (returns - returns.mean(1, keepdim=True)) / (returns.std(1, keepdim=True) + 1e-4)
+    terms = [
+        -advantage * oracle.token_logps(policy, *call)
+        for (calls, _), own in zip(episodes, advantages.flatten(0, 1), strict=True)
+        for call, advantage in zip(calls, own, strict=True)
+    ]
+    torch.cat(terms).mean().backward()
+    oracle.assert_same_gradients(result.gradients[0], {name: p.grad for name, p in policy.named_parameters()})
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_ppo(flags, fork, model, ranks):
+    options = game_of(flags, model, max_steps=2, gamma=0.99, gae_lambda=0.9, updates_per_step=2, pack_tokens=150)
+    hooks = [GRADIENTS, ("scripted_turns", model, ["SAMPLE cat", "a SAMPLE", "the"])]
+    result = launch(fork("grpo.py", "ppo.py"), ranks=ranks, hooks=hooks, **options).succeeded()
+    policy, critic = oracle.load(model), oracle.load(model, score=True, num_labels=1)
+    critic.score.weight.data.copy_(loaded(model, check=False, head="score").hf.score.weight)
+    optimizers = [
+        torch.optim.AdamW(each.parameters(), lr, weight_decay=0) for each, lr in ((policy, 1e-4), (critic, 1e-3))
+    ]
+
+    def values_of(calls):
+        hidden = (critic.model(torch.tensor([c + ids])).last_hidden_state[0, len(c) - 1 : -1] for c, ids in calls)
+        return critic.score(torch.cat(list(hidden)))[:, 0]
+
+    found = iter(result.gradients)
+    for step in (1, 2):
+        episodes, advantages, returns, old = played(result, step), [], [], None
+        for calls, rewards in episodes:
+            paid = [
+                r * (at == len(ids))
+                for (_, ids), r in zip(calls, rewards, strict=True)
+                for at in range(1, len(ids) + 1)
+            ]
+            values, own = [*values_of(calls).tolist(), 0], [0]
+            for at in reversed(range(len(paid))):
+                own.insert(0, paid[at] + 0.99 * values[at + 1] - values[at] + 0.99 * 0.9 * own[0])
+            advantages += own[:-1]
+            returns += [a + v for a, v in zip(own[:-1], values, strict=False)]
+        advantage = torch.tensor(advantages)
+        advantage = (advantage - advantage.mean()) / advantage.std(correction=0)
+        for _ in range(2):
+            logp = torch.cat([oracle.token_logps(policy, *call) for calls, _ in episodes for call in calls])
+            ratio = (logp - (old := logp.detach() if old is None else old)).exp()
+            loss = -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.28) * advantage).mean()
+            errors = torch.cat([values_of(calls) for calls, _ in episodes]) - torch.tensor(returns)
+            for each, optimizer, own in zip(
+                (policy, critic), optimizers, (loss, errors.square().mean() / 2), strict=True
+            ):
+                optimizer.zero_grad()
+                own.backward()
+                oracle.assert_same_gradients(next(found), {name: p.grad for name, p in each.named_parameters()})
+                torch.nn.utils.clip_grad_norm_(each.parameters(), 1.0)
+                optimizer.step()
+        assert result.series("train/value_loss")[step - 1] == pytest.approx(own.item(), rel=1e-4)
+
+
+def test_ppo_resumes_bit_identically(flags, fork, tmp_path):
+    script, options = fork("grpo.py", "ppo.py"), flags("grpo.py", max_steps=4, save_every=2)
+    assert all(launch(script, ranks=2, hooks=[("signal_at", STEP, 5)], **options).codes)
+    resumed = launch(script, ranks=2, **options).succeeded()
+    assert "resuming after step 2" in resumed.output
+    assert_same_run(resumed, launch(script, ranks=2, **options | dict(run_dir=tmp_path / "unbroken")).succeeded())
 
 
 def test_a_curriculum_resumes_bit_identically(flags, fork, tmp_path):

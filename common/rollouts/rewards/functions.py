@@ -5,7 +5,6 @@ import copy
 import functools
 import inspect
 import math
-import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 from common.failure import give_up_on_a_signal
 from common.messages import Stop, require, shorten
 from common.rollouts import loop, usercode
+from common.rollouts.generators import Generators
 from common.rollouts.trajectory import warn_once
 
 INPUTS = ("prompts", "completions", "completion_ids")
@@ -81,7 +81,10 @@ class Function:
                     continue
                 if not pauses or isinstance(error, loop.Exited):
                     raise Stop(f"{who} {self._explain(error, inputs)}") from None
-                warn_once(f"{who} {pauses}", f"{who} raised {shorten(repr(error))}. Trying again in {pauses[0]} s.")
+                warn_once(
+                    f"{who} {pauses}",
+                    f"{who} raised {usercode.shown(error, limit=200)}. Trying again in {pauses[0]} s.",
+                )
                 await asyncio.sleep(pauses.pop(0))
             else:
                 scores.values = _checked(who, inputs, result)
@@ -103,7 +106,8 @@ class Function:
         for name in inputs.values.keys() & set(names):
             given[name] = list(inputs.values[name]) if name == "environments" else copy.deepcopy(inputs.values[name])
         function = functools.partial(self._function, **{name: given[name] for name in names})
-        return await loop.main_thread.call(function, seconds, (inputs.seed, inputs.step, inputs.row, self.name)), logged
+        Generators(inputs.seed, inputs.step, inputs.row, self.name).use()
+        return await loop.main_thread.call(function, seconds), logged
 
     def _explain(self, error: Exception, inputs: Inputs) -> str:
         remedy = "Correct the function or the row."
@@ -119,21 +123,19 @@ class Function:
                     "Prompts and completions are lists of messages here, because the data's prompts are. If the "
                     'function expects strings, read completion[0]["content"].'
                 )
-        return f"raised {usercode.kind_and_line(error, self.files)} for {inputs.where}: {error}\n{remedy}"
+        place = usercode.kind_and_line(error, self.files)
+        return f"raised {place} for {inputs.where}: {usercode.message_of(error)}\n{remedy}"
 
 
 def _checked(who: str, inputs: Inputs, result: Any) -> list[float]:
     values, completions = result.tolist() if hasattr(result, "tolist") else result, inputs.values["completions"]
     if not isinstance(values, list | tuple) or len(values) != len(completions):
-        got = f"{len(values)} values" if isinstance(values, list | tuple) else shorten(repr(result), 60)
+        got = f"{len(values)} values" if isinstance(values, list | tuple) else usercode.shown(result)
         raise Stop(
             f"{who} returned {got} for {len(completions)} completions of {inputs.where}. Return a list with one each."
         )
-    values = [value.item() if getattr(value, "ndim", None) == 0 else value for value in values]
-    for value, completion in zip(values, completions, strict=True):
-        if value is not None and not (isinstance(value, numbers.Real) and math.isfinite(value)):
-            raise Stop(
-                f"{who} returned {shorten(repr(value), 60)} for {inputs.where}. Return a finite number, or None where "
-                f"it does not apply. The completion was {shorten(repr(completion))}"
-            )
-    return [math.nan if value is None else float(value) for value in values]
+    rewards = (
+        usercode.as_reward(value, who, inputs.where, f" The completion was {shorten(repr(completion))}")
+        for value, completion in zip(values, completions, strict=True)
+    )
+    return [math.nan if reward is None else reward for reward in rewards]

@@ -44,11 +44,20 @@ class ScoredGroup(NamedTuple):
         return [{n: v for extras in logged for n, v in extras[at].items()} for at in range(len(self.trajectories))]
 
 
+class Totals(NamedTuple):
+    """Each tensor is (G,), with NaN where no reward applies."""
+
+    total: Tensor  # weighted
+    by_source: dict[str, Tensor]
+    task: Tensor  # what says whether the task was solved
+    failed: list[bool]  # whether that stands in for a verdict which the episode never reached
+
+
 class Rewards:
     """Making one checks every source against the `data`. Reward models get their weights in `load_models`.
 
     The `task`'s environment or agent may bring a reward of its own, which has weight 1. Unless rewards are `required`
-    there may be none.
+    there may be none. It reads task_reward too, where `args` has that.
     """
 
     def __init__(
@@ -61,8 +70,8 @@ class Rewards:
         required: bool = True,
     ) -> None:
         specs, weights, timeout = args.reward, args.reward_weights, args.reward_timeout
-        self._user_code = user_code = task.user_code if task else None
-        own = [user_code.reward_name] if user_code and user_code.reward_name else []
+        self._task, self._own_names = task, task.reward_names if task else []
+        own = self._own_names
         require(specs or own or not required, f"--reward needs a value: {_KINDS}.")
         require(
             len(weights) in (0, len(specs)) and all(map(math.isfinite, weights)) and (any(weights) or not weights),
@@ -78,7 +87,7 @@ class Rewards:
         self._columns = list(
             dict.fromkeys(name for rows in data for row in range(len(rows)) for name in rows.columns(row))
         )
-        self._columns += ["environments"] if task and task.has_environment else []
+        self._columns += ["environments"] if task and task.environments else []
         for name in set(self._columns).intersection(INPUTS):
             raise Stop(
                 f'The data has a column "{name}", but reward functions get their input under that name. Rename it.'
@@ -92,16 +101,19 @@ class Rewards:
         self.names = [
             name if names.count(name) == 1 else f"{name}_{names[: i + 1].count(name)}" for i, name in enumerate(names)
         ]
-        users = [*self._functions, *filter(None, [user_code])]
-        self.files = list(dict.fromkeys(path for user in users for path in user.files))
+        files = [*(path for function in self._functions for path in function.files), *(task.files if task else ())]
+        self.files = list(dict.fromkeys(files))
         self.fingerprints = {s.spec: s.source.fingerprint for s in self._sources if isinstance(s, RewardModel)}
         self._warned, self._needs_own = not specs and not own, required and not specs
         read = {name for function in self._functions for name in function.accepted}
         unread = [name for name in dict.fromkeys(n for rows in data for n in rows.unused_columns) if name not in read]
-        if unread := [name for name in unread if not (user_code and user_code.reads(name))]:
+        if unread := [name for name in unread if not (task and task.reads(name))]:
             say(f"no reward reads these columns: {', '.join(unread)}")
-        if user_code:
-            user_code.check(data[0])
+        self._task_rewards = self._candidates(getattr(args, "task_reward", None))
+        if task and self.names:
+            say(f"task reward, which says whether a task is solved: {', else '.join(self._task_rewards)}")
+        if task:
+            task.check(data)
 
     def load_models(self, dtype: torch.dtype, pack_tokens: int | None = None) -> None:
         for source in self._sources:
@@ -124,14 +136,45 @@ class Rewards:
                 for group, scores in zip(groups, model.score([group.inputs for group in groups], step), strict=True):
                     group.scores[model] = scores
 
-    def totals(self, group: ScoredGroup) -> tuple[Tensor, dict[str, Tensor]]:
-        """The weighted total and each source's own value, all (G,). NaN stands for "does not apply"."""
+    def totals(self, group: ScoredGroup) -> Totals:
+        """An episode that the policy lost never goes without a reward that its group has. Any other fault does."""
+        episodes = group.trajectories
         values = [group.scores[source].values for source in self._sources]
-        if len(self.names) > len(values):
-            values.append([math.nan if each.reward is None else each.reward for each in group.trajectories])
-        by_source = torch.tensor(values, dtype=torch.float64).view(len(values), len(group.trajectories))
-        total = (by_source.T * self._weights).nansum(-1).masked_fill(by_source.isnan().all(0), torch.nan)
-        return total, {name: own.clone() for name, own in zip(self.names, by_source, strict=True)}
+        for name in self._own_names:
+            values.append([math.nan if e.reward is None or e.played_in != name else e.reward for e in episodes])
+        table = torch.tensor(values, dtype=torch.float64).view(len(values), len(episodes))  # (sources, G)
+        is_lost = torch.tensor([each.is_lost for each in episodes])
+        failed = table.isnan() & is_lost & self._applies(table, episodes)[:, None]
+
+        signs = torch.where(self._weights < 0, -1, 1)[:, None]
+        worst = (table * signs).nan_to_num(0).amin(1, keepdim=True).clamp(max=0) * signs
+        earned = torch.zeros_like(table)
+        earned[len(self._sources) :] = torch.tensor([each.earned or 0 for each in episodes], dtype=torch.float64)
+        table = torch.where(failed, worst + earned, table)
+        table[:, [bool(each.failure) and not each.is_lost for each in episodes]] = math.nan
+
+        total = (table.T * self._weights).nansum(-1).masked_fill(table.isnan().all(0), math.nan)
+        by_source = {name: own.clone() for name, own in zip(self.names, table, strict=True)}
+        rewards, failures = by_source | {"total": total}, dict(zip(self.names, failed, strict=True))
+        name = next((name for name in self._task_rewards if rewards[name].isfinite().any()), self._task_rewards[0])
+        return Totals(total, by_source, rewards[name], failures.get(name, failed.any(0)).tolist())
+
+    def _applies(self, table: Tensor, episodes: list[Trajectory]) -> Tensor:
+        """For each source, whether it scores this group. An agent need not return rewards, if --reward gives some."""
+        applies = table.isfinite().any(1)
+        if episodes[0].played_in in self._own_names and (not self._sources or all(each.failure for each in episodes)):
+            applies[len(self._sources) + self._own_names.index(episodes[0].played_in)] = True
+        return applies
+
+    def _candidates(self, chosen: str | None) -> list[str]:
+        """For a group's task reward, which is the first of them that scores it."""
+        given, own = self.names[: len(self._sources)], self.names[len(self._sources) :]
+        if chosen is None:
+            return [*own, *sorted(given, key=lambda name: name != "math")] or ["total"]
+        name = {source.spec: name for source, name in zip(self._sources, given, strict=True)}.get(chosen, chosen)
+        choices = [*self.names, "total"]
+        require(name in choices, f"--task-reward {chosen} is no reward of this run. Choose from: {', '.join(choices)}.")
+        return [name]
 
     def logged(self, group: ScoredGroup) -> list[tuple[str, float]]:
         """What the functions gave `log_metric`, as reward/FUNCTION/NAME."""
@@ -142,7 +185,13 @@ class Rewards:
 
     def check(self, rollouts: list[Rollout], data: Rows) -> None:
         """Of all ranks' rollouts, so that all ranks stop together."""
-        if self._needs_own and all(rollout.rewards.isnan().all() for rollout in rollouts):  # asked only at first
+        # Asked only at first. Code that fails in every episode, with no limit in the way, has a fault of its own.
+        episodes = [episode for rollout in rollouts for episode in rollout.episodes]
+        is_scored = torch.cat([rollout.rewards for rollout in rollouts]).isfinite().tolist()
+        played = (
+            e.truncated or e.out_of_turns or (s and not e.failed) for e, s in zip(episodes, is_scored, strict=True)
+        )
+        if self._needs_own and not any(played):
             why = max(rollout.failure for rollout in rollouts) or f"{self.names[0]} returned no number"
             raise StopTogether(f"No episode got a reward: {why}\nHave it return one, or pass --reward.")
         self._needs_own = False
@@ -168,8 +217,8 @@ class Rewards:
         values["prompts"] = [each.prompt for each in trajectories]
         values["completions"] = [each.completion for each in trajectories]
         values["completion_ids"] = [each.completion_ids for each in trajectories]
-        if trajectories[0].environment is not None:
-            values["environments"] = [each.environment for each in trajectories]
+        if trajectories[0].instance:
+            values["environments"] = [each.instance.object for each in trajectories]
         done, order = max(0, step - 1), self._order
         state = {"global_step": done, "max_steps": order.steps, "epoch": done / order.steps_per_epoch}
         state["num_train_epochs"] = math.ceil(order.steps / order.steps_per_epoch)
@@ -182,9 +231,8 @@ class Rewards:
         for trajectory in trajectories:
             *earlier, last = as_messages(trajectory.prompt, "user") + as_messages(trajectory.completion, "assistant")
             start = earlier[-1]["content"] if earlier[-1]["role"] == "assistant" and len(trajectory.calls) <= 1 else ""
-            rendered = (
-                self._chat.decode(list(trajectory.calls[0][0]), True) if self._chat and not self._user_code else ""
-            )
+            is_one_turn = self._task.is_one_turn if self._task else True
+            rendered = self._chat.decode(list(trajectory.calls[0].context), True) if self._chat and is_one_turn else ""
             text = ("<think>" if answers.opens_reasoning(rendered, start) else start) + last["content"]
             texts.append("" if "tool_calls" in last else answers.stated_answer(text) if trajectory.is_cut_off else text)
         return dataclasses.replace(inputs, values=inputs.values | {"completions": texts})

@@ -1,186 +1,194 @@
-"""--agent: the user's function talks to the policy as to any OpenAI server, and every call that it makes is trained."""
+"""--agent: the user's function talks to the policy as to any OpenAI server, and each reply that it gets is trained."""
 
 import asyncio
 import copy
 import inspect
-import json
-import numbers
+import time
+from collections import Counter
+from collections.abc import Callable
 from contextlib import closing
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from common.data import Chat, Rows
-from common.data.calls import as_tools
-from common.data.conversations import as_text
-from common.data.turns import Malformed, Message, Unusable, as_messages
-from common.files import digest
-from common.messages import Stop, require, warn
+from common.data import Chat
+from common.data.turns import Malformed, Message, Unusable
+from common.messages import require, warn
 from common.rollouts import usercode
 from common.rollouts.loop import Overdue, Worker, time_limit
 from common.rollouts.tasks.endpoint import Body, Endpoint, PendingRequest, Refusal
 from common.rollouts.tasks.parser import ToolCallParser
-from common.rollouts.trajectory import Limits, Trajectory, warn_once
-
-# Each would change what is sampled, and the loss needs the policy's own distribution. These values do not.
-_IGNORED: dict[str, tuple[Any, ...]] = {
-    **{"temperature": (), "seed": (), "top_p": (1,), "top_k": (-1, 0), "logit_bias": ({},), "logprobs": (False,)},
-    **{"frequency_penalty": (0,), "presence_penalty": (0,), "repetition_penalty": (1,), "chat_template_kwargs": ({},)},
-    **{"tool_choice": ("auto", "none"), "response_format": ({"type": "text"},), "functions": ()},
-}
+from common.rollouts.tasks.request import ChatRequest
+from common.rollouts.trajectory import LimitReached, Trajectory, warn_once
 
 
 class Agent:
-    def __init__(self, chat: Chat, parser: ToolCallParser, limits: Limits, spec: str) -> None:
-        self._chat, self._parser, self._limits, self._spec = chat, parser, limits, f"--agent {spec}"
+    def __init__(self, chat: Chat, parser: ToolCallParser, spec: str, max_length: int, seconds: float) -> None:
+        self.chat, self.parser, self.seconds = chat, parser, seconds
+        self.flag, self.name = f"--agent {spec}", spec.rpartition(":")[2]
         self._function, self.files = usercode.find("--agent", spec)
-        self.reward_name, self.schemas = spec.rpartition(":")[2], list[Any]()
-        self._parameters = inspect.signature(self._function).parameters.values()
-        self._takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters)
-        takes_url = self._takes_all or any(parameter.name == "base_url" for parameter in self._parameters)
-        require(takes_url, f'{self._spec} takes no "base_url", so it cannot reach the model. Add that argument.')
+        require(
+            self.reads("base_url"), f'{self.flag} takes no "base_url", so it cannot reach the model. Add that argument.'
+        )
         if parser.problem:
             warn(f"The agent can chat, but a request with tools will stop the run. {parser.problem}")
-        self._endpoint = Endpoint()
+        self._endpoint = Endpoint(max_length)
 
     def reads(self, column: str) -> bool:
-        return self._takes_all or any(parameter.name == column for parameter in self._parameters)
+        parameters = inspect.signature(self._function).parameters.values()
+        return any(each.name == column or each.kind is each.VAR_KEYWORD for each in parameters)
 
-    def check(self, data: Rows) -> None:
-        self._arguments(Trajectory(data.prompt(0), [], data.columns(0), data.where(0)), "")
+    def call_for(self, trajectory: Trajectory, url: str) -> Callable[[], Any]:
+        given = copy.deepcopy(trajectory.columns | {"prompt": trajectory.prompt, "base_url": url})
+        return usercode.bound(self._function, given, {}, self.flag, trajectory.where)
 
     async def run(self, trajectory: Trajectory) -> None:
-        """Answers the agent's requests, one at a time, until it returns or falls silent."""
-        requests: asyncio.Queue[PendingRequest | None] = asyncio.Queue()
-        with closing(Worker()) as worker, self._endpoint.serving(requests) as url:
-            agent = asyncio.create_task(worker.call(partial(self._function, **self._arguments(trajectory, url))))
-            agent.add_done_callback(lambda _: requests.put_nowait(None))
-            asked: list[list[Message]] = []
+        trajectory.played_in = self.name
+        trajectory.share_draws("agent")
+        conversation = _Conversation(self, trajectory)
+        with closing(Worker()) as worker, self._endpoint.serving(conversation.requests) as url:
+            agent = asyncio.create_task(worker.call(self.call_for(trajectory, url)))
+            agent.add_done_callback(lambda _: conversation.requests.put_nowait(None))
             try:
-                while request := await self._next(requests):
-                    try:
-                        request.response.set_result(await self._answer(request.body, trajectory, asked))
-                    except Refusal as refusal:
-                        request.response.set_exception(refusal)
+                await conversation.serve(agent)
             except Overdue:
-                self._failed(trajectory, "silent", f"was silent for {self._limits.seconds:g} s (--tool-timeout)")
+                how = f"{self.flag} went {self.seconds:g} s without a reply or a result (--tool-timeout)"
+                trajectory.fail(how, "silent", is_policys_fault=True)
             else:
                 if error := agent.exception():
-                    self._failed(trajectory, type(error).__name__, f"raised {usercode.describe(error, self.files)}")
-                elif isinstance(value := agent.result(), numbers.Real) or getattr(value, "ndim", None) == 0:
-                    trajectory.set_reward(self._spec, value)
+                    how = f"{self.flag} raised {usercode.describe(error, self.files)}"
+                    trajectory.fail(how, type(error).__name__, conversation.tripped or usercode.is_about_a_reply(error))
+                else:
+                    self._reward(trajectory, agent.result())
             finally:
                 agent.cancel()
                 await asyncio.wait([agent])
         if not trajectory.calls:
             trajectory.messages.append({"role": "assistant", "content": ""})
 
-    async def _next(self, requests: asyncio.Queue[PendingRequest | None]) -> PendingRequest | None:
-        async with time_limit(self._limits.seconds):
-            return await requests.get()
+    def _reward(self, trajectory: Trajectory, value: Any) -> None:
+        """A number for the episode, or a list with one for each call."""
+        if hasattr(value, "tolist") and hasattr(value, "flatten"):
+            values = value.flatten().tolist()
+            value = values[0] if len(values) == 1 else values
+        if not isinstance(value, list | tuple):
+            trajectory.reward = usercode.as_reward(value, self.flag, trajectory.where)
+            return
+        require(
+            len(value) == len(trajectory.calls),
+            f"{self.flag} returned {len(value)} values for {trajectory.where}, where it got {len(trajectory.calls)} "
+            "replies. Return one number, or a list with one for each reply.",
+        )
+        for call, reward in zip(trajectory.calls, value, strict=True):
+            call.reward = usercode.as_reward(reward, self.flag, trajectory.where)
+        trajectory.reward = trajectory.earned
 
-    def _failed(self, trajectory: Trajectory, kind: str, how: str) -> None:
-        trajectory.failure = f"{self._spec} {how}"
-        if trajectory.counts["truncated"] or trajectory.counts["out_of_turns"]:
-            remedy = "Such episodes get no reward from it. To give one, catch the error and return that."
-            warn_once("limit", f"{self._spec} did not return after it reached a limit ({trajectory.where}). {remedy}")
-        else:
-            trajectory.note_error(f"agent {kind}", trajectory.failure)
 
-    def _arguments(self, trajectory: Trajectory, url: str) -> dict[str, Any]:
-        given = copy.deepcopy(trajectory.columns | {"prompt": trajectory.prompt, "base_url": url})
-        named = [p for p in self._parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        for name in (p.name for p in named if p.default is p.empty and p.name not in given):
-            raise Stop(
-                f'{self._spec} takes "{name}", which {trajectory.where} does not have (available: {", ".join(given)}). '
-                "Rename the argument or the column, or give it a default."
-            )
-        return given if self._takes_all else {p.name: given[p.name] for p in named if p.name in given}
+class _Before(NamedTuple):
+    """An episode as it was before a request."""
 
-    async def _answer(self, body: Body, trajectory: Trajectory, asked: list[list[Message]]) -> Body:
-        for name in (name for name, usual in _IGNORED.items() if body.get(name) not in (None, *usual)):
-            warn_once(name, f'{self._spec} sends "{name}", which is ignored: calls are sampled as the flags say.')
+    body: Body | None = None
+    calls: int = 0
+    messages: int = 0
+    asked: int = 0
+    counts: Counter[str] = Counter()
+
+
+class _Conversation:
+    """One episode's requests, which are answered one at a time."""
+
+    def __init__(self, agent: Agent, trajectory: Trajectory) -> None:
+        self._agent, self._trajectory = agent, trajectory
+        self.requests: asyncio.Queue[PendingRequest | None] = asyncio.Queue()
+        self.tripped = False
+        """Whether the chat template refused a conversation with the policy's words in it."""
+        self._asked: list[list[Message]] = []
+        self._before = _Before()
+
+    async def serve(self, agent: asyncio.Task[Any]) -> None:
+        """Until the agent ends. Only a reply that it gets restarts its time, so no retrying can last for ever."""
+        replied_at = time.monotonic()
+        while request := await self._next(replied_at):
+            if request.is_retry and request.body == self._before.body:
+                self._take_back()
+            trajectory = self._trajectory
+            sizes = len(trajectory.calls), len(trajectory.messages), len(self._asked)
+            self._before = _Before(request.body, *sizes, trajectory.counts.copy())
+            answer = asyncio.create_task(self._answer(request.body))
+            try:
+                await asyncio.wait([answer, request.response, agent], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                answer.cancel()
+            if answer.done() and not isinstance(answer.exception(), Refusal | None):
+                answer.result()
+            if request.response.done() or agent.done():
+                request.response.cancel()
+                self._take_back()
+            elif refusal := answer.exception():
+                request.response.set_exception(refusal)
+            else:
+                request.response.set_result(answer.result())
+                trajectory.draw_apart()
+                replied_at = time.monotonic()
+
+    async def _next(self, replied_at: float) -> PendingRequest | None:
+        seconds = self._agent.seconds
+        left = replied_at + seconds - time.monotonic()
+        if seconds and left <= 0:
+            raise Overdue
+        async with time_limit(left if seconds else 0):
+            return await self.requests.get()
+
+    def _take_back(self) -> None:
+        """The answer to the last request, which the agent never saw."""
+        trajectory, before, self._before = self._trajectory, self._before, _Before()
+        del trajectory.calls[before.calls :], trajectory.messages[before.messages :], self._asked[before.asked :]
+        trajectory.counts = before.counts
+        trajectory.note_error("unreceived", f"{self._agent.flag} did not wait for a reply, so that one is not trained")
+
+    async def _answer(self, body: Body) -> Body:
+        chat, parser, flag, trajectory = self._agent.chat, self._agent.parser, self._agent.flag, self._trajectory
         try:
-            turns = as_messages(as_text(list(body["messages"]), "messages"), "user")
-            tools, stop = as_tools(body.get("tools")), body.get("stop") or []
-            stops = tuple(filter(None, map(str, [stop] if isinstance(stop, str) else stop)))
-            count = int(body.get("n") or 1)
-            wanted = int(body.get("max_completion_tokens") or body.get("max_tokens") or self._limits.new_tokens)
-            if min(count, wanted, len(turns)) < 1:
-                raise ValueError("it needs messages, and n and max_tokens above 0")
-            require(not (tools and self._parser.problem), f"{self._spec} sent tools. {self._parser.problem}")
-            context = self._context(turns, tools, trajectory)
-        except (Malformed, Unusable, LookupError, TypeError, ValueError) as error:
-            trajectory.note_error("request", f"A request of {self._spec} was refused: {error!r}")
-            raise Refusal(f"The request cannot be used: {error}", "invalid_request") from None
+            request = ChatRequest(body, chat)
+        except (Malformed, Unusable, LookupError, TypeError, ValueError, OverflowError) as error:
+            self.tripped |= isinstance(error, Unusable)
+            trajectory.note_error("request", f"A request of {flag} was refused: {error!r}")
+            raise Refusal(f"The request cannot be used: {error!r}") from None
+        require(not (request.tools and parser.problem), f"{flag} sent tools. {parser.problem}")
+        for name in request.ignored:
+            warn_once(name, f'{flag} sends "{name}", which is ignored: calls are sampled as the flags say.')
 
-        def ends(tokens: list[int]) -> bool:
-            tail = self._chat.decode(tokens[-2 - max(len(stop.encode()) for stop in stops) :], special=True)
-            return any(stop in tail for stop in stops)
-
-        choices, before = [], trajectory.sampled
-        for index in range(count):
-            room = self._room(context, trajectory)
-            reply = await trajectory.ask(context, min(room, wanted), ends if stops else None)
-            callable_tools = tools if body.get("tool_choice") != "none" else None
-            message, problem = self._parser.read(context, reply.tokens, callable_tools, stops, reply.stop == "end")
-            trajectory.counts["truncated"] |= reply.stop == "length" and room <= wanted
-            trajectory.counts["tool_calls"] += len(message.get("tool_calls", ())) + bool(problem)
+        context, before = trajectory.going_on(chat, request.context, parser.stop_ids), trajectory.sampled
+        choices: list[Body] = []
+        for index in range(request.count):
+            try:
+                room = trajectory.room(context)
+            except LimitReached as limit:
+                if choices:  # of several, it gets those that fit
+                    break
+                # Clients know an overflow by this sentence, and then give up at once.
+                overflow = f"This model's maximum context length is {trajectory.limits.length} tokens."
+                raise Refusal(f"{overflow} However, {limit} (context_length_exceeded).", "input_tokens") from None
+            stops = request.is_stopped if request.stops or request.stop_ids else None
+            reply = await trajectory.ask(context, min(room, request.max_tokens), stops)
+            message, problem = parser.read(
+                context, reply.tokens, request.callable_tools, request.stops, whole=reply.stop == "end"
+            )
+            message = request.as_sent(message)
+            trajectory.counts["truncated"] |= reply.stop == "length" and room <= request.max_tokens
+            trajectory.counts["tool_calls"] += 1 if problem else len(message.get("tool_calls", ()))
             if problem:
                 trajectory.note_error("unreadable", problem)
-            _record(trajectory, asked, turns, message)
-            reason = "length" if reply.stop == "length" else "tool_calls" if "tool_calls" in message else "stop"
-            sent = _as_openai(message, digest(context, reply.tokens))
-            choices.append({"index": index, "message": sent, "finish_reason": reason, "logprobs": None})
-        usage = {"prompt_tokens": len(context), "completion_tokens": trajectory.sampled - before}
-        return {"choices": choices, "usage": usage | {"total_tokens": sum(usage.values())}}
+            self._record(request.turns, message)
+            choices.append(request.choice(index, message, reply, context))
+        return request.response(choices, context, trajectory.sampled - before)
 
-    def _room(self, context: list[int], trajectory: Trajectory) -> int:
-        limits = self._limits
-        if len(trajectory.calls) == limits.turns:
-            trajectory.counts["out_of_turns"] = 1
-            raise Refusal(f"The episode has made its {limits.turns} calls (--max-turns).", "episode_limit")
-        if trajectory.sampled >= limits.new_tokens:
-            trajectory.counts["truncated"] = 1
-            raise Refusal(
-                f"The episode has sampled its {limits.new_tokens} tokens (--max-new-tokens).", "episode_limit"
-            )
-        if len(context) >= limits.length:
-            trajectory.counts["truncated"] = 1
-            message = f"The maximum context length is {limits.length} tokens (--max-length). This has {len(context)}."
-            raise Refusal(message, "context_length_exceeded")
-        return min(limits.new_tokens - trajectory.sampled, limits.length - len(context))
-
-    def _context(self, turns: list[Message], tools: list[Any] | None, trajectory: Trajectory) -> list[int]:
-        """What the template renders. Where that goes on from an earlier call, it does so from that call's own ids."""
-        ids = self._chat.encode(turns, [], tools).prompt
-        text = self._chat.decode(ids, special=True)
-        for context, reply in trajectory.calls[::-1][:4]:
-            earlier = [*context, *reply.tokens]
-            if earlier[-1] in self._parser.stop_ids and text.startswith(said := self._chat.decode(earlier, True)):
-                joined = earlier + self._chat.ids(text[len(said) :])
-                return joined if self._chat.decode(joined, special=True) == text else ids
-        return ids
-
-
-def _record(trajectory: Trajectory, asked: list[list[Message]], turns: list[Message], reply: Message) -> None:
-    """The conversation gains what a request has after its last assistant turn, unless an earlier one had that too."""
-    if not asked:
-        trajectory.opening = turns
-    elif turns not in asked:
-        new = max((at + 1 for at, turn in enumerate(turns) if turn["role"] == "assistant"), default=0)
-        shared = next((at for at, (a, b) in enumerate(zip(turns, asked[-1], strict=False)) if a != b), len(asked[-1]))
-        trajectory.messages.extend(turns[new or shared :])
-    asked.append(turns)
-    trajectory.messages.append(reply)
-
-
-def _as_openai(message: Message, unique: str) -> Message:
-    calls = [
-        {
-            "id": digest(unique, index)[:9],  # some templates print it, and Mistral's wants nine characters
-            "type": "function",
-            "function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)},
-        }
-        for index, call in enumerate(message.get("tool_calls", ()))
-    ]
-    return message | ({"tool_calls": calls, "content": message["content"] or None} if calls else {})
+    def _record(self, turns: list[Message], reply: Message) -> None:
+        """The episode gains what a request has after its last assistant turn, unless an earlier one had that too."""
+        trajectory, asked = self._trajectory, self._asked
+        if not asked:
+            trajectory.opening = turns
+        elif turns not in asked:
+            new = max((at + 1 for at, turn in enumerate(turns) if turn["role"] == "assistant"), default=0)
+            differing = (at for at, (a, b) in enumerate(zip(turns, asked[-1], strict=False)) if a != b)
+            trajectory.messages.extend(turns[new or next(differing, len(asked[-1])) :])
+        asked.append(turns)
+        trajectory.messages.append(reply)

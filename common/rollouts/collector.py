@@ -17,6 +17,7 @@ import torch
 from common import distributed, memory
 from common.data import Order, Rows
 from common.failure import StopTogether, as_stop, give_up_on_a_signal, stopping_together
+from common.kernels.cpu import native
 from common.messages import Stop
 from common.rollouts import loop
 from common.rollouts.episodes import Rollout, as_episodes, as_line
@@ -81,6 +82,7 @@ class Collector:
 
     def collect(self, pending: PendingRollouts) -> list[Rollout]:
         began = time.perf_counter()
+        native.release_threads()  # the sampler's thread has the cores now
         with memory.phase("sampling"):
             groups = self._wait(pending.groups)
         with stopping_together():

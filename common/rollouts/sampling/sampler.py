@@ -170,7 +170,6 @@ class Sampler:
                 self._decoder = self._choose_decoder()
             if isinstance(self._decoder, ContinuousBatch):
                 self._open(self._decoder, first)
-        native.release_threads()
         self.sync_seconds = time.perf_counter() - began
         self._paused = False
         if self._awaited:
@@ -235,6 +234,7 @@ class Sampler:
         requests = [
             Request(prompt, seed, self._new_tokens) for prompt, own in zip(prompts, seeds, strict=True) for seed in own
         ]
+        native.release_threads()
         with memory.phase("sampling"):
             replies = iter(loop.run(loop.together(map(self.sample, requests))))
         return [[Sample(*next(replies)[:3]) for _ in own] for own in seeds]

@@ -83,7 +83,7 @@ def whole_model(folder):
 if __name__ == "__main__":
     if sys.argv[1] == "compile":
         compile_all()
-    elif sys.argv[1] == "interpret":
-        check("cpu", getattr(torch, sys.argv[2]))
     else:
+        check("cpu", torch.float32)
+        check("cpu", torch.bfloat16)
         whole_model(sys.argv[2])

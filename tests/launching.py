@@ -34,7 +34,7 @@ _CONTEXT.set_forkserver_preload(
             "torch.distributed.checkpoint",
         ),
         *("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"),
-        "triton.language",
+        *("triton.language", "typeguard", "aiohttp.web", "transformers.models.auto.image_processing_auto"),
         "tests.prebuilt",
     ]
 )

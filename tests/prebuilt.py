@@ -4,6 +4,8 @@ import atexit
 import gc
 
 import torch
+import transformers
+import tyro
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import common.rollouts
@@ -16,5 +18,8 @@ native.library(torch.float32)
 native.library(torch.bfloat16)
 get_checkpoint_conversion_mapping("llama")
 code_digest()
+tyro.cli(lambda: None, args=[])
+for name in ("TrainerState", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM", "Qwen3_5MoeForCausalLM", "GptOssForCausalLM"):
+    getattr(transformers, name)
 gc.freeze()  # a collection in a child would otherwise walk, and so copy, every page
 atexit.register(gc.unfreeze)

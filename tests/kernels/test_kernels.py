@@ -24,18 +24,14 @@ def in_own_process(*arguments, interpret):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_kernels_match_their_twins_in_the_interpreter(dtype):
-    in_own_process("interpret", dtype, interpret=True)
+@pytest.mark.slow
+def test_in_the_interpreter_kernels_match_their_twins_and_pass_the_start_up_checks_inside_a_model(family):
+    in_own_process("interpret", family("Qwen3"), interpret=True)
 
 
 @pytest.mark.slow
 def test_kernels_compile_for_sm80_and_sm90():
     in_own_process("compile", interpret=False)
-
-
-def test_kernels_pass_the_start_up_checks_inside_a_model(family):
-    in_own_process("model", family("Qwen3"), interpret=True)
 
 
 @pytest.mark.gpu

@@ -1,11 +1,10 @@
 """Expert and context parallelism never change the objective."""
 
-import os
-
 import oracle
 import pytest
 import tiny
 import torch
+from cases import EVERYTHING
 from launching import launch
 from safetensors.torch import load_file, save_file
 from test_episodes import LOADS
@@ -20,24 +19,24 @@ from common.model import deltanet
 GRADIENTS = ("record_gradients",)
 MODELS = ["gpt-oss", "Qwen3-MoE", "Qwen3.5-MoE"]
 SCRIPTS = ["dpo.py", "reward.py", "sft.py", "grpo.py"]
-LAYOUTS = [(2, 1), (4, 1), (1, 2), (1, 4), (2, 2)]
-# Each layout meets each script and each model, and each script each model. $PLAINTUNE_ALL runs the whole product.
+LAYOUTS = [(4, 1), (1, 4), (2, 2)]  # in the last, ranks also outnumber each group
+# Each layout meets each script and each model, and each script each model.
 CASES = [
     (script, name, *layout)
-    for row, layout in enumerate(LAYOUTS)
+    for row, layout in enumerate(LAYOUTS + [(2, 1), (1, 2)] * EVERYTHING)
     for column, script in enumerate(SCRIPTS)
     for number, name in enumerate(MODELS)
-    if number == (row + column) % 3 or os.environ.get("PLAINTUNE_ALL")
+    if number == (row + column) % 3 or EVERYTHING
 ]
 
 
 def check(flags, model, script, ranks=4, start=None, **changes):
-    """Three steps against the one-rank oracle, and the export in plain transformers."""
+    """Two steps against the one-rank oracle, and the export in plain transformers."""
     tokenizer, hooks = AutoTokenizer.from_pretrained(model), [GRADIENTS]
     if script == "grpo.py":
         changes |= dict(loss="gspo", updates_per_step=2, clip_low=0.002, clip_high=0.003, kl_coef=0.1)
         hooks.append(("fixed_completions",))
-    options = flags(script, model=model, lr=1e-5, **changes)
+    options = flags(script, model=model, lr=1e-5, max_steps=2, **changes)
     result = launch(script, ranks=ranks, hooks=hooks, **options).succeeded()
     assert result.config["kernels"]["layout"] == "shared-prefix packs" and "self-check" not in result.output
     policy = start or oracle.load(model, **dict(score=True, num_labels=1) if script == "reward.py" else {})

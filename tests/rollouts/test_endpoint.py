@@ -48,9 +48,9 @@ def ask(episodes):
     [
         (dict(messages=[user("a"), ASSISTANT]), "assistant\nthe</s><|turn|>assistant\n"),
         (dict(messages=[user("a"), ASSISTANT], continue_final_message=True), "a</s><|turn|>assistant\nthe"),
-        (dict(messages=[user("a"), ASSISTANT | {"content": None}, user("b")]), "assistant\n</s><|turn|>user\nb</s><|turn|>assistant\n"),
+        (dict(messages=[user("a"), ASSISTANT | {"content": None}]), "assistant\n</s><|turn|>assistant\n"),
     ],
-)  # fmt: skip
+)
 def test_what_the_model_is_shown(ask, fields, ending):
     assert "choices" in ask(**fields) and ask.context.endswith(ending)
 

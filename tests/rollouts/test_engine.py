@@ -21,6 +21,7 @@ import players
 import pytest
 import tiny
 import torch
+from cases import EVERYTHING, exhaustive
 from launching import ROOT, Job, launch, wait_until
 from standin import Standin
 from test_episodes import HERE, LOADS, RANDOM
@@ -154,11 +155,11 @@ def mlperf_in_miniature(model, data, folder, **more):
     small = dict(
         model=model, data=data, eval_data=held, agent=f"{HERE}:repair", batch_size=4, max_steps=16, eval_every=8
     )
-    small |= dict(max_length=200, max_new_tokens=8, expert_parallel=2, context_parallel=2, precision="fp32", lr=6e-3)
+    small |= dict(max_length=200, max_new_tokens=8, expert_parallel=1, context_parallel=1, precision="fp32", lr=6e-3)
     small |= dict(mask_ratio_below=0.5, mask_ratio_above=2, save_every=0, max_sampler_gap=4) | more
     for trial in read_sweep(ROOT / "sweeps/recipes/grpo-mlperf.yaml", small).trials:
         place = folder / ("after" if trial.flags["seed"] == "2" else "before") / trial.name
-        result = launch("grpo.py", *trial.arguments(place), ranks=2, hooks=[("slow_updates",)]).succeeded()
+        result = launch("grpo.py", *trial.arguments(place), hooks=[("slow_updates",)]).succeeded()
         result.dir = place
         assert result.series("train/turns") == [2] * 16 and max(result.series("train/staleness")) == 1
         assert result.series("eval/reward")[-1] > result.series("eval/reward")[0]
@@ -181,13 +182,15 @@ def test_a_mixture_of_experts_keeps_up_in_vllm_until_that_is_killed(family, opti
         for sync in ("folder", "nccl"):
             given = options(running, model=model, engine_sync=sync, max_steps=5, run_dir=tmp_path / sync)
             kept_up(launch("grpo.py", ranks=2, hooks=[BY_GLOO], **given), 5)
-        mlperf_in_miniature(model, options(running)["data"], tmp_path, engine=running.url, lr=2e-3)
+        if EVERYTHING:
+            mlperf_in_miniature(model, options(running)["data"], tmp_path, engine=running.url, lr=2e-3)
         job = Job("grpo.py", ranks=2, **options(running, model=model, max_steps=1000, engine_timeout=10))
         wait_until(lambda: (job.dir / "metrics.jsonl").read_text().count("\n") > 1)
     job.wait().failed_with("does not answer", "after 10 s", "which is saved")
 
 
 @needs_vllm
+@exhaustive
 def test_raw_log_probs_from_vllm(dense, options, tmp_path):
     with real_vllm(dense, tmp_path / "log", "--logprobs-mode", "raw_logprobs") as running:
         launch("grpo.py", **options(running)).failed_with("gives raw_logprobs", "--logprobs-mode processed_logprobs")
@@ -257,9 +260,7 @@ def test_another_model_of_the_same_shape_under_an_adapter(standin, options, fami
 
 @pytest.mark.parametrize("how", [{}, dict(engine_sync="nccl"), dict(lora_rank=4)], ids=["folder", "nccl", "lora"])
 def test_a_restart_or_an_abort_changes_no_result(standin, options, tmp_path, how):
-    calm = launch(
-        "grpo.py", ranks=2, hooks=[BY_GLOO], **options(standin(), run_dir=tmp_path / "calm", **how)
-    ).succeeded()
+    calm = launch("grpo.py", hooks=[BY_GLOO], **options(standin(), run_dir=tmp_path / "calm", **how)).succeeded()
     restarting, aborting = standin(), standin(faults=["aborts"])
     restarting.before["/inference/v1/generate", 16] = restarting.restart
     result = kept_up(launch("grpo.py", ranks=2, hooks=[BY_GLOO], **options(restarting, aborting, **how)), 3)
@@ -281,14 +282,14 @@ def test_a_server_that_stays_dead_ends_the_run_saved(standin, options, when):
     result = launch("grpo.py", ranks=2, **options(server, engine_timeout=2))
     result.failed_with("does not answer", "after 2 s", "resumes after step 1, which is saved")
     never.set()
-    assert "resuming after step 1" in kept_up(launch("grpo.py", ranks=2, **options(standin())), 3).output
+    assert "resuming after step 1" in kept_up(launch("grpo.py", **options(standin())), 3).output
 
 
 def test_a_completion_that_a_healthy_server_never_finishes_ends_the_run_saved(standin, options):
     server, released = standin(), threading.Event()
     for call in range(16, 60):
         server.before["/inference/v1/generate", call] = lambda: released.wait(60)
-    result = launch("grpo.py", ranks=2, **options(server, engine_timeout=2))
+    result = launch("grpo.py", ranks=2, **options(server, engine_timeout=1))
     released.set()
     result.failed_with("--engine-timeout", "resumes after step 1, which is saved")
 

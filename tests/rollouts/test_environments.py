@@ -50,15 +50,21 @@ def test_a_class_that_connects_and_never_closes_runs_on_a_steps_connections(epis
     ("start", "add"),
     [
         ("self.total = 0", "self.total += amount"),
-        ("self.seen, self.lock = {'all': []}, threading.Lock()", "self.seen['all'] += [amount]; self.total = sum(self.seen['all'])"),
+        (
+            "self.seen, self.lock = {'all': []}, threading.Lock()",
+            "self.seen['all'] += [amount]; self.total = sum(self.seen['all'])",
+        ),
         ("pass", "self.total = getattr(self, 'total', 0) + amount"),
         ("self.game = Game()", "self.game.total += amount; self.total = self.game.total"),
         ("self.steps = (n for n in range(1, 99))", "self.total = amount * next(self.steps)"),
         ("self.text = io.StringIO()", "self.text.write('x' * amount); self.total = self.text.tell()"),
-        ("self.folder = pathlib.Path(tempfile.mkdtemp(dir=pathlib.Path(__file__).parent))", "tempfile.mkdtemp(dir=self.folder); self.total = amount * len(list(self.folder.iterdir()))"),
+        (
+            "self.folder = pathlib.Path(tempfile.mkdtemp(dir=pathlib.Path(__file__).parent))",
+            "tempfile.mkdtemp(dir=self.folder); self.total = amount * len(list(self.folder.iterdir()))",
+        ),
         ("self.db = sqlite3.connect(':memory:')", "self.db.execute('create table t (a)'); self.total = amount"),
     ],
-)  # fmt: skip
+)
 def test_state_from_init_is_never_carried_over(episodes, start, add):
     code = f'''
         import io, pathlib, sqlite3, tempfile, threading

@@ -9,6 +9,7 @@ import players
 import pytest
 import tiny
 import torch
+from cases import each_once
 from launching import ROOT, launch
 from players import call
 from test_grpo import lines
@@ -46,15 +47,16 @@ def calls_of(result):
     return found
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
 @pytest.mark.parametrize(
-    "changes",
-    [
-        dict(tools=[f"{HERE}:add"], loss="dapo", mask_truncated=True, max_new_tokens=190),
-        dict(tools=[f"{HERE}:add"], loss="gspo", updates_per_step=2, clip_low=0.01, clip_high=0.01),
-        dict(agent=f"{HERE}:rewriter", reward=None, loss="grpo", kl_coef=0.3, pack_tokens=300, max_new_tokens=800),
-    ],
-    ids=["tools", "gspo", "rewritten"],
+    ("ranks", "changes"),
+    each_once(
+        [3, 1],
+        [
+            dict(tools=[f"{HERE}:add"], loss="dapo", mask_truncated=True, max_new_tokens=190),
+            dict(tools=[f"{HERE}:add"], loss="gspo", updates_per_step=2, clip_low=0.01, clip_high=0.01),
+            dict(agent=f"{HERE}:rewriter", reward=None, loss="grpo", kl_coef=0.3, pack_tokens=300, max_new_tokens=800),
+        ],
+    ),
 )
 def test_losses_and_gradients_match_one_call_at_a_time(play, flags, model, ranks, changes):
     settings = dict(batch_size=2, group_size=3, max_steps=2, lr=1e-4) | changes

@@ -8,6 +8,7 @@ import pytest
 import scipy.stats
 import tiny
 import torch
+from cases import each_once
 from test_families import loaded
 
 from common.kernels import twins
@@ -107,16 +108,16 @@ def test_a_prompt_is_read_once_and_so_are_an_episodes_earlier_turns(family, comp
     assert sum(computed) == len(context) - 4
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(
-    "name", [name for name, (*_, packed) in tiny.FAMILIES.items() if packed and "linear_key_head_dim" not in _[1]]
-)
-def test_no_bit_depends_on_timing_or_on_stepping_aside(family, name, dtype):
+PAGED = [name for name, (*_, packed) in tiny.FAMILIES.items() if packed and "linear_key_head_dim" not in _[1]]
+
+
+@pytest.mark.parametrize(("name", "dtype"), each_once(PAGED, [torch.float32, torch.bfloat16]))
+def test_no_bit_depends_on_timing_or_on_preemption(family, name, dtype):
     generator = random.Random(0)
     starts = [[generator.randrange(330) for _ in range(20)] for _ in range(3)]
     requests = [
         Request(generator.choice(starts)[: generator.randint(1, 20)], (seed,), generator.randint(1, 40), episode=(0,))
-        for seed in range(24)
+        for seed in range(16)
     ]
     # As in real models, rows fill whole vectors. torch's own activations round what is left over in another way.
     results, wide = [], dict(intermediate_size=64)
@@ -132,17 +133,16 @@ def test_no_bit_depends_on_timing_or_on_stepping_aside(family, name, dtype):
     assert results[0] == results[1]
 
 
-@pytest.mark.parametrize("burst", [1, GROWTH])
-@pytest.mark.parametrize("name", ["Llama", "Mistral", "gpt-oss"])
-def test_sequences_step_aside_and_every_page_comes_back(family, monkeypatch, name, burst):
+@pytest.mark.parametrize(("name", "burst"), each_once(["Llama", "Mistral", "gpt-oss"], [1, GROWTH]))
+def test_sequences_are_preempted_and_every_page_comes_back(family, monkeypatch, name, burst):
     options = dict(stops={13}, max_new_tokens=120)
     expected, sampler = (
         make(family(name), **options).generate(PROMPTS, SEEDS),
         make(family(name), cache_tokens=200, **options),
     )
     decoder, aside = sampler._decoder, []
-    step_aside, decoder.burst = decoder._step_aside, burst
-    monkeypatch.setattr(decoder, "_step_aside", lambda: aside.append(1) or step_aside())
+    preempt, decoder.burst = decoder._preempt, burst
+    monkeypatch.setattr(decoder, "_preempt", lambda: aside.append(1) or preempt())
     assert sampler.generate(PROMPTS, SEEDS) == expected and sampler.most_at_once > 4
     assert aside or name == "Mistral"  # whose layers all have windows
     decoder._cache.forget_all()

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from cases import exhaustive
 from launching import Job, finish, launch, torchrun, wait_until
 from safetensors.torch import load_file
 
@@ -79,7 +80,7 @@ def test_a_run_killed_again_and_again_ends_bit_identical(flags, unbroken, tmp_pa
     assert "already finished" in launch(script, **options).succeeded().output and snapshot(result.dir) == before
 
 
-@pytest.mark.parametrize("script", ["dpo.py", "reward.py", "grpo.py"])
+@pytest.mark.parametrize("script", ["dpo.py", pytest.param("reward.py", marks=exhaustive), "grpo.py"])
 def test_it_resumes_on_other_rank_counts_and_pack_sizes(flags, unbroken, script):
     options = options_for(flags, script)
     for ranks, pack_tokens in ((2, 2048), (3, 64)):

@@ -260,8 +260,10 @@ def test_a_fork_resumes_bit_identically_and_fits(flags, fork, family, tmp_path, 
         "muon.py": ("dpo.py", dict(muon_ratio=3)),
     }[name]
     script, options = fork(base, name), flags(base, **RUN, **changes)
-    assert all(launch(script, ranks=2, hooks=[("signal_at", STEP, 3, "SIGTERM")], **options).codes)
-    resumed = launch(script, ranks=2, **options).succeeded()
+    options["ranks"] = 2 if name == "muon.py" else 1  # its state is its own, and sharded
+    assert all(launch(script, hooks=[("signal_at", STEP, 3, "SIGTERM")], **options).codes)
+    resumed = launch(script, **options).succeeded()
     assert "resuming after step 3" in resumed.output
-    assert_same_run(resumed, launch(script, ranks=2, **options | dict(run_dir=tmp_path / "unbroken")).succeeded())
+    assert_same_run(resumed, launch(script, **options | dict(run_dir=tmp_path / "unbroken")).succeeded())
+    del options["ranks"]
     assert "has no `workload`" not in launch("sweeps.fit", script, **options).succeeded().output

@@ -5,6 +5,7 @@ import oracle
 import pytest
 import tiny
 import torch
+from cases import each_once
 from launching import launch
 from transformers import AutoTokenizer
 
@@ -21,18 +22,19 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
 @pytest.mark.parametrize(
-    "changes",
-    [
-        dict(loss="dapo", temperature=0.7, **CLIPPED),
-        dict(loss="grpo", kl_coef=0.3, pack_tokens=48, **CLIPPED),
-        dict(loss="dr_grpo", advantage="mean", batch_size=2, **CLIPPED),
-        dict(loss="gspo", **CLIPPED),
-        dict(loss="cispo", **CLIPPED),
-        MLPERF,
-    ],
-    ids=lambda changes: changes.get("loss", "mlperf"),
+    ("ranks", "changes"),
+    each_once(
+        [1, 3],
+        [
+            dict(loss="dapo", temperature=0.7, **CLIPPED),
+            dict(loss="grpo", kl_coef=0.3, pack_tokens=48, **CLIPPED),
+            dict(loss="dr_grpo", advantage="mean", batch_size=2, **CLIPPED),
+            dict(loss="gspo", **CLIPPED),
+            dict(loss="cispo", **CLIPPED),
+            MLPERF,
+        ],
+    ),
 )
 def test_losses_and_gradients_match_the_oracle(flags, llama, ranks, changes):
     options, shift = flags("grpo.py", **changes), 0.2 * (changes is MLPERF)

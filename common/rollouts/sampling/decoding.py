@@ -123,7 +123,7 @@ class ContinuousBatch:
     def forget(self) -> None:
         """Drop every key and value, as the weights change. Running sequences are computed again."""
         while self.running:
-            self._step_aside()
+            self._preempt()
         if hasattr(self, "_cache"):
             self._cache.forget_all()
 
@@ -173,7 +173,7 @@ class ContinuousBatch:
                 continue
             self._cache.keep_windows(each.pages, sequence.length - 1)
             while (pages := self._cache.take(self._needs(sequence, GROWTH) - held)) is None:
-                if (len(self.running) > 1 or not self._cache.forget_all()) and self._step_aside() is each:
+                if (len(self.running) > 1 or not self._cache.forget_all()) and self._preempt() is each:
                     return
             each.pages = np.concatenate([each.pages, pages], 1)
             self._unwritten.append((each.row, held, pages))
@@ -198,7 +198,7 @@ class ContinuousBatch:
             shared = [] if sequence.tokens else [self._cache.remember(ids, each.pages)]
             yield (each.row, known.shape[1], ids), [each.pages, *shared]
 
-    def _step_aside(self) -> _Running:
+    def _preempt(self) -> _Running:
         self._leave(youngest := self.running.pop())
         self.waiting.appendleft(youngest.sequence)
         return youngest

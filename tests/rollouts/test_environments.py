@@ -29,11 +29,11 @@ def test_a_class_that_connects_and_never_closes_runs_on_a_steps_connections(epis
                 made.append(self.near)
 
             def reset(self, **row):
-                self.near.send(b"x")
-                return "Go."
+                self.near.send(b"Go.")
+                return self.far.recv(9).decode()
 
             def get_reward(self):
-                return len(self.far.recv(9))
+                return 1
     """
     run, held = episodes(code, environment=["MINE:Session"], rows=None, eval_size=7), []
     for step in range(20):

@@ -104,7 +104,11 @@ def test_a_forks_choice_not_to_reshard_stays(flags, edit, tmp_path, script):
 
 def test_an_entropy_bonus_reaches_flat_groups_once_the_script_says_so(flags, edit):
     mine = edit(
-        "grpo.py", "pack.sum(token_loss)", "pack.sum(token_loss - 0.1 * entropy)", "TEACH = True", "TEACH = False"
+        "grpo.py",
+        "pack.sum(token_loss)",
+        "pack.sum(token_loss - 0.1 * entropy)",
+        "        return True\n",
+        "        return False\n",
     )
     result = launch(
         mine, hooks=[("fixed_completions",)], **flags("grpo.py", reward=CONSTANT, max_stalled_steps=2)

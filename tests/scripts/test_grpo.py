@@ -102,9 +102,9 @@ def test_it_learns_from_its_own_samples_and_the_sampler_keeps_up(flags, changes)
     assert [line.get("eval", False) for line in lines(result.dir / "rollouts.jsonl")] == [True] * 4 + [False] * 200 + [
         True
     ] * 4
-    assert {"step", "prompt", "completion", "reward", "reward/low_ids"} == lines(result.dir / "rollouts.jsonl")[
-        4
-    ].keys()
+    assert {"step", "row", "where", "source", "prompt", "completion", "reward", "reward/low_ids"} == lines(
+        result.dir / "rollouts.jsonl"
+    )[4].keys()
 
 
 def test_samples_do_not_depend_on_ranks_or_memory(flags, tmp_path):

@@ -1,14 +1,20 @@
 """The diffs in examples/forks, applied to today's scripts."""
 
 import csv
+import itertools
+import random
 import shutil
 import subprocess
+from collections import defaultdict
 
 import oracle
 import pytest
+import tiny
 import torch
 import torch.nn.functional as F
+from cases import EVERYTHING
 from launching import ROOT, launch
+from players import user
 from test_episodes import calls_of
 from test_families import loaded
 from test_grpo import lines
@@ -267,3 +273,31 @@ def test_a_fork_resumes_bit_identically_and_fits(flags, fork, family, tmp_path, 
     assert_same_run(resumed, launch(script, **options | dict(run_dir=tmp_path / "unbroken")).succeeded())
     del options["ranks"]
     assert "has no `workload`" not in launch("sweeps.fit", script, **options).succeeded().output
+
+
+def steps_to_learn(flags, script, warm, folder, seed, most):
+    """Until three steps in a row say "cat" first in 80% of their episodes. One more than `most` if they never do."""
+    options = game_of(flags, warm, max_steps=most, group_size=8, max_new_tokens=12, lr=1e-3, seed=seed, run_dir=folder)
+    shares = defaultdict(list)
+    for line in lines(launch(script, **options).succeeded().dir / "rollouts.jsonl"):
+        shares[line["step"]].append("calls" in line and line["calls"][0]["reward"] == 1)
+    learnt = torch.tensor([sum(own) / len(own) for own in shares.values()]).unfold(0, 3, 1).mean(1) > 0.8
+    return int(learnt.int().argmax()) + 3 if learnt.any() else most + 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(5 if EVERYTHING else 1))
+def test_credit_by_turn_learns_sooner_where_only_the_first_turn_matters(flags, fork, model, tmp_path, seed):
+    generator, words = random.Random(0), ["cat", "the", "a", "dog"]
+    turns = ([user("Move."), {"role": "assistant", "content": generator.choice(words)}] for _ in itertools.count())
+    opening = ([user(row["prompt"] + " Move."), next(turns)[1]] for row in flags.rows * 8)
+    chats = tiny.write_rows(
+        tmp_path / "chats.jsonl", [{"messages": one + next(turns) + next(turns)} for one in opening]
+    )
+    warming = flags("sft.py", model=model, data=chats, run_dir=tmp_path / "warm", batch_size=16, max_steps=50, lr=1e-2)
+    warm = launch("sft.py", **warming).succeeded().dir / "model"
+    most = 120 if EVERYTHING else 40
+    by_turn = steps_to_learn(flags, fork("grpo.py", "per_turn.py"), warm, tmp_path / "turn", seed, most)
+    by_episode = steps_to_learn(flags, "grpo.py", warm, tmp_path / "episode", seed, most)
+    print(f"steps: {by_turn} by turn, {by_episode} by episode")
+    assert by_turn < 0.75 * by_episode

@@ -33,7 +33,7 @@ class Environment:
         self._idle: list[Instance] = []
         self._open: set[Instance] = set()
         loop.run(self._look_at_one())
-        self.name: str = given_name or self._class_name
+        self.name: str = given_name or self._own_name
         self.names = {self.name, place, place.rpartition(":")[2]}
         """By which a row may pick it."""
 
@@ -71,7 +71,7 @@ class Environment:
         instance = await self._make(Trajectory("", where="the check at start-up"))
         made = instance.object
         require(hasattr(made, "reset"), f"{self.flag} has no method `reset`. Add `def reset(self, **row): ...`.")
-        self._class_name = type(made).__name__
+        self._own_name = str(getattr(made, "env_id", type(made).__name__))  # TextArena's class is only a wrapper
         self.has_steps = await gymnasium.has_steps(instance, self.seconds)
         """Whether replies go to its `step`. Otherwise its public methods are tools."""
         self.has_reward = self.has_steps or hasattr(made, "get_reward")

@@ -8,6 +8,7 @@ The reference's log-probs are computed once, before training, so only one model 
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -21,10 +22,10 @@ from torch.optim import Optimizer
 from common import distributed, memory, stats
 from common.data import Chat, Rows, in_batches, load_data, order_of, show_examples
 from common.failure import first_error_ends_the_job
-from common.flags import Free, Sources, check_ranges, parse
+from common.flags import Free, Inert, Sources, check_ranges, parse
 from common.hub import ModelSource
 from common.messages import require
-from common.model import Model, compute_dtype, load_weights, parallel, reference_logps, self_check
+from common.model import HostAdamW, Model, compute_dtype, load_weights, parallel, reference_logps, self_check
 from common.run import Run, Workload, costliest_pack, guards
 from common.stats import Results
 
@@ -92,6 +93,8 @@ class Args:
     # Data
     data_weights: list[float] = field(default_factory=list)
     """Each source's share of the rows. Default: by its size."""
+    shuffle: bool = True
+    """With --no-shuffle, every epoch takes the rows in the order of their files."""
     eval_data: Sources = field(default_factory=list)
     """Rows to evaluate on, in any form that --data takes. Several sources are logged together and apart."""
     eval_size: int | None = None
@@ -115,6 +118,8 @@ class Args:
     """Tokens in one forward pass on one rank. Trades memory for speed. Default: 8192 on a GPU, 1280 on CPU."""
     activation_checkpointing: Free[bool] = False
     """Recompute each layer in the backward pass: far less memory for about a third more time."""
+    optimizer_offload: Free[bool] = False
+    """Keep the optimizer's state in host memory, and update there. Weights and gradients stay on the device."""
     cpu_offload: Free[bool] = False
     """Keep weights, gradients and the optimizer in host memory."""
     shard_size: Free[int | None] = None
@@ -127,6 +132,10 @@ class Args:
     # Logging and saving
     eval_every: Free[int] = 100
     """Steps between evaluations. Any evaluation rows are also scored before the first step and after the last."""
+    eval_from: Free[int] = 0
+    """The step of the first evaluation."""
+    stop_at: Free[str | None] = None
+    """METRIC=VALUE, as in eval/accuracy=0.75: finish at the first evaluation that reaches it."""
     save_every: Free[int] = 200
     """Steps between checkpoints. The last step gets one too. With 0, only a run that is stopped saves one."""
     keep_checkpoints: Free[int] = 2
@@ -140,6 +149,11 @@ class Args:
     wandb_project: Free[str | None] = None
     """Also log to this Weights & Biases project."""
 
+    def inert_flags(self) -> Iterator[Inert]:
+        """Those that cannot affect this run. Any that is set is reported at the start."""
+        if not self.shuffle and not self.lora_rank:
+            yield Inert("seed", needs="--shuffle or --lora-rank")
+
     def __post_init__(self) -> None:
         if self.eval_only and self.eval_data:  # nothing else need be read
             self.data, self.data_weights = self.eval_data, []
@@ -147,7 +161,7 @@ class Args:
             vars(self),
             positive="batch_size max_length pack_tokens lora_alpha shard_size keep_checkpoints beta",
             non_negative="epochs max_steps lr warmup_steps weight_decay max_grad_norm seed lora_rank eval_size "
-            "eval_every save_every label_smoothing sft_weight",
+            "eval_every eval_from save_every label_smoothing sft_weight",
         )
         require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set both.")
         require(self.label_smoothing < 0.5, "--label-smoothing must be below 0.5, where the labels stop counting.")
@@ -220,9 +234,8 @@ def workload(args: Args) -> Workload:
 
 def build_optimizers(policy: Model, args: Args) -> list[Optimizer]:
     parameters = [parameter for parameter in policy.parameters() if parameter.requires_grad]
-    return [
-        torch.optim.AdamW(parameters, args.lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=args.weight_decay, fused=True)
-    ]
+    adamw = HostAdamW if args.optimizer_offload else torch.optim.AdamW
+    return [adamw(parameters, args.lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=args.weight_decay, fused=True)]
 
 
 def optimizer_step(policy: Model, optimizers: list[Optimizer], grad_norm: Tensor, rate: float, args: Args) -> None:
@@ -286,7 +299,9 @@ def main(args: Args) -> None:
     data = load_data(chat, args.data, args.eval_data, args.eval_size, max_length, args.columns, responses=2, uses=[])
     if args.dry_run:
         return show_examples(chat, data.train, count=3)
-    order = order_of(data.train, args.data_weights, args.batch_size, args.seed, args.epochs, args.max_steps)
+    order = order_of(
+        data.train, args.data_weights, args.batch_size, args.seed, args.epochs, args.max_steps, args.shuffle
+    )
     rates = [learning_rate(step, order.steps, args) for step in range(1, order.steps + 1)]
     # A model that this script exported has a note of its reference, which --eval-only then compares it with.
     trained_against = source.note.get("reference") if args.eval_only else None

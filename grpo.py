@@ -7,15 +7,17 @@
 
 An episode is one completion, or many turns with --tools, --environment or --agent. One advantage serves all of it, and
 only the tokens that were sampled are trained.
-The defaults depart from the paper as DAPO does: a mean over the step's tokens, a wider upper clip, and no KL term.
+The defaults depart from the paper as DAPO does: a mean over the update's tokens, a wider upper clip, and no KL term.
 On policy the loss stays near 0 while the model learns. Watch train/reward and train/flat_groups instead.
 """
 
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, compress
+from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -28,11 +30,11 @@ from torch.optim import Optimizer
 from common import distributed, memory, stats
 from common.data import Chat, Data, Group, Order, Rows, load_data, order_of, show_examples
 from common.failure import first_error_ends_the_job
-from common.flags import Free, Sources, check_ranges, parse
+from common.flags import Free, Inert, Sources, check_ranges, parse
 from common.hub import ModelSource
 from common.messages import require
-from common.model import Model, Pack, compute_dtype, load_weights, lora, parallel, self_check
-from common.rollouts import Collector, Engine, Rewards, Rollout, Sampler, Task, for_each_part, mean_metrics
+from common.model import HostAdamW, Model, Pack, compute_dtype, load_weights, lora, parallel, self_check
+from common.rollouts import Collector, Engine, Episode, Rewards, Rollout, Sampler, Task, for_each_part, mean_metrics
 from common.run import Run, Workload, costliest_pack, guards, sampler_prompt_tokens
 from common.stats import Results
 
@@ -82,6 +84,10 @@ class Args:
     """Completions for each evaluation prompt: the largest k in pass@k."""
     eval_greedy: bool = False
     """Evaluate on one episode for each prompt, of the likeliest tokens."""
+    eval_temperature: float | None = None
+    """Default: --temperature."""
+    eval_top_p: float = 1.0
+    """An evaluation draws from the likeliest tokens that make up this much probability. Training draws from all."""
     eval_max_new_tokens: int | None = None
     """An episode's tokens in an evaluation. Default: --max-new-tokens."""
     pass_reward: float = 1.0
@@ -114,6 +120,8 @@ class Args:
     before the run saves and stops."""
     max_staleness: int = 0
     """Steps by which a rollout's weights may lag. Above 0, later steps are sampled while this one trains."""
+    inflight_updates: bool = True
+    """With --no-inflight-updates, new weights wait for the running episodes, so that each is by one version."""
 
     # GRPO
     loss: Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo"] = "dapo"
@@ -124,8 +132,10 @@ class Args:
     """The ratio is clipped at 1 - this. Default: as in the loss's paper."""
     clip_high: float | None = None
     """The ratio is clipped at 1 + this. Default: as in the loss's paper."""
+    minibatches: int = 1
+    """A step's groups are dealt, whole, into this many optimizer updates. In the first, the ratio is 1."""
     updates_per_step: int = 1
-    """Optimizer updates on each step's rollouts."""
+    """Passes over those mini-batches."""
     kl_coef: float = 0.0
     """Weight of the KL to the starting model. At 0, no reference is loaded."""
     ref_model: str | None = None
@@ -133,11 +143,13 @@ class Args:
     mask_truncated: bool = False
     """Do not train on completions that were cut off."""
     importance_cap: float | None = None
-    """Weight each token by trainer / sampler probability, up to this cap. Default: 2 with --max-staleness."""
+    """Weight each token by trainer / sampler probability, up to this cap, or `inf`. Default: 2 with --max-staleness."""
     mask_ratio_below: float = 0.0
     """No policy loss for a completion whose geometric mean of trainer / sampler probability is below this."""
     mask_ratio_above: float | None = None
     """Likewise, above this."""
+    drop_gap_above: float | None = None
+    """Leave out an episode whose mean of exp(|trainer - sampler log-prob|) is above this. It costs a forward pass."""
 
     # Optimisation
     batch_size: int = 32
@@ -170,6 +182,8 @@ class Args:
     # Data
     data_weights: list[float] = field(default_factory=list)
     """Each source's share of the rows. Default: by its size."""
+    shuffle: bool = True
+    """With --no-shuffle, every epoch takes the rows in the order of their files."""
     eval_data: Sources = field(default_factory=list)
     """Rows to evaluate on, in any form that --data takes. Several sources are logged together and apart."""
     eval_size: int | None = None
@@ -195,6 +209,8 @@ class Args:
     """Tokens in one rank's key-value cache. Default: what a step can need, within the memory that is free."""
     activation_checkpointing: Free[bool] = False
     """Recompute each layer in the backward pass: far less memory for about a third more time."""
+    optimizer_offload: Free[bool] = False
+    """Keep the optimizer's state in host memory, and update there. Weights and gradients stay on the device."""
     cpu_offload: Free[bool] = False
     """Keep weights, gradients and the optimizer in host memory."""
     shard_size: Free[int | None] = None
@@ -207,6 +223,10 @@ class Args:
     # Logging and saving
     eval_every: Free[int] = 100
     """Steps between evaluations. Any evaluation rows are also scored before the first step and after the last."""
+    eval_from: Free[int] = 0
+    """The step of the first evaluation."""
+    stop_at: Free[str | None] = None
+    """METRIC=VALUE, as in eval/pass@4=0.69: finish at the first evaluation that reaches it."""
     save_every: Free[int] = 200
     """Steps between checkpoints. The last step gets one too. With 0, only a run that is stopped saves one."""
     keep_checkpoints: Free[int] = 2
@@ -236,6 +256,23 @@ class Args:
         """
         return True
 
+    def inert_flags(self) -> Iterator[Inert]:
+        """Those that cannot affect this run. Any that is set is reported at the start."""
+        if self.minibatches == self.updates_per_step == 1:  # the ratio is then always 1
+            needs = "--minibatches or --updates-per-step above 1"
+            yield Inert("clip_low clip_high", needs)
+            yield Inert("loss", needs, acts_as={"cispo": "dapo", "gspo": "grpo"}.get(self.loss, self.loss))
+        if self.eval_greedy:
+            yield Inert("eval_samples eval_temperature eval_top_p", needs="an evaluation without --eval-greedy")
+        if not self.max_staleness:
+            yield Inert("inflight_updates", needs="--max-staleness")
+        if not (self.tools or self.environment or self.agent):
+            yield Inert("tool_timeout", needs="--tools, --environment or --agent")
+        if self.engine:
+            yield Inert("sampler_tokens", needs="the built-in sampler, without --engine")
+        else:
+            yield Inert("engine_sync engine_timeout", needs="--engine")
+
     def __post_init__(self) -> None:
         if self.eval_only and self.eval_data:  # nothing else need be read
             self.data, self.data_weights = self.eval_data, []
@@ -246,15 +283,21 @@ class Args:
         check_ranges(
             vars(self),
             positive="batch_size max_length pack_tokens lora_alpha shard_size keep_checkpoints max_new_tokens "
-            "temperature eval_samples updates_per_step importance_cap mask_ratio_above sampler_tokens max_turns "
-            "engine_timeout eval_max_new_tokens",
+            "temperature eval_samples updates_per_step mask_ratio_above sampler_tokens max_turns "
+            "engine_timeout eval_max_new_tokens eval_temperature eval_top_p minibatches",
             non_negative="epochs max_steps lr warmup_steps weight_decay max_grad_norm seed lora_rank eval_size "
-            "eval_every save_every refill_rounds clip_low clip_high kl_coef mask_ratio_below logged_groups "
+            "eval_every eval_from save_every refill_rounds clip_low clip_high kl_coef mask_ratio_below logged_groups "
             "max_stalled_steps max_sampler_gap reward_timeout tool_timeout max_staleness",
         )
         require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set both.")
         require(self.engine_sync == "folder" or not self.lora_rank, "Adapters go by folder. Leave --engine-sync out.")
         require(self.kl_coef or not self.ref_model, "--ref-model does nothing without --kl-coef. Set both.")
+        require(self.importance_cap is None or self.importance_cap > 0, "--importance-cap must be above 0, or inf.")
+        require(self.drop_gap_above is None or self.drop_gap_above > 1, "--drop-gap-above must be over 1: no gap is 1.")
+        require(self.eval_top_p <= 1, "--eval-top-p is a probability, so it must be 1 at most.")
+        require(
+            self.minibatches <= self.batch_size, "Groups are dealt whole, so --minibatches cannot pass --batch-size."
+        )
         require(self.group_size > 1, "--group-size must be 2 or more: advantages compare a prompt's completions.")
         require(
             self.mask_ratio_below < 1 < (self.mask_ratio_above or 2),
@@ -267,16 +310,18 @@ class Args:
 
 
 class Batch(NamedTuple):
-    """The responses of a step that need a forward pass. Each list and tensor has one entry for each of them."""
+    """The responses of an update that need a forward pass. Each list and tensor has one entry for each of them."""
 
     groups: list[Group]  # the same responses as token ids, under their prompts
     rows: list[int]  # of the data
     advantage: Tensor
     divisor: Tensor  # of the response's summed loss
     sampler_logp: Tensor  # of each token, as it was sampled, with zeros past the end
-    skipped: float  # the share of episodes that are left out
-    old_logps: dict[int, Tensor]  # by pack, filled in by the first update. They are its own, and so cost no forward
-    ref_logps: dict[int, Tensor]  # likewise
+    episodes: int  # that it was made from
+    skipped: int  # those that are left out
+    dropped: int  # those of them that --drop-gap-above took
+    old_logps: dict[int, Tensor]  # by pack, under the weights that the step began with
+    ref_logps: dict[int, Tensor]  # by pack
 
 
 def rewards_of(rollouts: list[Rollout]) -> Tensor:
@@ -341,32 +386,68 @@ def denominators(lengths: Tensor, counted: Tensor, args: Args) -> Tensor:
         return lengths * episodes
     if args.loss == "dr_grpo":  # a constant (arXiv:2503.20783)
         return torch.full_like(lengths, episodes * args.max_new_tokens)
-    return lengths[counted].sum().expand_as(lengths)  # the mean over the step's tokens
+    return lengths[counted].sum().expand_as(lengths)  # the mean over the update's tokens
 
 
-def make_batch(rollouts: list[Rollout], advantages: Tensor, args: Args) -> Batch:
+@torch.no_grad()
+def episode_gaps(policy: Model, rollouts: list[Rollout], args: Args) -> Tensor:
+    """Each episode's mean of exp(|trainer - sampler log-prob|), (P, G)."""
+    episodes = [episode for rollout in rollouts for episode in rollout.episodes]
+    owner = torch.tensor([at for at, episode in enumerate(episodes) for _ in episode.responses], dtype=torch.long)
+    owner, sampler_logp, results = owner.to(distributed.device()), sampler_logps(episodes), Results(len(episodes))
+    for pack in policy.packs([rollout.group() for rollout in rollouts], split=True, accumulate=True):
+        token_logp = policy(pack, args.temperature)
+        gap = (token_logp - sampler_logp[pack.responses, : token_logp.shape[1]]).abs().exp()
+        results.add(owner[pack.responses], gap=pack.sum(gap))
+    lengths = torch.tensor([episode.length for episode in episodes])
+    return (results.sum_over_ranks().get("gap", 0) / lengths).view(len(rollouts), -1)
+
+
+def sampler_logps(episodes: list[Episode]) -> Tensor:
+    """A row for each of their responses, with zeros past its end."""
+    rows = [response.logp_tensor for episode in episodes for response in episode.responses]
+    return pad_sequence(rows or [torch.zeros(0)], batch_first=True).to(distributed.device())
+
+
+def make_batch(policy: Model, rollouts: list[Rollout], advantages: Tensor, args: Args) -> Batch:
     """Leaves out the episodes that would add exactly nothing to the loss. `advantages` is (P, G)."""
     lengths = torch.tensor([[episode.length for episode in rollout.episodes] for rollout in rollouts])
     truncated = torch.tensor([[episode.truncated for episode in rollout.episodes] for rollout in rollouts])
-    counted = ~truncated if args.mask_truncated else torch.ones_like(truncated)
+    dropped = torch.zeros_like(truncated)
+    if args.drop_gap_above:
+        dropped = episode_gaps(policy, rollouts, args) > args.drop_gap_above
+    counted = ~(dropped | truncated) if args.mask_truncated else ~dropped
     trained = counted & (advantages != 0) if args.only_advantages_teach and not args.kl_coef else counted
 
     kept = [list(compress(rollout.episodes, mask)) for rollout, mask in zip(rollouts, trained.tolist(), strict=True)]
     groups = [rollout.group(episodes) for rollout, episodes in zip(rollouts, kept, strict=True)]
     episodes = list(chain.from_iterable(kept))
     response_counts = torch.tensor([len(episode.responses) for episode in episodes], dtype=torch.long)
-    sampler_logps = [response.logp_tensor for episode in episodes for response in episode.responses]
     device = distributed.device()
     return Batch(
         groups=groups,
         rows=[rollout.row for rollout, group in zip(rollouts, groups, strict=True) for _ in group.responses],
         advantage=advantages[trained].repeat_interleave(response_counts).to(device),
         divisor=denominators(lengths, counted, args)[trained].repeat_interleave(response_counts).to(device),
-        sampler_logp=pad_sequence(sampler_logps or [torch.zeros(0)], batch_first=True).to(device),
-        skipped=1 - len(episodes) / trained.numel(),
+        sampler_logp=sampler_logps(episodes),
+        episodes=trained.numel(),
+        skipped=trained.numel() - len(episodes),
+        dropped=int(dropped.sum()),
         old_logps={},
         ref_logps={},
     )
+
+
+def make_minibatches(policy: Model, rollouts: list[Rollout], order: Order, step: int, args: Args) -> list[Batch]:
+    """One for each update of a pass. Which groups go together depends on the seed and the step, not on rewards."""
+    by_row = sorted(rollouts, key=lambda rollout: rollout.row) if args.minibatches > 1 else rollouts
+    parts = [[by_row[at] for at in hand] for hand in order.deal(step, len(by_row), args.minibatches)]
+    batches = [make_batch(policy, part, group_advantages(rewards_of(part), args), args) for part in parts]
+    with torch.no_grad():  # the first update's own log-probs are the old ones, so it needs no such pass
+        for batch in batches[1:]:
+            for number, pack in enumerate(policy.packs(batch.groups, split=True, accumulate=True)):
+                batch.old_logps[number] = policy(pack, args.temperature)
+    return batches
 
 
 def forward_backward(policy: Model, ref: Model, batch: Batch, args: Args) -> Results:
@@ -405,12 +486,20 @@ def reference_logp(ref: Model, pack: Pack, args: Args) -> Tensor:
         return ref(pack, args.temperature)
 
 
-def summarise_updates(updates: list[Results]) -> dict[str, float]:
-    """The first update's loss, and the mean of every other column over the trained tokens of all updates."""
-    results = Results.joined(updates)
+def summarise_updates(batches: list[Batch], updates: list[Results], grad_norms: list[float]) -> dict[str, float]:
+    """The loss and gradient norm are means over the first pass. Other columns are over the tokens of all updates."""
+    results, first_pass = Results.joined([each for each in updates if each.count] or updates), len(batches)
     tokens = results["tokens"].sum().item()
-    means = {name: values.sum().item() / tokens for name, values in results.items() if name not in ("loss", "tokens")}
-    return {f"train/{name}": value for name, value in means.items()} | {"train/loss": updates[0]["loss"].sum().item()}
+    metrics = {name: values.sum().item() / tokens for name, values in results.items() if name not in ("loss", "tokens")}
+    episodes = sum(batch.episodes for batch in batches)
+    metrics |= {
+        "loss": fmean(each["loss"].sum().item() for each in updates[:first_pass]),
+        "grad_norm": fmean(grad_norms[:first_pass]),
+        "updates": sum(norm > 0 for norm in grad_norms),
+        "skipped": sum(batch.skipped for batch in batches) / episodes,
+        "dropped": sum(batch.dropped for batch in batches) / episodes,
+    }
+    return {f"train/{name}": value for name, value in metrics.items()}
 
 
 def summarise_rollouts(rollouts: list[Rollout], prefix: str) -> dict[str, float]:
@@ -469,9 +558,15 @@ def summarise_evaluation(rollouts: list[Rollout], args: Args) -> dict[str, float
 @memory.phase("evaluation")
 def evaluate(collector: Collector, data: Rows, step: int, run: Run, args: Args) -> dict[str, float]:
     rows, samples = list(range(len(data))), 1 if args.eval_greedy else args.eval_samples
-    # With step 0's seeds each time, so that two evaluations differ only by the model.
     pending = collector.submit(
-        data, rows, samples, step=0, greedy=args.eval_greedy, new_tokens=args.eval_max_new_tokens
+        data,
+        rows,
+        samples,
+        step=0,  # its seeds each time, so that two evaluations differ only by the model
+        new_tokens=args.eval_max_new_tokens,
+        greedy=args.eval_greedy,
+        temperature=args.eval_temperature,
+        top_p=args.eval_top_p,
     )
     rollouts = collector.collect(pending)
     run.log_episodes(step, collector.lines(rollouts[: args.logged_groups]), evaluation=True)
@@ -508,9 +603,8 @@ def workload(args: Args) -> Workload:
 
 def build_optimizers(policy: Model, args: Args) -> list[Optimizer]:
     parameters = [parameter for parameter in policy.parameters() if parameter.requires_grad]
-    return [
-        torch.optim.AdamW(parameters, args.lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=args.weight_decay, fused=True)
-    ]
+    adamw = HostAdamW if args.optimizer_offload else torch.optim.AdamW
+    return [adamw(parameters, args.lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=args.weight_decay, fused=True)]
 
 
 def optimizer_step(policy: Model, optimizers: list[Optimizer], grad_norm: Tensor, rate: float, args: Args) -> None:
@@ -593,7 +687,9 @@ def main(args: Args) -> None:
     )
     if args.dry_run:
         return show_examples(chat, data.train, count=3)
-    order = order_of(data.train, args.data_weights, args.batch_size, args.seed, args.epochs, args.max_steps)
+    order = order_of(
+        data.train, args.data_weights, args.batch_size, args.seed, args.epochs, args.max_steps, args.shuffle
+    )
     rates = [learning_rate(step, order.steps, args) for step in range(1, order.steps + 1)]
     ref_source = source.reference(args.ref_model, max_length)  # its vocabulary and context must fit. Default: `source`
     # Reward functions are checked against the data now. `order` gives them TRL's `trainer_state`.
@@ -618,7 +714,7 @@ def main(args: Args) -> None:
     # The watches see what `run.log` gets, and may stop the run.
     watches = guards.for_rollouts(policy, args, stop_on_flat_groups=args.only_advantages_teach)
     run.begin(policy, optimizers, costliest_pack(policy, data, order, work), watches, kernels=sampler.describe())
-    sampler.refresh(policy, run.start_step)  # it gets the policy's weights
+    collector.publish(policy, run.start_step)  # the sampler gets the policy's weights
 
     # Training
     if run.evaluation_is_due(run.start_step, args.eval_every):
@@ -627,30 +723,28 @@ def main(args: Args) -> None:
         prompt_count, rate = len(order.rows(step)), rates[step - 1]
         drawn = collect_groups(collector, data.train, order, step, args)
         rollouts = keep_groups(drawn, prompt_count)
-        rewards = rewards_of(rollouts)  # (P, G)
-        batch = make_batch(rollouts, group_advantages(rewards, args), args)
 
         sampler.release()  # it lends its memory to the updates
         began, updates, grad_norms = time.perf_counter(), [], []
-        for _ in range(args.updates_per_step):
+        batches = make_minibatches(policy, rollouts, order, step, args)
+        for batch in batches * args.updates_per_step:
             results = forward_backward(policy, ref, batch, args)
             grad_norm = distributed.total_norm(parameter.grad for parameter in policy.parameters())
             guards.check_finite(step, policy, grad_norm.item(), results["loss"], data.train, batch.rows)
-            optimizer_step(policy, optimizers, grad_norm, rate, args)
+            if grad_norm > 0:  # otherwise only momentum and decay would move the weights
+                optimizer_step(policy, optimizers, grad_norm, rate, args)
             updates.append(results)
             grad_norms.append(grad_norm.item())
         train_seconds = time.perf_counter() - began
-        sampler.refresh(policy, step)
+        collector.publish(policy, step)
 
         metrics = summarise_step(drawn[:prompt_count])  # without the refills, which would bias the reward
-        metrics |= summarise_updates(updates) | collector.perf()
+        metrics |= summarise_updates(batches, updates, grad_norms) | collector.perf()
         metrics |= run.perf([rollout.group() for rollout in drawn])  # this step's speed, over all that was sampled
         metrics |= {
-            "train/flat_groups": is_flat(rewards).double().mean().item(),  # now of the groups that were kept
+            "train/flat_groups": is_flat(rewards_of(rollouts)).double().mean().item(),  # now of the kept groups
             "train/prompts_drawn": len(drawn),
-            "train/skipped": batch.skipped,
             "train/staleness": max(rollout.staleness(step) for rollout in rollouts),
-            "train/grad_norm": grad_norms[0],
             "train/lr": rate,
             "train/samples": order.rows_seen(step) * args.group_size,
             "perf/train_seconds": train_seconds,

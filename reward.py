@@ -25,7 +25,7 @@ from common.failure import first_error_ends_the_job
 from common.flags import Free, Sources, check_ranges, parse
 from common.hub import ModelSource
 from common.messages import require
-from common.model import Model, compute_dtype, load_weights, parallel, self_check
+from common.model import HostAdamW, Model, compute_dtype, load_weights, parallel, self_check
 from common.run import Run, Workload, costliest_pack, guards
 from common.stats import Results
 
@@ -83,6 +83,8 @@ class Args:
     # Data
     data_weights: list[float] = field(default_factory=list)
     """Each source's share of the rows. Default: by its size."""
+    shuffle: bool = True
+    """With --no-shuffle, every epoch takes the rows in the order of their files."""
     eval_data: Sources = field(default_factory=list)
     """Rows to evaluate on, in any form that --data takes. Several sources are logged together and apart."""
     eval_size: int | None = None
@@ -106,6 +108,8 @@ class Args:
     """Tokens in one forward pass on one rank. Trades memory for speed. Default: 8192 on a GPU, 1280 on CPU."""
     activation_checkpointing: Free[bool] = False
     """Recompute each layer in the backward pass: far less memory for about a third more time."""
+    optimizer_offload: Free[bool] = False
+    """Keep the optimizer's state in host memory, and update there. Weights and gradients stay on the device."""
     cpu_offload: Free[bool] = False
     """Keep weights, gradients and the optimizer in host memory."""
     shard_size: Free[int | None] = None
@@ -118,6 +122,10 @@ class Args:
     # Logging and saving
     eval_every: Free[int] = 100
     """Steps between evaluations. Any evaluation rows are also scored before the first step and after the last."""
+    eval_from: Free[int] = 0
+    """The step of the first evaluation."""
+    stop_at: Free[str | None] = None
+    """METRIC=VALUE, as in eval/accuracy=0.75: finish at the first evaluation that reaches it."""
     save_every: Free[int] = 200
     """Steps between checkpoints. The last step gets one too. With 0, only a run that is stopped saves one."""
     keep_checkpoints: Free[int] = 2
@@ -138,7 +146,7 @@ class Args:
             vars(self),
             positive="batch_size max_length pack_tokens lora_alpha shard_size keep_checkpoints",
             non_negative="epochs max_steps lr warmup_steps weight_decay max_grad_norm seed lora_rank eval_size "
-            "eval_every save_every center_weight",
+            "eval_every eval_from save_every center_weight",
         )
         require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set both.")
 
@@ -210,9 +218,8 @@ def workload(args: Args) -> Workload:
 
 def build_optimizers(policy: Model, args: Args) -> list[Optimizer]:
     parameters = [parameter for parameter in policy.parameters() if parameter.requires_grad]
-    return [
-        torch.optim.AdamW(parameters, args.lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=args.weight_decay, fused=True)
-    ]
+    adamw = HostAdamW if args.optimizer_offload else torch.optim.AdamW
+    return [adamw(parameters, args.lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=args.weight_decay, fused=True)]
 
 
 def optimizer_step(policy: Model, optimizers: list[Optimizer], grad_norm: Tensor, rate: float, args: Args) -> None:
@@ -278,7 +285,9 @@ def main(args: Args) -> None:
     )
     if args.dry_run:
         return show_examples(chat, data.train, count=3)
-    order = order_of(data.train, args.data_weights, args.batch_size, args.seed, args.epochs, args.max_steps)
+    order = order_of(
+        data.train, args.data_weights, args.batch_size, args.seed, args.epochs, args.max_steps, args.shuffle
+    )
     rates = [learning_rate(step, order.steps, args) for step in range(1, order.steps + 1)]
     # Claims the run directory. A run that is already there must have had the same flags, code and inputs.
     run = Run(__file__, args, data, order.steps, work=workload(args), rates=rates)

@@ -9,6 +9,7 @@ template rewrites earlier turns, a chat is thus several sequences, and what they
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -21,10 +22,10 @@ from torch.optim import Optimizer
 from common import distributed, memory
 from common.data import Chat, Rows, in_batches, load_data, order_of, show_examples
 from common.failure import first_error_ends_the_job
-from common.flags import Free, Sources, check_ranges, parse
+from common.flags import Free, Inert, Sources, check_ranges, parse
 from common.hub import ModelSource
 from common.messages import require
-from common.model import Model, compute_dtype, load_weights, parallel, self_check
+from common.model import HostAdamW, Model, compute_dtype, load_weights, parallel, self_check
 from common.run import Run, Workload, costliest_pack, guards
 from common.stats import Results
 
@@ -78,6 +79,8 @@ class Args:
     # Data
     data_weights: list[float] = field(default_factory=list)
     """Each source's share of the rows. Default: by its size."""
+    shuffle: bool = True
+    """With --no-shuffle, every epoch takes the rows in the order of their files."""
     eval_data: Sources = field(default_factory=list)
     """Rows to evaluate on, in any form that --data takes. Several sources are logged together and apart."""
     eval_size: int | None = None
@@ -91,6 +94,8 @@ class Args:
     """`auto` for the tokenizer's, `none` for raw text plus EOS, or a Jinja file."""
     template_args: str = "{}"
     """JSON for the chat template, as in '{"enable_thinking": false}'."""
+    add_tokens: list[str] = field(default_factory=list)
+    """New special tokens, as a --chat-template may need. Their rows start from the mean of the old ones."""
     dry_run: Free[bool] = False
     """Print the data report and rendered examples, then exit without loading weights."""
 
@@ -101,6 +106,8 @@ class Args:
     """Tokens in one forward pass on one rank. Trades memory for speed. Default: 8192 on a GPU, 1280 on CPU."""
     activation_checkpointing: Free[bool] = False
     """Recompute each layer in the backward pass: far less memory for about a third more time."""
+    optimizer_offload: Free[bool] = False
+    """Keep the optimizer's state in host memory, and update there. Weights and gradients stay on the device."""
     cpu_offload: Free[bool] = False
     """Keep weights, gradients and the optimizer in host memory."""
     shard_size: Free[int | None] = None
@@ -113,6 +120,10 @@ class Args:
     # Logging and saving
     eval_every: Free[int] = 100
     """Steps between evaluations. Any evaluation rows are also scored before the first step and after the last."""
+    eval_from: Free[int] = 0
+    """The step of the first evaluation."""
+    stop_at: Free[str | None] = None
+    """METRIC=VALUE, as in eval/loss=1.2: finish at the first evaluation that reaches it."""
     save_every: Free[int] = 200
     """Steps between checkpoints. The last step gets one too. With 0, only a run that is stopped saves one."""
     keep_checkpoints: Free[int] = 2
@@ -126,6 +137,11 @@ class Args:
     wandb_project: Free[str | None] = None
     """Also log to this Weights & Biases project."""
 
+    def inert_flags(self) -> Iterator[Inert]:
+        """Those that cannot affect this run. Any that is set is reported at the start."""
+        if not self.shuffle and not self.lora_rank:
+            yield Inert("seed", needs="--shuffle or --lora-rank")
+
     def __post_init__(self) -> None:
         if self.eval_only and self.eval_data:  # nothing else need be read
             self.data, self.data_weights = self.eval_data, []
@@ -133,7 +149,7 @@ class Args:
             vars(self),
             positive="batch_size max_length pack_tokens lora_alpha shard_size keep_checkpoints",
             non_negative="epochs max_steps lr warmup_steps weight_decay max_grad_norm seed lora_rank eval_size "
-            "eval_every save_every",
+            "eval_every eval_from save_every",
         )
         require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set both.")
 
@@ -187,9 +203,8 @@ def workload(args: Args) -> Workload:
 
 def build_optimizers(policy: Model, args: Args) -> list[Optimizer]:
     parameters = [parameter for parameter in policy.parameters() if parameter.requires_grad]
-    return [
-        torch.optim.AdamW(parameters, args.lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=args.weight_decay, fused=True)
-    ]
+    adamw = HostAdamW if args.optimizer_offload else torch.optim.AdamW
+    return [adamw(parameters, args.lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=args.weight_decay, fused=True)]
 
 
 def optimizer_step(policy: Model, optimizers: list[Optimizer], grad_norm: Tensor, rate: float, args: Args) -> None:
@@ -246,7 +261,7 @@ def main(args: Args) -> None:
     distributed.start()
 
     # Data, and every check that needs no weights
-    source = ModelSource(args.model)
+    source = ModelSource(args.model, args.add_tokens)
     chat = Chat(source, args.chat_template, args.template_args)
     max_length = source.max_length(args.max_length)
     data = load_data(
@@ -254,7 +269,9 @@ def main(args: Args) -> None:
     )
     if args.dry_run:
         return show_examples(chat, data.train, count=3)
-    order = order_of(data.train, args.data_weights, args.batch_size, args.seed, args.epochs, args.max_steps)
+    order = order_of(
+        data.train, args.data_weights, args.batch_size, args.seed, args.epochs, args.max_steps, args.shuffle
+    )
     rates = [learning_rate(step, order.steps, args) for step in range(1, order.steps + 1)]
     # Claims the run directory. A run that is already there must have had the same flags, code and inputs.
     run = Run(__file__, args, data, order.steps, work=workload(args), rates=rates)

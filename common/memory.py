@@ -48,7 +48,7 @@ def advice(error: BaseException) -> str:
     remedies = [
         "--pack-tokens, lower (same result)",
         "--activation-checkpointing (same result)",
-        "more ranks, or --cpu-offload (same result)",
+        "more ranks, --optimizer-offload, or --cpu-offload (same result)",
         "--lora-rank 16 (trains adapters only)",
         "--max-length, lower (drops long rows; a pair is never split, so it can exceed --pack-tokens)",
     ]

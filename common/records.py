@@ -17,7 +17,7 @@ NOT_FLAGS = (
     # With a dash, so that no fork can have a flag of that name:
     *("free-flags", "flag-defaults", "step-samples", "common-code", "earlier-code", "chat-scoring"),
     *("choice-flags", "code-logic", "stock-script", "chat-arguments", "init-checkpoint", "kept-checkpoints"),
-    "extended",
+    *("extended", "stopped-at"),
 )
 """The keys of config.json that describe the run. All others are flags."""
 
@@ -127,11 +127,16 @@ def read_forwards(path: Path) -> Iterator[dict[str, Any]]:
             yield from filter(None, map(_record, file))
 
 
+def last_step(config: dict[str, Any]) -> int:
+    """That of its length, or the one in which it reached --stop-at."""
+    return config.get("stopped-at", config["steps"])
+
+
 def has_last_model(run_dir: Path, config: dict[str, Any]) -> bool:
     """Whether model/ is that of the run's last step. A run that was extended keeps the earlier one until then."""
     note = run_dir / "model/plaintune.json"
     if config.get("extended") and note.is_file():
-        return read_json(note).get("step") == config["steps"]
+        return read_json(note).get("step") == last_step(config)
     return (run_dir / "model").is_dir()
 
 

@@ -23,7 +23,9 @@ class Result:
         """By the log, so that a run still counts once its model has been moved away."""
         first, last = (self.metrics[0], self.metrics[-1]) if self.metrics else ({}, {"step": -1})
         evaluated = "eval/count" in last or "eval/count" not in first
-        return records.has_last_model(self.path, self.config) or (last["step"] >= self.config["steps"] and evaluated)
+        return records.has_last_model(self.path, self.config) or (
+            last["step"] >= records.last_step(self.config) and evaluated
+        )
 
     @property
     def versions(self) -> dict[str, str]:

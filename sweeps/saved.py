@@ -29,7 +29,7 @@ class Saved:
         self.config = config = records.read_config(path.resolve().parent.parent)
         problem = checkpoint.damage(path)
         require(not problem, f"{path} is damaged ({problem}). Use an earlier checkpoint.")
-        self.source = ModelSource(base or config["model"])
+        self.source = ModelSource(base or config["model"], config.get("add_tokens", ()))
         require(
             self.source.fingerprint == config["inputs"]["model"],
             f"{self.source.name} is not the model that this run started from. Pass that to sweeps.export as --model.",

@@ -1,5 +1,6 @@
 """Run inside a launched script's process before it starts, to watch it or to make something go wrong."""
 
+import contextvars
 import datetime
 import functools
 import importlib
@@ -348,3 +349,29 @@ def doctor_on_fake_cuda(folder):
     importlib.import_module("fake_cuda").install(f"{folder}/seen", (9, 0), (2, 3, 4))
     importlib.import_module("common.model.model").PACK_TOKENS["cuda"] = 400
     importlib.import_module("sweeps.bench.flops").matmul_peak = lambda _: 1e12
+
+
+def record_versions():
+    """For each episode, every version of the weights that wrote one of its tokens."""
+    from common.rollouts.sampling import Engine
+    from common.rollouts.sampling.draws import Sequence
+
+    def note(episode, versions):
+        with open(f"{_run_dir()}-versions.jsonl", "a") as file:
+            file.write(json.dumps({"episode": episode, "versions": list(versions)}) + "\n")
+
+    async def sample(self, request, real=Engine.sample):
+        episode.set(request.episode)
+        return await real(self, request)
+
+    async def completion(self, *given, real=Engine._completion):
+        result = await real(self, *given)
+        note(episode.get(), map(self._version, result[2]))
+        return result
+
+    episode = contextvars.ContextVar("episode")
+    Engine.sample, Engine._completion = sample, completion
+    _before(
+        f"{Sequence.__module__}:Sequence.add",
+        lambda self, _, __, version: self.request.episode and not self.stop and note(self.request.episode, [version]),
+    )

@@ -34,20 +34,28 @@ def token_logps(model, prompt, response, temperature=1.0):
     return (logits.float() / temperature).log_softmax(-1)[range(len(response)), response]
 
 
-def train(model, rows, batch_loss, /, *, batch_size, max_steps, lr, updates_per_step=1, seed=0, **_):
-    """Constant learning rate, clipping at 1. Returns each step's first loss and each update's gradients."""
+def train(model, rows, batch_loss, /, *, batch_size, max_steps, lr, updates_per_step=1, minibatches=1, seed=0, **_):
+    """Constant learning rate, clipping at 1. Returns each step's loss in its first pass, and each update's gradients."""
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
     optimizer = torch.optim.AdamW(parameters.values(), lr, weight_decay=0.0)
     order, losses, gradients = Order(len(rows), batch_size, seed), [], []
     for step in range(1, max_steps + 1):
-        for update in range(updates_per_step):
+        batches, own = [order.rows(step)], []
+        if minibatches > 1:
+            with torch.no_grad():
+                batch_loss(batches[0], step, 0)  # which notes the old log-probs
+            batches = [
+                [sorted(batches[0])[at] for at in hand] for hand in order.deal(step, len(batches[0]), minibatches)
+            ]
+        for update, batch in enumerate(batches * updates_per_step):
             optimizer.zero_grad()
-            loss = batch_loss(order.rows(step), step, update)
+            loss = batch_loss(batch, step, update)
             loss.backward()
-            losses += [loss.item()] * (update == 0)
+            own.append(loss.item())
             gradients.append({name: p.grad.clone() for name, p in parameters.items() if p.grad is not None})
-            torch.nn.utils.clip_grad_norm_(parameters.values(), 1.0)
-            optimizer.step()
+            if torch.nn.utils.clip_grad_norm_(parameters.values(), 1.0):
+                optimizer.step()
+        losses.append(sum(own[: len(batches)]) / len(batches))
     return losses, gradients
 
 
@@ -124,6 +132,8 @@ def grpo(
             for sample, ids in enumerate(group):
                 if run.get("mask_truncated") and ids[-1] != 1:
                     continue
+                if sampler_error(ids, shift).abs().exp().mean() > run.get("drop_gap_above", math.inf):
+                    continue
                 baseline = (
                     (rewards.sum() - rewards[sample]) / (group_size - 1)
                     if advantage == "leave_one_out"
@@ -144,6 +154,7 @@ def grpo(
                     term = term * mismatch.exp().clamp(max=run["importance_cap"])
                 if not run.get("mask_ratio_below", 0) <= mismatch.mean().exp() <= run.get("mask_ratio_above", 9):
                     term = term * 0
+                term = term * (not rows[row]["flat"])  # the mean of equal rewards may be rounded
                 if run.get("kl_coef"):
                     inverse = (token_logps(ref, prompt, ids, temperature).detach() - logp).exp()
                     term = term + run["kl_coef"] * (inverse - inverse.log() - 1)
@@ -159,6 +170,9 @@ def grpo(
 
 def assert_same_gradients(actual, expected, tolerance=1e-4):
     """Each parameter's gradient, relative to its own size, or to the typical size where its own is only rounding."""
+    if not any(grad.any() for grad in expected.values()):
+        assert not any(grad.any() for grad in actual.values())
+        return
     typical = torch.stack([grad.norm() for grad in expected.values() if grad.any()]).median()
     assert expected.keys() <= actual.keys()
     for name, grad in actual.items():

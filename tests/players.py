@@ -272,3 +272,11 @@ def with_smolagents(base_url, prompt):
     agent.prompt_templates["system_prompt"] = "Use tools."  # its own has thousands of a tiny tokenizer's tokens
     assert agent.run(prompt) == "3" and agent.memory.steps[1].observations == "3"
     return random.random()
+
+
+def leisurely(base_url, prompt):
+    """It outlasts an update."""
+    for _ in range(4):
+        post(base_url, [user(prompt)], max_tokens=2)
+        time.sleep(random.random() / 2)
+    return random.random()

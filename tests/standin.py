@@ -94,7 +94,7 @@ class Standin:
 
     def generate(self, token_ids, sampling_params, cache_salt=None, model=None):
         assert (
-            sampling_params.keys() == SAMPLING
+            sampling_params.keys() - {"top_p"} == SAMPLING
             and sampling_params["ignore_eos"]
             and 0 <= sampling_params["seed"] < 2**63
         )
@@ -117,6 +117,10 @@ class Standin:
                     0, -1
                 ]
                 tempered = (logits / (sampling_params["temperature"] or 1e-6)).log_softmax(-1)
+                likelier = (tempered[:, None] < tempered).float() @ tempered.exp() if "top_p" in sampling_params else 0
+                tempered = tempered.masked_fill(
+                    torch.as_tensor(likelier >= sampling_params.get("top_p", 1)), -torch.inf
+                )
                 ids.append(int(torch.multinomial(tempered.exp(), 1, generator=generator)))
                 logps.append(
                     {"logprob": float((logits.log_softmax(-1) if "raw" in self.faults else tempered)[ids[-1]])}

@@ -8,6 +8,7 @@ from common.data.masks import MEANINGS
 from common.data.turns import Malformed
 from common.data.values import UnclearCell, WrittenFloat, column_key, structure
 from common.messages import Stop
+from common.messages.names import words_of
 
 PROMPTS = ("prompt", "question", "problem", "instruction", "messages", "conversations", "input", "context")
 CHOSEN = ("chosen", "preferred_output", "chosen_response")
@@ -27,9 +28,12 @@ KNOWN_COLUMNS = frozenset(
         "tools",
         "margin",
         "solution",
+        *("response_a", "response_b", "winner"),
     )
 )
 _RENAMABLE = KNOWN_COLUMNS | {"label", "text"}
+SIDE = re.compile(r".*(_[ab]|[012])")  # the name of one of two responses
+_VERDICT = re.compile(r"\b(win|winner|won|prefer\w*|pref|better|best|safer|verdict|votes?|choice|labels?|judge?ment)\b")
 _MEDIA_NAME = re.compile(r"(?<![a-z])(image|img|picture|photo|video|audio|pixel_value)s?(?![a-z])")
 _MEDIA_TEXT = re.compile(r"\.(jpe?g|png|gif|webp|bmp|tiff?|mp[34]|wav|flac|avi|mov)$|^data:|^[\w+/]{200}", re.I)
 _PLACEHOLDER = re.compile(r"<\|?(image|video|audio)\w*\|?>")
@@ -90,6 +94,18 @@ class Columns:
         )
         return self.get(name)
 
+    def stand_in(self, ours: str, column: str, value: Any = None) -> None:
+        """From here on, `column` goes by our name, and has `value` if that is given."""
+        written, own = self._found.pop(column)
+        self._found[ours] = written, own if value is None else value
+
+    def unused_verdict(self) -> str | None:
+        """A column that seems to say which of two responses is better."""
+        unused = (
+            name for name in self.values if name not in self.used and column_key(name) not in self.renamed.values()
+        )
+        return next((name for name in unused if _VERDICT.search(words_of(name))), None)
+
     def written(self, name: str) -> str:
         return self._found.get(name, ("",))[0]
 
@@ -131,12 +147,20 @@ class Columns:
     def missing(self, name: str) -> Malformed:
         if name in self._found:
             return Malformed(f'"{name}" is null. Give it a value, or remove the row.')
+        problem = f'"{name}" is missing (found: {", ".join(_paths(self.values)) or "no columns"}).'
+        sides = [written for written in self.values if SIDE.fullmatch(column_key(written))]
+        verdict = (
+            self.unused_verdict() if name in ("chosen", "rejected") or (name == "response" and sides[1:]) else None
+        )
+        if verdict:
+            return Malformed(
+                f'{problem} "{verdict}" seems to say which response is better, so no one column can stand for {name}. '
+                'Write "chosen" and "rejected" by that verdict, or else "response_a", "response_b" and a "winner" that '
+                "is a, b or tie."
+            )
         spare = [written for key, (written, _) in self._found.items() if key not in KNOWN_COLUMNS]
         guess = next((written for written in spare if column_key(written)[:4] == name[:4]), "YOUR_COLUMN")
-        return Malformed(
-            f'"{name}" is missing (found: {", ".join(_paths(self.values)) or "no columns"}). '
-            f"Rename it, or pass --columns {name}={guess}."
-        )
+        return Malformed(f"{problem} Rename it, or pass --columns {name}={guess}.")
 
 
 def _steps(path: str) -> list[str]:

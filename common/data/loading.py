@@ -19,6 +19,7 @@ from common.data.rows import Data, Rows, show_examples
 from common.data.sources import find_source, refuse_test_files
 from common.data.tokenised import Tokenised
 from common.data.values import column_key
+from common.data.verdicts import TIED
 from common.messages import BadRows, Stop, require, say
 
 _REMEDIES = {
@@ -197,7 +198,7 @@ def _filter(table: Tokenised, spec: str, limit: int) -> tuple[np.ndarray, dict[s
         reporting.count(report, "dropped", label, table, np.flatnonzero(records["dropped"] == number))
         for note in label.split("\n"):
             reporting.count(report, "notes", note, table, np.flatnonzero(usable & (records["notes"] == number)))
-    if 2 * report["kept"] < len(records):
+    if not report["kept"] or 2 * report["kept"] < len(records) - report["dropped"].get(TIED, 0):
         reason = max(report["dropped"], key=report["dropped"].get)
         remedy = _REMEDIES.get(reason.partition(" by ")[0], "Check those lines, and the columns in use (--columns).")
         if reason == TOO_LONG and longest.any():

@@ -16,8 +16,16 @@ MAX_STEPS, MAX_BATCH_SIZE = 10_000_000, 1_000_000
 class Order:
     """Each epoch is a fresh shuffle that visits every row once, so its last batch may be smaller."""
 
-    def __init__(self, rows: int, batch_size: int, seed: int, epochs: float = 1, max_steps: int | None = None) -> None:
-        self._rows, self._batch_size, self.seed = rows, batch_size, seed
+    def __init__(
+        self,
+        rows: int,
+        batch_size: int,
+        seed: int,
+        epochs: float = 1,
+        max_steps: int | None = None,
+        shuffle: bool = True,
+    ) -> None:
+        self._rows, self._batch_size, self.seed, self._shuffle = rows, batch_size, seed, shuffle
         self.steps_per_epoch = math.ceil(rows / batch_size)
         steps = round(epochs * self.steps_per_epoch, 9) if max_steps is None else max_steps
         require(batch_size <= MAX_BATCH_SIZE, f"--batch-size may be {MAX_BATCH_SIZE:,} at most. Lower it.")
@@ -41,6 +49,11 @@ class Order:
         drawn = generator.choice(self._rows, min(self._rows, count + len(batch)), replace=False)
         return [row for row in drawn.tolist() if row not in batch][:count]
 
+    def deal(self, step: int, count: int, hands: int) -> list[list[int]]:
+        """The numbers below `count`, dealt at random into that many `hands`, or fewer if there are not enough."""
+        shuffled = np.random.default_rng([self.seed, step, 0, 1]).permutation(count).tolist()
+        return [sorted(shuffled[hand::hands]) for hand in range(min(hands, count))]
+
     def rows_seen(self, step: int) -> int:
         """Rows trained on once `step` is done, repeats included."""
         epochs, steps = divmod(step, self.steps_per_epoch)
@@ -60,7 +73,10 @@ class Order:
         """Of all rows, or of one source's."""
         if self._shuffles.get(source, (None,))[0] != epoch:
             seed = [self.seed, epoch] if source < 0 else [self.seed, epoch, 2 + source]
-            self._shuffles[source] = epoch, np.random.default_rng(seed).permutation(count)
+            self._shuffles[source] = (
+                epoch,
+                np.random.default_rng(seed).permutation(count) if self._shuffle else np.arange(count),
+            )
         return self._shuffles[source][1]
 
 

@@ -12,6 +12,7 @@ from common.data.masks import MEANINGS, as_meant, ignored, is_labelled_bad
 from common.data.tables import MESSAGE_LIST
 from common.data.turns import Malformed, Message, Text, Unusable, as_messages, as_number, as_string, is_empty
 from common.data.values import UnclearCell, column_key, structure
+from common.data.verdicts import TIED, apply_verdict
 
 
 @dataclass
@@ -61,6 +62,7 @@ def to_example(
             raise Malformed(f"{value.problem} If no reward reads it, pass --columns ignore={column}.")
     if responses and is_labelled_bad(values, columns):
         raise Unusable("labelled as not to be trained")
+    apply_verdict(row, columns, needs_responses=responses > 0)
     if every_turn and row.get("text") is not None and ("text" in columns or not row.first((*PROMPTS, *RESPONSE))):
         if isinstance(text := unpacked(row.take("text")), list | dict):
             renamed = {name: columns[name] for name in MEANINGS if name in columns}
@@ -247,7 +249,7 @@ def _ranked(completions: Any, notes: list[str]) -> list[Text]:
     best, *_, worst = sorted(entries, key=lambda entry: as_number(entry["rank"], "rank"))
     pair = [as_text(entry["completion"], "completion") for entry in (best, worst)]
     if as_number(best["rank"], "rank") == as_number(worst["rank"], "rank"):
-        raise Unusable("tied")
+        raise Unusable(TIED)
     if len(entries) > 2:
         notes.append("more than two completions: the best and the worst are used")
     return pair

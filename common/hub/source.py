@@ -1,5 +1,6 @@
 """A model's config and tokenizer, and where its weights are."""
 
+from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from common import distributed, memory
 from common.files import digest, file_digest, read_json
 from common.files.text import first_bytes
 from common.hub.download import Snapshot
-from common.messages import Stop, first_line, require
+from common.messages import Stop, first_line, require, say
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -54,7 +55,7 @@ class ModelSource:
     """
 
     @memory.no_garbage_collection()
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, add_tokens: Sequence[str] = ()) -> None:
         import transformers
 
         transformers.logging.set_verbosity_error()  # what matters is checked and reported here
@@ -101,6 +102,8 @@ class ModelSource:
         if adapter.get("task_type") == "SEQ_CLS":
             self.config.architectures, self.config.num_labels = ["PeftModelForSequenceClassification"], 1
         self.text_config: Any = self.config.get_text_config()
+        self.new_ids = self._add(list(dict.fromkeys(add_tokens))) if add_tokens else range(0)
+        """Of those `add_tokens` that the tokenizer did not have."""
         quantised = (getattr(self.config, "quantization_config", None) or {}).get("quant_method")
         require(
             quantised in (None, "mxfp4"),
@@ -170,6 +173,26 @@ class ModelSource:
         files += [file for path in self.adapter_files for file in (path, path.with_name(ADAPTER_CONFIG))]
         mine = files[distributed.rank() :: distributed.world()]
         return digest(distributed.interleave([_digest(path, path.stat().st_ctime_ns) for path in mine]))
+
+    def _add(self, tokens: list[str]) -> range:
+        """As special tokens. The vocabulary grows only if its padding has no room."""
+        require(all(map(str.strip, tokens)), "--add-tokens has a blank token. Remove it.")
+        vocabulary = self.tokenizer.get_vocab()
+        self.tokenizer.add_special_tokens({"extra_special_tokens": tokens}, replace_extra_special_tokens=False)
+        ids = sorted(self.tokenizer.convert_tokens_to_ids([token for token in tokens if token not in vocabulary]))
+        if known := [token for token in tokens if token in vocabulary]:
+            say(f"--add-tokens: {self.name} has {', '.join(map(repr, known))} already. Such tokens keep their rows.")
+        if not ids:
+            return range(0)
+        require(
+            ids == list(range(start := max(vocabulary.values()) + 1, start + len(ids))),
+            f"--add-tokens: the tokenizer of {self.name} has gaps in its ids. Add the tokens with transformers first.",
+        )
+        size = self.text_config.vocab_size
+        for name in ("vocab_size", "vocab_size_per_layer_input"):
+            if getattr(self.text_config, name, None) == size:
+                setattr(self.text_config, name, max(size, ids[-1] + 1))
+        return range(start, ids[-1] + 1)
 
     def _noted_place(self, kind: str, remedy: str) -> str:
         if self.note[kind] != LOCAL:

@@ -3,6 +3,7 @@
 from common.model import lora
 from common.model.export import export_model
 from common.model.model import Model, compute_dtype
+from common.model.offload import HostAdamW
 from common.model.packing import Pack
 from common.model.reference import reference_logps
 from common.model.selfcheck import self_check

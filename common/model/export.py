@@ -22,7 +22,7 @@ from common.failure import StopTogether
 from common.files import publish, read_json, write_json
 from common.hub import INDEX, NOTE_MARK, PROCESSORS, name_and_revision
 from common.messages import Stop, require, say
-from common.model import lora
+from common.model import lora, tokens
 from common.model.keymap import KeyMap, module_tensors
 from common.model.model import Model
 from common.model.note import write_note
@@ -205,7 +205,9 @@ def _stored_shapes(model: Model, keys: KeyMap, tensors: dict[str, Tensor], preci
     shapes: Shapes = {}
     for name, origin in keys.origins.items():
         dtype = precision if isinstance(tensors[name], torch.nn.Parameter) else tensors[name].dtype
-        if origin.kind in ("same", "stacked"):
+        if name in keys.by_token:
+            shapes[origin.keys[0]] = dtype, tuple(tensors[name].shape)
+        elif origin.kind in ("same", "stacked"):
             shapes |= {key: (dtype, keys.stored[key].shape) for key in origin.keys}
         elif origin.kind == "converted":
             reverted = _reverted(model, keys, tensors, origin.first_target, meta=True)
@@ -245,6 +247,13 @@ def _merged_rows(
         left, right = _factors(model, layer, tensors)
         for rows, values in gathered:
             yield rows, values + left[rows.start : rows.stop] @ right
+    elif key == "weight" and f"{layer}.{tokens.ROWS}" in tensors:
+        added, ids = _whole(tensors[f"{layer}.{tokens.ROWS}"]), model.source.new_ids
+        for rows, values in gathered:
+            if new := range(max(rows.start, ids.start), min(rows.stop, ids.stop)):
+                values = values.float()
+                values[new.start - rows.start : new.stop - rows.start] += added[new.start - ids.start :][: len(new)]
+            yield rows, values
     else:
         yield from gathered
 
@@ -277,11 +286,22 @@ def _write_adapter(model: Model, staging: _Staging, folder: Path) -> None:
     assert model.lora
     tensors = module_tensors(model)
     trained = {name: _whole(tensor) for name, tensor in tensors.items() if ".lora_" in name or name == "score.weight"}
+    token_layers = [name.removesuffix(f".{tokens.ROWS}") for name in trained if name.endswith(tokens.ROWS)]
+    for layer in token_layers:  # peft stores the rows as they have become
+        ids, merged = model.source.new_ids, _merged_rows(model, f"{layer}.weight", tensors)
+        parts = [
+            values[max(0, ids.start - rows.start) : max(0, ids.stop - rows.start)].clone() for rows, values in merged
+        ]
+        trained[f"{layer}.token_adapter.trainable_tokens_delta"] = torch.cat(parts).float()
+        del trained[f"{layer}.{tokens.ROWS}"]
     (trained, stacked), layers = lora.as_in_peft(trained), lora.adapted_layers(model.hf)
     staging.write(save_file, trained, folder / "adapter_model.safetensors", {"format": "pt"})
     transposed = any(layer.fan_in_fan_out for layer in layers.values())
     options: dict[str, Any] = {"task_type": "SEQ_CLS" if model.kind == "score" else "CAUSAL_LM"}
     options |= {"target_parameters": stacked} if stacked else {}
+    if token_layers:
+        is_tied = len({id(tensors[f"{layer}.weight"]) for layer in token_layers}) < len(token_layers)
+        options["trainable_token_indices"] = dict.fromkeys(token_layers[: -1 if is_tied else None], list(ids))
     if not model.source.is_local:
         options["base_model_name_or_path"], options["revision"] = name_and_revision(model.source.name)
     staging.write(lora.peft_config(list(layers), model.lora, transposed, **options).save_pretrained, folder)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from common.messages import require
-from common.model import families
+from common.model import families, tokens
 from common.model.adapters import Delta, check_adapter, read_adapter
 from common.model.model import Model
 from common.model.tensorfile import Stored, read_header
@@ -92,6 +92,9 @@ class KeyMap:
                 check_adapter(path, sum(t is tensors[name] for t in tensors.values()) > 1 and f"{key} is tied")
                 self.deltas.setdefault(name, []).append(delta)
 
+        layers = tokens.layers_by_token(model.hf) if model.source.new_ids else {}
+        self.by_token = {f"{layer}.{kind}" for layer in layers for kind in ("weight", "bias")}
+        """The module's tensors that have rows for --add-tokens."""
         self.origins: dict[str, Origin] = {}
         """By module name. Tied tensors appear once."""
         self.copies: list[tuple[str, str]] = []  # keys of a tied tensor that the files hold twice

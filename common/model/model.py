@@ -20,7 +20,7 @@ from common.hub import ModelSource
 from common.kernels import delta, twins
 from common.kernels.cpu import native, widening
 from common.messages import require
-from common.model import accumulation, attention, deltanet, experts, families, lora, packing
+from common.model import accumulation, attention, deltanet, experts, families, lora, packing, tokens
 from common.model.context import Slice
 from common.model.fused import find_fused
 from common.model.head import Head
@@ -116,6 +116,7 @@ class Model(nn.Module):
             adapters = [module for name, module in self.hf.named_modules() if name.endswith(("lora_A", "lora_B"))]
             for module in (adapters or [decoder]) + ([self.output_layer] if head == "score" or not adapters else []):
                 module.requires_grad_(True)
+        self._token_layers = tokens.add_adapters(self.hf, source.new_ids) if self.lora and source.new_ids else []
         for router in chain(*experts.find(decoder).values()) if freeze_router else ():
             router.requires_grad_(False)
         for parameter in self.parameters():  # only what trains needs an fp32 master copy
@@ -251,6 +252,12 @@ class Model(nn.Module):
         With a score head: one score for each response, (R,), read at its last token. `per_token` gives a critic's
         values instead, (R, L): for each trained token, the score of all that comes before it.
         """
+        with tokens.adapted(self._token_layers, self.source.new_ids):
+            return self._forward(pack, temperature, entropy, per_token)
+
+    def _forward(
+        self, pack: Pack, temperature: float, entropy: bool, per_token: bool
+    ) -> Tensor | tuple[Tensor, Tensor]:
         memory.now.pack = f"a pack of {pack.tokens:,} tokens whose longest sequence has {pack.longest:,}"
         inputs: dict[str, Any] = {"input_ids": pack.input_ids, "use_cache": False}
         reads = "lm" if per_token else self.kind

@@ -11,6 +11,7 @@ from torch import Tensor
 from common import distributed, memory
 from common.distributed import machine
 from common.messages import Stop, require, say, warn
+from common.model import tokens
 from common.model.keymap import KeyMap, Origin, module_tensors
 from common.model.lora import Rounding
 from common.model.model import Model
@@ -34,7 +35,10 @@ def load_weights(model: Model, seed: int = 0, cpu_offload: bool = False) -> None
         shard, (mine, *rest) = torch.atleast_1d(distributed.local(tensor)), distributed.owned(tensor)
         _check_shape(model, keys, name, origin, tensor)
         for rows in chunks(tensor, mine, one_row=origin.kind == "stacked"):
-            values = _read(keys, name, origin, tensor, [rows, *rest], seed)
+            if name in keys.by_token:
+                values = tokens.read_rows(keys.stored[origin.keys[0]], rows, model.source.new_ids)
+            else:
+                values = _read(keys, name, origin, tensor, [rows, *rest], seed)
             if name in keys.deltas:
                 values = rounding.add(values, torch.stack([delta.read(rows) for delta in keys.deltas[name]]).sum(0))
             target = shard[rows.start - mine.start : rows.stop - mine.start].copy_(values)
@@ -96,6 +100,7 @@ def chunks(tensor: Tensor, rows: range, one_row: bool = False) -> Iterator[range
 def _check_shape(model: Model, keys: KeyMap, name: str, origin: Origin, tensor: Tensor) -> None:
     if origin.kind == "same":
         stored = keys.stored[origin.keys[0]].shape
+        stored = (max(stored[0], model.source.new_ids.stop), *stored[1:]) if name in keys.by_token else stored
     elif origin.kind == "stacked":
         shapes = [keys.stored[part[0]].shape for part in origin.parts.values() if part]
         stored = (min(map(len, origin.parts.values())), sum(shape[0] for shape in shapes), *shapes[0][1:])
@@ -135,7 +140,7 @@ def _read(keys: KeyMap, name: str, origin: Origin, tensor: Tensor, box: list[ran
 def _initial(name: str, shape: torch.Size, seed: int) -> Tensor:
     """Drawn whole from (seed, name), so the number of ranks plays no part."""
     generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(f"{seed} {name}".encode()))
-    if ".lora_B." in name:
+    if ".lora_B." in name or name.endswith(tokens.ROWS):
         return torch.zeros(shape)
     if ".lora_A." in name:  # as peft does
         return (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(shape[-1])

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -19,13 +19,15 @@ from common.data import Order, Rows
 from common.failure import StopTogether, as_stop, give_up_on_a_signal, stopping_together
 from common.kernels.cpu import native
 from common.messages import Stop
+from common.model import Model
 from common.rollouts import loop
 from common.rollouts.episodes import Rollout, as_episodes, as_line
 from common.rollouts.rewards import Rewards, ScoredGroup
 from common.rollouts.sampling import Engine, Reply, Request, Sampler
 from common.rollouts.tasks import Task
-from common.rollouts.trajectory import EpisodeSeed
+from common.rollouts.trajectory import EpisodeSeed, Trajectory
 
+T = TypeVar("T")
 _CLOSING_SECONDS = 5  # that environments have when a run stops. It has yet to save
 _submissions = itertools.count()  # of all collectors, because each names a counter that lasts as long as the job
 
@@ -45,8 +47,8 @@ class PendingRollouts:
     rows: list[int]
     count: int  # episodes of each
     step: int
-    greedy: bool
     new_tokens: int | None
+    sampling: dict[str, Any]  # fields of each `Request`
     sampled_at: float = 0.0  # when this rank's latest episode ended
     groups: Future[dict[int, ScoredGroup]] = field(init=False)  # this rank's, by their index in `rows`
 
@@ -60,6 +62,11 @@ class Collector:
         self._sampler, self._task, self._rewards = sampler, task, rewards
         self._data, self._order, self._args = data, order, args
         self._by_step: dict[int, PendingRollouts] = {}
+        self._updates_in_flight = getattr(args, "inflight_updates", True)
+        self._running: set[asyncio.Task[Any]] = set()  # the episodes of each group
+        self._may_start = asyncio.Event()
+        self._may_start.set()
+        self._stop: StopTogether | None = None
         self._seconds: dict[str, float] = defaultdict(float)
 
     def collect_step(self, step: int) -> list[Rollout]:
@@ -71,16 +78,21 @@ class Collector:
         return self.collect(self._by_step.pop(step))
 
     def submit(
-        self, data: Rows, rows: list[int], count: int, step: int, greedy: bool = False, new_tokens: int | None = None
+        self, data: Rows, rows: list[int], count: int, step: int, new_tokens: int | None = None, **sampling: Any
     ) -> PendingRollouts:
-        """Start `count` episodes of each row. Their randomness comes from (seed, step, row, episode)."""
-        pending = PendingRollouts(data, rows, count, step, greedy, new_tokens)
+        """Start `count` episodes of each row. Their randomness comes from (seed, step, row, episode).
+
+        `sampling` is for an evaluation: greedy, temperature and top_p.
+        """
+        pending = PendingRollouts(data, rows, count, step, new_tokens, sampling)
         at_once = distributed.min_over_ranks(max(1, min(len(rows), self._room() // count)))
         indices = _shared_out(f"rollouts/{next(_submissions)}", len(rows), at_once)
         pending.groups = loop.start(self._run_groups(pending, indices, at_once))
         return pending
 
     def collect(self, pending: PendingRollouts) -> list[Rollout]:
+        if self._stop:
+            raise self._stop
         began = time.perf_counter()
         native.release_threads()  # the sampler's thread has the cores now
         with memory.phase("sampling"):
@@ -103,13 +115,34 @@ class Collector:
         self._seconds["score"] += time.perf_counter() - sampled
         return rollouts
 
+    def publish(self, policy: Model, step: int) -> None:
+        """Give the sampler the weights of `step`. With --no-inflight-updates, running episodes end first.
+
+        A failure meanwhile waits for the next `collect`. By then the script has logged its step, which can so be saved.
+        """
+        if self._updates_in_flight:
+            return self._sampler.refresh(policy, step)
+        if isinstance(self._sampler, Engine):  # a server that fails meanwhile is sent the policy as it is now
+            self._sampler.version = step
+        began = time.perf_counter()
+        try:
+            self._wait(loop.start(self._let_episodes_end()))
+        except StopTogether as stop:
+            self._stop = stop
+            return
+        self._seconds["generate"] += time.perf_counter() - began
+        self._sampler.refresh(policy, step)
+        loop.run(self._let_episodes_start())
+
     def lines(self, rollouts: list[Rollout]) -> list[dict[str, Any]]:
         """For `Run.log_episodes`: each episode's text, its reward and each source's."""
         by_rank = distributed.gather([rollout.lines for rollout in rollouts])
         return [line for copies in zip(*by_rank, strict=True) for line in max(copies, key=len)]
 
     def close(self) -> None:
-        """The sampler, and the environments that were kept for reuse."""
+        """The sampler, and the environments that were kept for reuse. Episodes of later steps are given up."""
+        for pending in self._by_step.values():
+            pending.groups.cancel()
         self._sampler.close()
         loop.run(self._task.close())
 
@@ -137,10 +170,7 @@ class Collector:
         return {index: tasks[index].result() for index in sorted(tasks)}
 
     async def _run_group(self, pending: PendingRollouts, row: int, room: asyncio.Semaphore) -> ScoredGroup:
-        sample = partial(self._sample, pending.greedy)
-        seeds = [EpisodeSeed(self._args.seed, pending.step, row, episode) for episode in range(pending.count)]
-        group = [self._task.begin(pending.data, seed, sample, pending.new_tokens) for seed in seeds]
-        await loop.together(self._task.run(trajectory, pending.data) for trajectory in group)
+        group = await self._run_episodes(pending, row)
         pending.sampled_at = time.perf_counter()
         if not self._task.environments:
             room.release()
@@ -150,23 +180,47 @@ class Collector:
             room.release()
         return scored
 
-    async def _sample(self, greedy: bool, request: Request) -> Reply:
-        return await self._sampler.sample(request._replace(greedy=greedy))
+    async def _run_episodes(self, pending: PendingRollouts, row: int) -> list[Trajectory]:
+        while True:
+            while not self._may_start.is_set():
+                await self._may_start.wait()
+            sample = partial(self._sample, pending.sampling)
+            seeds = [EpisodeSeed(self._args.seed, pending.step, row, episode) for episode in range(pending.count)]
+            group = [self._task.begin(pending.data, seed, sample, pending.new_tokens) for seed in seeds]
+            running = asyncio.create_task(loop.together(self._task.run(each, pending.data) for each in group))
+            self._running.add(running)
+            running.add_done_callback(self._running.discard)
+            await running
+            if self._updates_in_flight or all(len({call.reply.version for call in each.calls}) < 2 for each in group):
+                return group
+            await self._task.end(group)  # a server failed while they were awaited, and now has later weights
 
-    def _wait(self, mine: Future[dict[int, ScoredGroup]]) -> dict[int, ScoredGroup]:
-        """Until all ranks have their groups. They go round together, so that they can stop or resend weights as one."""
+    async def _let_episodes_end(self) -> None:
+        self._may_start.clear()
+        if self._running:
+            await asyncio.wait(self._running)
+
+    async def _let_episodes_start(self) -> None:
+        self._may_start.set()
+
+    async def _sample(self, sampling: dict[str, Any], request: Request) -> Reply:
+        return await self._sampler.sample(request._replace(**sampling))
+
+    def _wait(self, mine: Future[T]) -> T:
+        """Until all ranks have their result. They go round together, so that they can stop or resend weights as one."""
         while True:
             problem: Stop | None = None
             try:
                 give_up_on_a_signal()
                 loop.main_thread.serve(until=mine, seconds=loop.TICK)
                 give_up_on_a_signal()  # it may also have ended the processes that grade
-                groups = mine.result() if mine.done() else None
+                if is_done := mine.done():
+                    mine.result()
             except Exception as error:
                 if memory.is_out_of_memory(error):
                     raise
-                problem, groups = as_stop(error), None
-            counts = torch.tensor([groups is None, problem is not None, bool(self._sampler.fault)], dtype=torch.int)
+                problem, is_done = as_stop(error), False
+            counts = torch.tensor([not is_done, problem is not None, bool(self._sampler.fault)], dtype=torch.int)
             try:
                 loop.main_thread.serve(until=(summed := distributed.start_sum(counts)))
             except Stop as error:

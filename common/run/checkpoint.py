@@ -117,10 +117,11 @@ def check_start(name: str, config: dict[str, Any]) -> Path:
             before["inputs"]["model"] == config["inputs"]["model"],
             f"--init-from {path} was trained from {before['model']}. Pass that as --model: it stays the reference.",
         )
-        for key in ("lora_rank", "lora_alpha", "lora_experts", "freeze_router"):
+        for key in ("lora_rank", "lora_alpha", "lora_experts", "freeze_router", "add_tokens"):
             flag = f"--{key.replace('_', '-')}"
             require(
-                before.get(key) == config.get(key), f"--init-from {path} had {flag} {before.get(key)}. Pass that too."
+                (before.get(key) or None) == (config.get(key) or None),
+                f"--init-from {path} had {flag} {before.get(key)}. Pass that too.",
             )
     return path
 

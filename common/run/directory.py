@@ -142,8 +142,9 @@ def compare(folder: Path, before: Config, now: Config, rates: Sequence[float]) -
         f"Nothing was changed. Restore those to resume it, or choose another --run-dir.{train_on}",
     )
     wants_best = now.get("keep_best") not in (None, before.get("keep_best"))
-    can_export = last is not None and checkpoint.step_of(last) == before["steps"]
-    finished = is_finished(folder) and not longer and not (wants_best and can_export)
+    can_export = last is not None and checkpoint.step_of(last) == records.last_step(before)
+    goes_on = now.get("stop_at") != before.get("stop_at") if "stopped-at" in before else longer
+    finished = is_finished(folder) and not goes_on and not (wants_best and can_export)
     if finished and wants_best:
         warn("--keep-best comes too late: this run is finished, and has no checkpoint of its last step.")
     if finished and (before.get("common-code") != now["common-code"] or edits.changed(folder, before, now)):
@@ -174,6 +175,8 @@ def take_over(folder: Path, before: Config, config: Config) -> None:
         config["inputs"].pop("init_from", None)
         config["inputs"] |= {name: value for name, value in before["inputs"].items() if name == "init_from"}
         config["init-checkpoint"] = before.get("init-checkpoint")
+    if "stopped-at" in before:
+        config["extended"] = True
     if before["steps"] != config["steps"]:
         config["extended"] = True
         say(f"This run had {before['steps']:,} steps, and goes on to {config['steps']:,}.")

@@ -20,10 +20,12 @@ _FLAT = (
     "every group has had equal rewards, so nothing was learnt. Likely causes: the task is too hard, or the reward "
     "never fires. Read rollouts.jsonl, then try easier prompts, a larger --group-size or --refill-rounds"
 )
-_UNSCORED = (
-    "no episode has got a reward, so nothing was learnt. The likely cause is that a grader or a server is down: the "
-    "first warning above says how it failed. Bring it back"
-)
+_LOST = {
+    "train/unscored": "no episode has got a reward, so nothing was learnt. The likely cause is that a grader or a "
+    "server is down: the first warning above says how it failed. Bring it back",
+    "train/dropped": "--drop-gap-above has dropped every episode, so nothing was learnt. Raise it, or lower --lr or "
+    "--max-staleness",
+}
 _CUT_OFF = (
     "every completion has been cut off. Likely causes: --max-new-tokens is too low, or the model never ends its turn. "
     "Read rollouts.jsonl, then raise --max-new-tokens or check --chat-template"
@@ -54,8 +56,8 @@ def for_rollouts(policy: Model, args: RolloutFlags, stop_on_flat_groups: bool) -
     """They stop a run whose weights do not move, whose groups teach nothing, or whose sampler is not the policy."""
     flat = "train/flat_groups" if stop_on_flat_groups else None
     stalls = StallWatch(args.max_stalled_steps, flat=flat, truncated="train/truncated", reward="train/task_reward")
-    unscored = UnscoredWatch(args.max_stalled_steps)
-    return [WeightWatch(policy, args.lr), unscored, stalls, SamplerGapWatch(args.max_sampler_gap)]
+    no_episodes = NoEpisodesWatch(args.max_stalled_steps)
+    return [WeightWatch(policy, args.lr), no_episodes, stalls, SamplerGapWatch(args.max_sampler_gap)]
 
 
 def check_schedule(rates: Sequence[float], warmup_steps: int) -> None:
@@ -205,25 +207,25 @@ class StallWatch:
             _judge_streak(message, streak, self._limit)
 
 
-class UnscoredWatch:
-    """Stops after `limit` steps in a row in which no episode gets a reward, as when a grader is down."""
+class NoEpisodesWatch:
+    """Stops after `limit` steps in a row that lose every episode: to a grader that is down, or to --drop-gap-above."""
 
-    metrics = ("train/unscored",)
+    metrics = ()
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self.state: dict[str, Any] = {"streak": 0, "has_rewards": False}
+        self.state: dict[str, Any] = {"streaks": {"train/dropped": 0}}
 
     def see(self, record: dict[str, Any]) -> None:
-        if record.get("train/unscored", 0) < 1:
-            self.state = {"streak": 0, "has_rewards": True}
-        elif self.state["has_rewards"]:  # a fork may need none
-            self.state["streak"] += 1
+        streaks = self.state["streaks"]
+        if record.get("train/unscored", 1) < 1:  # until then, it may be a fork that needs no reward
+            streaks["train/unscored"] = 0
+        for name in streaks:
+            streaks[name] = streaks[name] + 1 if record.get(name) == 1 else 0
 
     def judge(self, step: int, finished: bool = False) -> None:
-        if self._limit and not finished:
-            streak = self.state["streak"]
-            _judge_streak(f"Step {step}: for {streak} steps, {_UNSCORED}", streak, self._limit)
+        for name, streak in self.state["streaks"].items() if self._limit and not finished else ():
+            _judge_streak(f"Step {step}: for {streak} steps, {_LOST[name]}", streak, self._limit)
 
 
 def _judge_streak(message: str, streak: int, limit: int) -> None:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from common import records
 from common.data import Chat, Rows
+from common.failure import StopTogether
 from common.files import digest, read_json
 from common.hub import EXPORT_NOTE, ModelSource, name_and_revision
-from common.messages import require, shorten
+from common.messages import Stop, require, shorten
 from common.run import edits
 
 _WORST = 20
@@ -30,28 +31,52 @@ def by_row(data: Rows, chat: Chat, values: dict[str, Tensor]) -> dict[str, Any]:
     return {"format": records.FORMAT, "rows": data.prompts_fingerprint, "values": listed, "worst": worst}
 
 
-class Best:
-    """--keep-best METRIC, which may end in :min or :max. The figure to beat is in the note of the model that has it."""
+class _Goal:
+    """An evaluation's metric, which may end in :min or :max."""
 
-    def __init__(self, flag: str) -> None:
-        name, goal = re.fullmatch("(.*?)(?::(min|max))?", flag, re.DOTALL).groups()  # type: ignore[union-attr]
-        self.metric = "eval/" + name.removeprefix("eval/")
-        require(
-            not name.startswith(("train/", "perf/")), f"--keep-best {flag}: name an eval/ metric, such as eval/loss."
-        )
+    def __init__(self, flag: str, written: str) -> None:
+        name, goal = re.fullmatch("(.*?)(?::(min|max))?", written, re.DOTALL).groups()  # type: ignore[union-attr]
+        self._flag, self.metric = flag, "eval/" + name.removeprefix("eval/")
+        require(not name.startswith(("train/", "perf/")), f"{flag} {written}: name an eval/ metric, such as eval/loss.")
         require(
             goal or not _NO_DIRECTION.search(name.rpartition("/")[2]) or "/reward/" in self.metric,
-            f"--keep-best {flag}: should it rise or fall? Write {name}:max or {name}:min.",
+            f"{flag} {written}: should it rise or fall? Write {name}:max or {name}:min.",
         )
         self._sign = -1 if records.should_fall(self.metric, goal or "auto") else 1
 
-    def is_beaten_by(self, record: dict[str, Any], folder: Path) -> bool:
+    def _merit(self, record: dict[str, Any]) -> float:
         known = ", ".join(name for name in record if name.startswith("eval/"))
-        require(self.metric in record, f"--keep-best: no {self.metric} is logged. Choose from: {known}.")
+        if self.metric not in record:
+            raise StopTogether(f"{self._flag}: no {self.metric} is logged. Choose from: {known}.")
+        return self._sign * record[self.metric]
+
+
+class Target(_Goal):
+    """--stop-at METRIC=VALUE."""
+
+    def __init__(self, written: str) -> None:
+        found = re.fullmatch(r"\s*([^<>=]+?)\s*=\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*", written)
+        if not found:
+            raise Stop(f"--stop-at {written}: write METRIC=VALUE, as in eval/accuracy=0.75.")
+        super().__init__("--stop-at", found[1])
+        self.value = float(found[2])
+
+    def is_met_by(self, record: dict[str, Any]) -> bool:
+        return "eval/count" in record and self._merit(record) >= self._sign * self.value
+
+
+class Best(_Goal):
+    """--keep-best METRIC. The figure to beat is in the note of the model that has it."""
+
+    def __init__(self, written: str) -> None:
+        super().__init__("--keep-best", written)
+
+    def is_beaten_by(self, record: dict[str, Any], folder: Path) -> bool:
+        merit = self._merit(record)
         note = read_json(folder / EXPORT_NOTE) if (folder / EXPORT_NOTE).is_file() else {}
         figures = note.get("evaluation", {})
         before = figures.get(_public_name(self.metric), figures.get(self.metric))
-        return before is None or self._sign * record[self.metric] > self._sign * before
+        return before is None or merit > self._sign * before
 
     def ranked(self, logged: list[dict[str, Any]], folder: Path) -> list[dict[str, Any]]:
         """The evaluations among these steps that beat it, best first."""

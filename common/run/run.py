@@ -18,8 +18,9 @@ from common.data import Chat, Data, Group
 from common.data.groups import count_tokens
 from common.failure import StopTogether, job, stopping_together
 from common.files import write_json
+from common.flags import inert
 from common.hub import ModelSource
-from common.messages import Stop, require, say
+from common.messages import Stop, require, say, warn
 from common.model import Model, Pack, compute_dtype, export_model
 from common.run import checkpoint, claim, directory, guards, results, signals, state
 from common.run.guards import Watch, WeightWatch
@@ -40,7 +41,7 @@ class Run:
     A run is the same if its flags, code, data, model, `reference` and `rewards` are, and any other `inputs`. Those are
     fingerprints, and a flag that has one under its name is compared by it. With the `rates` of all steps, a run can be
     extended. `args` must have run_dir, wandb_project, save_every and keep_checkpoints. It also reads init_from,
-    on_edit, eval_only, keep_best, log_to and profile, where `args` has them.
+    on_edit, eval_only, eval_from, stop_at, keep_best, log_to and profile, where `args` has them.
     """
 
     def __init__(
@@ -68,6 +69,10 @@ class Run:
         self._best = results.Best(args.keep_best) if getattr(args, "keep_best", None) else None
         require(len(data.eval) or not self._best, "--keep-best needs rows: pass --eval-data, or raise --eval-size.")
 
+        self._eval_from = 0 if self._eval_only else getattr(args, "eval_from", 0)
+        self._target = results.Target(args.stop_at) if getattr(args, "stop_at", None) and not self._eval_only else None
+        require(len(data.eval) or not self._target, "--stop-at needs rows: pass --eval-data, or raise --eval-size.")
+        inert.report(args, evaluates=len(data.eval) > 0, steps=steps)
         known = {
             "model": data.chat.source.fingerprint,
             "precision": str(compute_dtype(getattr(args, "precision", "auto"))),
@@ -83,7 +88,9 @@ class Run:
         self.finished: bool = self._claim.finished
         """Whether this run had already ended. The script then has nothing to do."""
         if self.finished:
-            say(f"This run is already finished. Its model is {self.dir / 'model'}")
+            early = self._claim.before.get("stopped-at")
+            reason = "" if early is None else f": it reached --stop-at in step {early:,}"
+            say(f"This run is already finished{reason}. Its model is {self.dir / 'model'}")
             return
         self.start_step = self._saved = checkpoint.step_of(self._claim.checkpoint) if self._claim.checkpoint else 0
         self._stored_state = state.load(self._claim.checkpoint)
@@ -147,12 +154,14 @@ class Run:
                 watch.see(record)
 
     def steps(self) -> Iterator[int]:
-        """The steps still to do, counted from 1, under a progress bar. A signal saves and ends them after a step."""
+        """The steps still to do, counted from 1, under a progress bar. A signal or --stop-at ends them early."""
         require(self._model, "Call `run.begin` before `run.steps`, or nothing is resumed.")
         hook = register_optimizer_step_pre_hook(self._note_update)
         with signals.deferred(), hook, self._logs.progress_bar() as bar:
             self._logs.track()
             for step in range(self.start_step + 1, self._steps + 1):
+                if self._is_at_its_target():
+                    break
                 self._step_began = time.perf_counter()
                 memory.now.phase = f"step {step}"
                 with self._profiled(step):
@@ -172,10 +181,11 @@ class Run:
         return every > 0 and step % every == 0
 
     def evaluation_is_due(self, step: int, every: int) -> bool:
-        """Before the first step, after the last and at `every`, if there are rows and the step has none logged yet."""
+        """At --eval-from, and from then on at `every` and after the last step, unless the step has one logged."""
         require(self._model, "Call `run.begin` before the first evaluation, or nothing is resumed.")
         done = self._logs.last.get("step") == step and "eval/count" in self._logs.last
-        return len(self._data.eval) > 0 and not done and (step in (0, self._steps) or self.is_due(step, every))
+        is_due = step >= self._eval_from and (step in (self._eval_from, self._steps) or self.is_due(step, every))
+        return len(self._data.eval) > 0 and is_due and not done
 
     def evaluation(self, measure: Callable[[slice], dict[str, float]], by_row: dict[str, Tensor]) -> dict[str, float]:
         """The metrics to log, given those of any run of evaluation rows. `by_row` has values whose mean is a metric."""
@@ -245,8 +255,10 @@ class Run:
         require(self._model, "Call `run.begin` before `run.finish`.")
         if not self._eval_only:
             step = self._logs.last.get("step", self.start_step)
+            if self._is_at_its_target():
+                self._note_the_early_end(step)
             with signals.deferred():
-                for watch in self._watches:
+                for watch in self._watches if step or not self._target else ():
                     watch.judge(step, finished=True)
                 if self._config["save_every"] and self._saved != step:
                     self.save(step)
@@ -254,6 +266,17 @@ class Run:
         self._logs.close()
         self._claim.release()
         say(f"Done. The results are in {self.dir}" if self._eval_only else f"Done. The model is {self.dir / 'model'}")
+
+    def _is_at_its_target(self) -> bool:
+        return self._target is not None and self._target.is_met_by(self._logs.last)
+
+    def _note_the_early_end(self, step: int) -> None:
+        assert self._target
+        metric, self._config["stopped-at"] = self._target.metric, step
+        distributed.from_rank_0(lambda: write_json(self.dir / "config.json", self._config))
+        say(f"Step {step}: {metric} is {self._logs.last[metric]:.4g}, which reaches --stop-at {self._target.value:g}.")
+        if not step:
+            warn("The starting model reaches --stop-at already, so nothing was trained.")
 
     def _commit(self, kernels: dict[str, Any]) -> None:
         """The run is now sure to go on from its checkpoint, so what an earlier start left after that may go."""

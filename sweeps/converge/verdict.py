@@ -40,6 +40,14 @@ def judge(reference: list[tuple[float, list[Crossing]]], checked: list[Crossing]
     limit = math.exp(sum(weight * math.log(_far_beyond(runs, len(checked), tolerated)) for weight, runs in reference))
     unfinished = len(checked) - len(reached)
     go_on = f"{unfinished} run(s) stopped short of the target. Let them run past {limit:,.0f} samples."
+    if bounds := [max(run.at or 0 for run in runs) for weight, runs in reference if weight and _only_bound(runs)]:
+        known = (
+            f"Every reference run reached the target at its first evaluation, so they give only a bound: they "
+            f"converged within {max(bounds):,.0f} samples."
+        )
+        if late := sum(run.before > limit for run in checked):
+            return Verdict("regression", f"{known} {late} run(s) were still short of it past {limit:,.0f}.")
+        return Verdict("unclear", f"{known} To compare speeds, record it again with earlier evaluations.")
     if not counted:
         return Verdict("unclear", go_on)
 
@@ -80,6 +88,10 @@ def judge(reference: list[tuple[float, list[Crossing]]], checked: list[Crossing]
         if more := next((n for n in range(1, most + 1) if radius(n, both * n) < needed), None):
             return verdict("unclear", f"About {more} more seed(s){' here and in the reference' * both} would tell.")
     return verdict("unclear", "No number of seeds would tell at this evaluation schedule. Evaluate 4 times as often.")
+
+
+def _only_bound(runs: list[Crossing]) -> bool:
+    return not any(run.before for run in runs)
 
 
 def _logs(runs: list[Crossing]) -> list[float]:

@@ -64,7 +64,7 @@ def remedies(flags: Any, args: Args, longest_row: int, built: model.Model) -> li
         for name, sizes in (("expert_parallel", for_experts), ("context_parallel", for_context)):
             steps += [(name, size) for size in sizes if (size <= args.devices_per_node) == inside_a_node]
         steps += [("engine", ["URL"])] * inside_a_node
-    steps += [("cpu_offload", True), ("lora_rank", 16)]
+    steps += [("optimizer_offload", True), ("cpu_offload", True), ("lora_rank", 16)]
     ladder: list[dict[str, Any]] = [{}]
     for name, value in steps:
         now = getattr(flags, name, value)
@@ -146,7 +146,7 @@ def main(argv: list[str]) -> int:
     flags.pack_tokens = flags.pack_tokens or model.PACK_TOKENS[args.device]
     if flags.precision == "auto":
         flags.precision = "bf16" if args.device == "cuda" or model.compute_dtype("auto") == torch.bfloat16 else "fp32"
-    source = ModelSource(flags.model)
+    source = ModelSource(flags.model, getattr(flags, "add_tokens", ()))
     read_data = any(word.partition("=")[0] in ("--data", "--config") for word in theirs)
     lengths = row_lengths(args, flags, workload(script, flags), source, read_data)
 

@@ -119,6 +119,8 @@ class Tracer:
         host = self._process_bytes + 2 * sizes["largest"]  # a checkpoint passes through the host tensor by tensor
         if flags.cpu_offload and self._device == "cuda":
             device, host = dict.fromkeys(device, 0), host + sum(device.values()) + sizes["gradients"]
+        elif getattr(flags, "optimizer_offload", False) and self._device == "cuda":
+            device, host = device | {"optimizer": 0}, host + sizes["optimizer"] + 2 * sizes["largest"]
         if scorers := [ModelSource(spec.removeprefix("model:")) for spec in work.rewards if spec.startswith("model:")]:
             device["reward models"] = (4 if flags.precision == "fp32" else 2) * sum(map(_parameters, scorers))
         weights, cache, sampling = 0, 0, ""
@@ -131,7 +133,8 @@ class Tracer:
         return Estimate(device, host, sent | ({"weights": held} if holds else {}), sampling, sizes["gathered"] * holds)
 
     def _sizes(self, flags: Any) -> Counter[str]:
-        flags = dataclasses.replace(flags, cpu_offload=False, **{"engine": []} if hasattr(flags, "engine") else {})
+        elsewhere: dict[str, Any] = {"cpu_offload": False, "optimizer_offload": False, "engine": []}
+        flags = dataclasses.replace(flags, **{name: off for name, off in elsewhere.items() if hasattr(flags, name)})
         if repr(flags) not in self._traced:
             self._traced[repr(flags)] = sizes = Counter[str]()
             for source, weight in shortened(self._source):

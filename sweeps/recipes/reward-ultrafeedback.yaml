@@ -1,5 +1,7 @@
-# One reward-model recipe on two model families. A public run of it on Qwen2 reaches an accuracy of about 0.73.
-# Run at full size: no. It is tested for two steps on a tiny model.
+# Bradley-Terry on UltraFeedback, of which a public run converged on Qwen2, to an accuracy of about 0.73, and not on Llama.
+# Hardware: 8 x 80 GiB.
+# Differences: rows over --max-length are dropped, and counted. There is no dropout.
+# Run at full size: no. It is tested for two steps on a tiny model of each family.
 script: reward.py
 ranks: 8
 flags:

@@ -11,7 +11,8 @@ from pathlib import Path
 from tqdm import tqdm
 
 from common import records
-from common.flags import as_config, parse
+from common.files import digest
+from common.flags import as_config, inert, parse
 from common.messages import Stop, require, warn
 from common.run import directory
 from sweeps.command import import_script
@@ -23,8 +24,14 @@ def validate(sweep: Sweep, path: Path, out: Path) -> None:
 
     Whether a longer one can go on is for its script to say.
     """
+    first_of: dict[str, str] = {}  # by what a trial does
     for trial in sweep.trials:
-        now = as_config(trial.parse(import_script(sweep.script), path))
+        args = trial.parse(import_script(sweep.script), path)
+        now = as_config(args)
+        inert.report(args)
+        twin = first_of.setdefault(digest(records.fixed_flags(now | inert.in_effect(args))), trial.name)
+        if twin != trial.name:
+            warn(f"The trials {twin} and {trial.name} are the same run: what differs cannot affect the model.")
         if (out / trial.name / "model").is_dir() and now.get("on_edit") != "restart":
             for name, then in records.changed_flags(records.read_config(out / trial.name), now).items():
                 require(

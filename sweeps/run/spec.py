@@ -19,7 +19,20 @@ from common.messages import Stop, require, warn
 from common.messages.credentials import without_credentials
 from sweeps.command import ROOT, import_script, workload
 
-_KEYS = ("script", "flags", "grid", "random", "trials", "search_seed", "seeds", "scale", "ranks", "slurm", "engine")
+_KEYS = (
+    "script",
+    "flags",
+    "grid",
+    "random",
+    "trials",
+    "search_seed",
+    "seeds",
+    "when",
+    "scale",
+    "ranks",
+    "slurm",
+    "engine",
+)
 MAX_TRIALS = 10_000
 
 
@@ -112,8 +125,10 @@ def read_sweep(path: Path, overrides: dict[str, Any]) -> Sweep:
     trials = {}
     for draw, values in itertools.product(draws.values(), itertools.product(*grid.values())):
         varied = draw | dict(zip(grid, values, strict=True))
-        flags = fixed | varied | overrides
-        flags |= _scaled(path, _flag_table(path, spec, "scale"), flags, script) | overrides
+        flags = fixed | varied | _matching(path, spec, fixed | varied | overrides) | overrides
+        if template := _beside(path, flags.get("chat_template")):
+            flags["chat_template"] = template
+        flags |= _scaled(path, _flag_table(path, spec, "scale"), flags, script, overrides)
         shown = without_credentials("", varied)
         label = "_".join(f"{name}-{re.sub(r'[^A-Za-z0-9.+-]+', '', str(value))[-24:]}" for name, value in shown.items())
         # Named by its own values, so that adding to the grid leaves finished trials where they are.
@@ -132,6 +147,33 @@ def read_sweep(path: Path, overrides: dict[str, Any]) -> Sweep:
         )
         require(hasattr(script.Args, "engine_sync"), f"{path}: {spec['script']} takes no --engine. Remove `engine`.")
     return Sweep(Path(str(script.__file__)), list(trials.values()), ranks, slurm, engine)
+
+
+def _matching(path: Path, spec: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """What `when` sets for a trial with these flags."""
+    cases = spec.get("when") or {}
+    found: dict[str, Any] = {}
+    require(isinstance(cases, dict), f"{path}: write `when` as a mapping, as in `when: {{lr=1e-6: {{epochs: 2}}}}`.")
+    for case in cases:
+        name, equals, value = case.lstrip("-").partition("=")
+        name, more = name.strip().replace("-", "_"), _flag_table(path, cases, case)
+        require(
+            equals and name in flags, f"{path}: `when` has {case}. Write FLAG=VALUE, for a flag that the sweep sets."
+        )
+        found |= more if _as_compared(flags[name]) == _as_compared(value) else {}
+    return found
+
+
+def _as_compared(value: Any) -> Any:
+    with contextlib.suppress(TypeError, ValueError):
+        return float(value)
+    return str(value).strip()
+
+
+def _beside(path: Path, name: Any) -> str | None:
+    """A file that lies beside the sweep file, and not in the current folder."""
+    is_beside = isinstance(name, str) and not Path(name).exists() and (path.parent / name).is_file()
+    return str((path.parent / name).resolve()) if is_beside else None
 
 
 def _flag_table(path: Path, spec: dict[str, Any], key: str) -> dict[str, Any]:
@@ -172,12 +214,15 @@ def _is_whole(script: ModuleType, name: str) -> bool:
     return int in (kinds := typing.get_args(kind) or (kind,)) and float not in kinds
 
 
-def _scaled(path: Path, rule: dict[str, Any], flags: dict[str, Any], script: ModuleType) -> dict[str, float]:
+def _scaled(
+    path: Path, rule: dict[str, Any], flags: dict[str, Any], script: ModuleType, overrides: dict[str, Any]
+) -> dict[str, float]:
     """Each named flag times (samples in a step / `samples`) to its power."""
     if not rule:
         return {}
     args = Trial("to be scaled", flags).parse(script, path)
     ratio = workload(script, args).step_samples / _number(path, "scale: samples", rule.get("samples"))
     powers = {name: _number(path, name, power, least=-1e3) for name, power in rule.items() if name != "samples"}
+    powers = {name: power for name, power in powers.items() if name not in overrides}
     values = {name: _number(path, name, getattr(args, name, None)) * ratio**power for name, power in powers.items()}
     return {name: max(1, round(value)) if _is_whole(script, name) else value for name, value in values.items()}

@@ -8,5 +8,6 @@ parameters:
   wandb_project: {value: plaintune}
   model: {value: Qwen/Qwen2.5-0.5B-Instruct}
   lr: {distribution: log_uniform_values, min: 3.0e-7, max: 1.0e-5}
+  minibatches: {value: 4}  # with one update in a step, cispo would be dapo
   loss: {values: [dapo, dr_grpo, cispo]}
   mask_truncated: {values: [true, false]}

@@ -13,6 +13,7 @@ import subprocess
 import threading
 import urllib.error
 import urllib.request
+from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -37,6 +38,7 @@ WIDE = dict(hidden_size=128, template=players.TEMPLATE, max_position_embeddings=
 SERVE = os.environ.get("PLAINTUNE_VLLM_SERVE", ROOT.parent / "shared/vllm/serve")
 GLOO = ["--worker-extension-cls", "gloo_transport.Extension", "--weight-transfer-config", '{"backend": "gloo"}']
 BY_GLOO = ("broadcast_by_gloo",)
+THINKING = "{{ '<think>' if enable_thinking else '' }}" + players.TEMPLATE
 KEY = "a-key-for-these-tests"
 needs_vllm = pytest.mark.skipif(not os.environ.get("PLAINTUNE_VLLM"), reason="needs $PLAINTUNE_VLLM")
 
@@ -153,31 +155,32 @@ def mlperf_in_miniature(model, data, folder, **more):
     """Sizes change, and the rate with the limits on drift. Two seeds make a reference, and the third is checked."""
     held = tiny.write_rows(folder / "held.jsonl", [row | {"number": -1} for row in lines(Path(data))])  # other tasks
     small = dict(
-        model=model, data=data, eval_data=held, agent=f"{HERE}:repair", batch_size=4, max_steps=16, eval_every=8
+        model=model, data=data, eval_data=held, agent=f"{HERE}:repair", batch_size=4, max_steps=30, eval_from=6
     )
     small |= dict(max_length=200, max_new_tokens=8, expert_parallel=1, context_parallel=1, precision="fp32", lr=6e-3)
-    small |= dict(mask_ratio_below=0.5, mask_ratio_above=2, save_every=0, max_sampler_gap=4) | more
-    for trial in read_sweep(ROOT / "sweeps/recipes/grpo-mlperf.yaml", small).trials:
+    small |= dict(mask_ratio_below=0.5, mask_ratio_above=2, save_every=0, max_sampler_gap=4, eval_every=2) | more
+    for trial in read_sweep(ROOT / "sweeps/recipes/grpo-mlperf.yaml", small).trials[:3]:
         place = folder / ("after" if trial.flags["seed"] == "2" else "before") / trial.name
-        result = launch("grpo.py", *trial.arguments(place), hooks=[("slow_updates",)]).succeeded()
-        result.dir = place
-        assert result.series("train/turns") == [2] * 16 and max(result.series("train/staleness")) == 1
-        assert result.series("eval/reward")[-1] > result.series("eval/reward")[0]
+        result = launch("grpo.py", *trial.arguments(place), hooks=[BY_GLOO]).succeeded()
+        result.dir, passes = place, "eval/pass@4"
+        assert set(result.series("train/turns")) == {2} and max(result.series("train/staleness")) == 1
+        assert max(result.series(passes)[:-1], default=0) < 0.69 <= result.series(passes)[-1]
     launch(
-        "sweeps.converge", "record", folder / "before", metric="eval/pass@4", target=0.69, out=folder / "reference.json"
+        "sweeps.converge", "record", folder / "before", metric=passes, target=0.69, out=folder / "ref.json"
     ).succeeded()
-    verdict = launch("sweeps.converge", "check", folder / "after", reference=folder / "reference.json")
-    assert verdict.codes == [3] and "the reference" in verdict.output, verdict.output  # so few runs cannot tell
+    verdict = launch("sweeps.converge", "check", folder / "after", reference=folder / "ref.json")
+    assert verdict.codes == [3] and "CANNOT TELL" in verdict.output, verdict.output  # so few runs cannot
 
 
 @pytest.mark.slow
 def test_the_mlperf_recipe_from_agent_to_verdict(family, options, tmp_path):
-    mlperf_in_miniature(family("Qwen3.5-MoE"), options()["data"], tmp_path)
+    model = family("Qwen3.5-MoE", template=THINKING)
+    mlperf_in_miniature(model, options()["data"], tmp_path)
 
 
 @needs_vllm
 def test_a_mixture_of_experts_keeps_up_in_vllm_until_that_is_killed(family, options, tmp_path):
-    model = family("Qwen3-MoE", head_dim=32, moe_intermediate_size=64, **WIDE)
+    model = family("Qwen3-MoE", head_dim=32, moe_intermediate_size=64, **WIDE | dict(template=THINKING))
     with real_vllm(model, tmp_path / "log", "-tp", "2", *GLOO) as running:
         for sync in ("folder", "nccl"):
             given = options(running, model=model, engine_sync=sync, max_steps=5, run_dir=tmp_path / sync)
@@ -318,6 +321,42 @@ def test_stale_rollouts_lag_no_more_than_allowed_and_evaluation_not_at_all(reque
     lags = [batch["step"] - 1 - min(batch["versions"]) for batch in batches if batch["step"]]
     assert lags == result.series("train/staleness") and lags[0] == 0 and max(lags) == 2
     assert result.config["importance_cap"] == 2 and result.series("train/sampler_gap")[-1] > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("kind", "in_flight"),
+    [("built-in", True), ("built-in", False), ("standin", False), pytest.param("vllm", False, marks=needs_vllm)],
+)
+def test_without_inflight_updates_no_episode_has_two_versions(request, standin, options, kind, in_flight):
+    servers = [] if kind == "built-in" else [request.getfixturevalue("vllm") if kind == "vllm" else standin()]
+    given = options(*servers, agent=f"{HERE}:leisurely", reward=None, max_new_tokens=9, max_staleness=1, max_steps=4)
+    if kind == "standin":  # also while the trainer waits for the episodes to end
+        servers[0].before["/inference/v1/generate", 66] = servers[0].restart
+    ranks = 1 if servers or in_flight else 2
+    result = launch(
+        "grpo.py", ranks=ranks, hooks=[("record_versions",)], inflight_updates=in_flight, **given
+    ).succeeded()
+    versions = defaultdict(set)
+    for line in lines(result.dir.with_name("run-versions.jsonl")):
+        versions[tuple(line["episode"])].update(line["versions"])
+    if kind == "standin":  # what the restart mixed was sampled again
+        assert "sampled again" in result.output and result.series("train/turns") == [4] * 4
+    else:
+        assert len(versions) == 24 and max(map(len, versions.values())) == 1 + in_flight
+    assert max(result.series("train/staleness")) == 1
+
+
+@pytest.mark.parametrize("kind", ["built-in", "standin", pytest.param("vllm", marks=needs_vllm)])
+def test_an_evaluation_has_its_own_temperature_and_top_p(request, standin, options, tmp_path, kind):
+    """Either, at its extreme, leaves only the likeliest token."""
+    servers = [] if kind == "built-in" else [request.getfixturevalue("vllm") if kind == "vllm" else standin()]
+    texts = []
+    for number, way in enumerate([dict(eval_temperature=0.01), dict(eval_top_p=1e-6), {}]):
+        given = options(*servers, eval_size=1, eval_only=True, run_dir=tmp_path / str(number), max_new_tokens=3, **way)
+        texts.append(
+            {line["completion"] for line in lines(launch("grpo.py", **given).succeeded().dir / "rollouts.jsonl")}
+        )
+    assert texts[0] == texts[1] and list(map(len, texts)) == [1, 1, 4]
 
 
 def test_the_loss_weights_stale_tokens_by_the_weights_that_sampled_them(options, dense):

@@ -8,6 +8,7 @@ import pytest
 import scipy.stats
 import tiny
 import torch
+import transformers
 from cases import each_once
 from test_families import loaded
 
@@ -163,7 +164,7 @@ def test_graphs_with_idle_rows_give_the_eager_result_and_wrong_graphs_are_droppe
     decoder.ops, decoder.burst = twins, GROWTH
     with torch.no_grad():
         sampler._try_graphs(decoder, 1e-3)
-        assert tokens(sampler.generate(PROMPTS, SEEDS)) == expected and max(decoder._graphs) == 12
+        assert tokens(sampler.generate(PROMPTS, SEEDS)) == expected and max(decoder._graphs) == (12, False)
         decoder._graphs.clear()
         monkeypatch.setattr(decoding, "capture", lambda step, pool: step() or (lambda: None))
         sampler._try_graphs(decoder, 1e-3)
@@ -211,3 +212,17 @@ def test_cuda_graphs_give_the_eager_result(family, name):
     sampler._decoder.use_graphs = False
     for ours, eager in zip(sum(graphed, []), sum(sampler.generate(PROMPTS, SEEDS), []), strict=True):
         assert ours.tokens[:2] == eager.tokens[:2] and ours.logps[:2] == pytest.approx(eager.logps[:2], abs=0.03)
+
+
+@pytest.mark.parametrize("name", ["Llama", "BLOOM"])
+def test_a_requests_own_temperature_and_top_p_touch_no_other(family, name):
+    sampler, prompt = make(family(name)), [5, 6, 7]
+    plain = [Request(prompt, (seed,), 4) for seed in range(8)]
+    own = [Request(prompt, (seed,), 1, temperature=0.4, top_p=0.3) for seed in range(600)]
+    alone = finish(sampler, [enqueue(sampler, request) for request in plain])
+    replies = finish(sampler, [enqueue(sampler, request) for request in [own[0], *plain, *own[1:]]])
+    assert [reply.tokens for reply in replies[1:9]] == [reply.tokens for reply in alone]
+    logits = oracle.load(family(name))(torch.tensor([prompt])).logits[:, -1].detach() / 0.4
+    expected = transformers.TopPLogitsWarper(0.3)(None, logits).softmax(-1)[0]
+    found = torch.tensor([reply.tokens[0] for reply in replies[9:]]).bincount(minlength=len(expected)) / 599
+    assert not found[expected == 0].any() and (found - expected).abs().max() < 0.06 and found.count_nonzero() > 1

@@ -55,7 +55,7 @@ def unbroken(flags, tmp_path):
 @pytest.mark.parametrize(
     ("script", "changes"),
     [
-        ("dpo.py", dict(precision="bf16")),
+        ("dpo.py", dict(precision="bf16", optimizer_offload=True)),
         ("reward.py", dict(cpu_offload=True, activation_checkpointing=True)),
         ("sft.py", {}),
         ("grpo.py", {}),

@@ -26,7 +26,7 @@ def expected(options, rows):
         (2, dict(loss="hinge", batch_size=5, pack_tokens=100)),
         (3, dict(batch_size=2)),
         (3, dict(batch_size=7, pack_tokens=64)),
-        (2, dict(activation_checkpointing=True)),
+        (2, dict(activation_checkpointing=True, optimizer_offload=True)),
         (2, dict(cpu_offload=True)),
     ],
 )

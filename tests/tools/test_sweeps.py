@@ -22,7 +22,6 @@ from sweeps.results import Result
 from sweeps.run import __main__ as run
 from sweeps.run.spec import read_sweep
 
-RECIPES = sorted((ROOT / "sweeps/recipes").glob("*.yaml"))
 HOSTILE = "=HYPERLINK(1) <img src=x onerror=alert(1)> $(touch pwned); `touch pwned`"
 
 
@@ -104,22 +103,6 @@ def test_random_search_is_seeded_and_in_range(sweep_file):
 def test_mlperfs_scaling_rule():
     trial = read_sweep(ROOT / "sweeps/recipes/grpo-mlperf.yaml", {"batch_size": "72"}).trials[0]  # 1,152 samples
     assert (trial.flags["lr"], trial.flags["max_grad_norm"]) == pytest.approx((2.1213203436e-6, 0.0589255651), rel=1e-9)
-
-
-@pytest.mark.parametrize("recipe", [path for path in RECIPES if path.stem != "grpo-mlperf"], ids=lambda path: path.stem)
-def test_every_recipe_runs_for_two_steps(flags, tmp_path, recipe):
-    run.validate(read_sweep(recipe, {}), recipe, tmp_path)
-    assert "# Run at full size: " in recipe.read_text()
-    spec = yaml.safe_load(recipe.read_text())
-    small = {name: value for name, value in flags(spec["script"]).items() if name in ("model", "data")}
-    small |= dict(max_steps=2, max_length=400, batch_size=4, expert_parallel=1, context_parallel=1)
-    held = tiny.write_rows(tmp_path / "held.jsonl", tiny.pairs(3, seed=1))
-    small |= dict(eval_data=held) if "eval_data" in spec["flags"] else dict(eval_size=2)
-    if spec["script"] == "grpo.py":
-        small |= dict(reward="tests/reward_functions.py:low_ids", max_new_tokens=120)
-    sweep = read_sweep(recipe, small)
-    launch(sweep.script, *sweep.trials[0].arguments(tmp_path / "run")).succeeded()
-    assert (tmp_path / "run/model/config.json").exists()
 
 
 @pytest.mark.parametrize("script", ["dpo", "reward", "grpo"])

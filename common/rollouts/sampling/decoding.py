@@ -23,7 +23,7 @@ from common.kernels.flash import Options, Spans
 from common.model import Model
 from common.model.attention import Attend, Paths
 from common.model.deltanet import Inputs
-from common.rollouts.sampling.draws import Sequence, draw
+from common.rollouts.sampling.draws import UNSHAPED, Sequence, draw, shaped
 from common.rollouts.sampling.kvcache import GROWTH, Kind, KVCache, Layout, PagedAttention, Pages
 
 MAX_ROWS = 512
@@ -106,7 +106,8 @@ class ContinuousBatch:
         self._unwritten: list[tuple[int, int, Pages]] = []  # for the table: a row, a position, and the pages from there
         self._state = torch.zeros(4, rows, 1, dtype=torch.int64, device=device)  # token, row, position, place in burst
         self._burst = torch.zeros(3, rows, GROWTH, dtype=torch.float64, device=device)  # uniforms, tokens, log-probs
-        self._graphs: dict[int, Callable[[], object]] = {}
+        self._shaping = torch.ones(rows, 2, dtype=torch.float64, device=device)
+        self._graphs: dict[tuple[int, bool], Callable[[], object]] = {}
 
     def open(self, tokens: int, rows: int) -> None:
         """With at most the rows that it was made for."""
@@ -133,12 +134,14 @@ class ContinuousBatch:
             for size in GRAPH_ROWS[::-1] if self.use_graphs else ():
                 self._graph(size)
 
-    def _graph(self, count: int) -> tuple[int, Callable[[], object]]:
+    def _graph(self, count: int, is_shaped: bool = False) -> tuple[int, Callable[[], object]]:
+        """Only an evaluation has `shaped` draws, and nothing trains beside that."""
         size = min(self.rows, next(size for size in GRAPH_ROWS if size >= count))
-        if size not in self._graphs:
+        if (size, is_shaped) not in self._graphs:
             self._state[:, :size, 0] = self._put([(0, self.rows, 0, 0)] * size).T
-            self._graphs[size] = capture(functools.partial(self._next_token, size), self._graph_pool)
-        return size, self._graphs[size]
+            step = functools.partial(self._next_token, size, is_shaped)
+            self._graphs[size, is_shaped] = capture(step, self._graph_pool)
+        return size, self._graphs[size, is_shaped]
 
     def step(self, version: int) -> list[Sequence]:
         self._grow()
@@ -247,7 +250,11 @@ class ContinuousBatch:
 
     def _decode(self, version: int) -> None:
         sequences, count = [each.sequence for each in self.running], len(self.running)
-        size, step = self._graph(count) if self.use_graphs else (count, functools.partial(self._next_token, count))
+        shaping = [sequence.shaping(self.temperature) for sequence in sequences]
+        if is_shaped := any(each != UNSHAPED for each in shaping):
+            self._shaping[:count] = self._put(shaping)
+        eager = count, functools.partial(self._next_token, count, is_shaped)
+        size, step = self._graph(count, is_shaped) if self.use_graphs else eager
         last = [(s.tokens or s.request.prompt)[-1] for s in sequences]
         state = [(token, each.row, each.sequence.length - 1, 0) for token, each in zip(last, self.running, strict=True)]
         burst = min(self.burst, *(s.request.limit - len(s.tokens) for s in sequences))
@@ -261,13 +268,14 @@ class ContinuousBatch:
             for token, logp in zip(tokens, logps, strict=True):
                 sequence.add(int(token), logp, version)
 
-    def _next_token(self, size: int) -> None:
+    def _next_token(self, size: int, is_shaped: bool) -> None:
         model, (token, row, position, place) = self._model, self._state[:, :size]
         uniforms, tokens, logps = self._burst[:, :size]
         attend = PagedAttention(self._cache, self.ops, row[:, 0], position[:, 0])
         hidden = _hidden(model, token[:, 0], position[:, 0], attend)
         with rowwise.Tiles() if self.ops is cpu else nullcontext():
             logits = model.head.logits(hidden, model.output_layer, self.temperature or 1, self.ops)
+        logits = shaped(logits, self._shaping[:size]) if is_shaped else logits
         drawn, logp = draw(logits, uniforms := uniforms.gather(1, place), logits.is_cuda or bool(uniforms.min() < 0))
         tokens.scatter_(1, place, drawn.double())
         logps.scatter_(1, place, logp.double())
@@ -298,7 +306,13 @@ class OwnCache:
             uniforms = torch.tensor(
                 np.stack([sequence.uniforms(1, not self.temperature) for sequence in group]), device=device
             )
-            tokens, logps = draw(logits.float() / (self.temperature or 1), uniforms, any_greedy=True)
+            tempered, shaping = (
+                logits.float() / (self.temperature or 1),
+                [each.shaping(self.temperature) for each in group],
+            )
+            if any(each != UNSHAPED for each in shaping):
+                tempered = shaped(tempered, torch.tensor(shaping, device=device))
+            tokens, logps = draw(tempered, uniforms, any_greedy=True)
             for sequence, (token,), (logp,) in zip(group, tokens.tolist(), logps.tolist(), strict=True):
                 sequence.add(token, logp, version)
             return torch.zeros_like(logits).scatter_(1, tokens, 1.0)

@@ -22,6 +22,8 @@ class Request(NamedTuple):
     stops: Callable[[list[int]], bool] | None = None  # whether these tokens end it early, as a stop string does
     episode: Seed | None = None  # of a call that later ones may go on from
     greedy: bool = False
+    temperature: float | None = None  # in place of the sampler's
+    top_p: float = 1.0
 
 
 class Reply(NamedTuple):
@@ -50,6 +52,10 @@ class Sequence:
         """For its next tokens. -1 asks for the likeliest."""
         return np.full(count, -1.0) if greedy or self.request.greedy else self._generator.random(count)
 
+    def shaping(self, temperature: float) -> tuple[float, float]:
+        """For `shaped`, given the sampler's temperature."""
+        return (temperature or 1) / (self.request.temperature or temperature or 1), self.request.top_p
+
     @property
     def length(self) -> int:
         return len(self.request.prompt) + len(self.tokens)
@@ -68,6 +74,19 @@ class Sequence:
     def deliver(self) -> None:
         assert self.stop
         self.future.set_result(Reply(self.tokens, self.logps, self.stop, self.version))
+
+
+UNSHAPED = 1.0, 1.0
+
+
+def shaped(logits: Tensor, shaping: Tensor) -> Tensor:
+    """Each row times its scale, with only the likeliest tokens that make up its top-p. `shaping` is (B, 2)."""
+    scale, top_p = shaping.float().split(1, dim=1)
+    logits = logits * scale
+    ranked = logits.sort(-1, descending=True).values
+    probabilities = ranked.softmax(-1)
+    is_cut = (probabilities.cumsum(-1) - probabilities >= top_p) & (top_p < 1)
+    return logits.masked_fill(logits < ranked.masked_fill(is_cut, torch.inf).amin(-1, keepdim=True), -torch.inf)
 
 
 def draw(logits: Tensor, uniforms: Tensor, any_greedy: bool) -> tuple[Tensor, Tensor]:

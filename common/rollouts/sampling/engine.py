@@ -117,7 +117,8 @@ class Engine:
         *group, number = request.episode or request.seed  # an episode stays on one server, and a group spreads over all
         server = self._servers[(int(digest(group), 16) + number) % len(self._servers)]
         sampling = self._sampling | {"max_tokens": request.limit, "seed": int(digest(request.seed)[:15], 16)}
-        sampling |= {"temperature": 0} if request.greedy else {}
+        sampling["temperature"] = 0 if request.greedy else request.temperature or sampling["temperature"]
+        sampling |= {"top_p": request.top_p} if request.top_p < 1 else {}
         self._running += 1
         self.most_at_once = max(self.most_at_once, self._running)
         try:

@@ -14,6 +14,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from common import records
 from common.files import read_json
 from common.files.settings import read_settings
+from common.flags import inert
+from common.flags.inert import Inert
 from common.messages import Stop, require, warn
 from common.messages.credentials import HIDDEN, without_credentials, without_credentials_in
 
@@ -53,6 +55,8 @@ def parse(schema: type[T], argv: Sequence[str] | None = None, description: str |
             time.sleep(5)  # torchrun kills every rank when one exits: let rank 0 print first
         raise
     latest[:] = [without_credentials("", vars(args))]
+    if argv is None:
+        inert.report(args)
     return args
 
 
@@ -61,10 +65,8 @@ def as_config(args: Any) -> dict[str, Any]:
     values, hints = dataclasses.asdict(args), typing.get_type_hints(type(args), include_extras=True)
     require(not values.keys() & set(records.NOT_FLAGS), f"No flag may be named {', '.join(records.NOT_FLAGS)}.")
     free = [name for name, hint in hints.items() if "free" in getattr(hint, "__metadata__", ())]
-    defaults: dict[str, Any] = {}
-    for item in dataclasses.fields(args):
-        default = item.default_factory() if callable(item.default_factory) else item.default
-        defaults |= {} if default is dataclasses.MISSING else {item.name: default}
+    defaults = inert.defaults(args)
+    values |= {name: "inf" for name, value in values.items() if value == math.inf}  # which JSON has no number for
     for name in (name for name, hint in hints.items() if hint == Sources):
         for table in (values, defaults):
             if isinstance(table.get(name), list) and len(table[name]) < 2:

@@ -31,6 +31,7 @@ class _Job:
     signalled_at: float | None = None
     on_signal: Callable[[], object] = str  # in its handler. It may raise, to end what the main thread is doing
     rescue: Callable[[], str] | None = None  # on every rank, after a `StopTogether`. It says what it saved
+    has_given_up_threads: bool = False  # of the user's code, which Python might wait for when it exits
     last_words: Callable[[], object] = str  # on the rank that shows the error
 
 
@@ -93,6 +94,8 @@ def first_error_ends_the_job() -> Iterator[None]:
         watcher.join()  # a thread that is inside torch when the interpreter ends aborts the process
     if dist.is_initialized():
         dist.destroy_process_group()
+    if job.has_given_up_threads:
+        _exit(0)
 
 
 def _outlive_readers() -> None:

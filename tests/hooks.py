@@ -366,7 +366,7 @@ def record_versions():
 
     async def completion(self, *given, real=Engine._completion):
         result = await real(self, *given)
-        note(episode.get(), map(self._version, result[2]))
+        note(episode.get(), [self._version(label) for label in result[2] if label.startswith(self._run)])
         return result
 
     episode = contextvars.ContextVar("episode")

@@ -35,7 +35,7 @@ def token_logps(model, prompt, response, temperature=1.0):
 
 
 def train(model, rows, batch_loss, /, *, batch_size, max_steps, lr, updates_per_step=1, minibatches=1, seed=0, **_):
-    """Constant learning rate, clipping at 1. Returns each step's loss in its first pass, and each update's gradients."""
+    """Constant learning rate, clipping at 1. Returns each step's first-pass loss, and each update's gradients."""
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
     optimizer = torch.optim.AdamW(parameters.values(), lr, weight_decay=0.0)
     order, losses, gradients = Order(len(rows), batch_size, seed), [], []

@@ -9,6 +9,7 @@ import sqlite3
 import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 TEMPLATE = (
     "{{ bos_token }}{% for t in tools or [] %}{{ t.function.name }} {% endfor %}"
@@ -280,3 +281,14 @@ def leisurely(base_url, prompt):
         post(base_url, [user(prompt)], max_tokens=2)
         time.sleep(random.random() / 2)
     return random.random()
+
+
+def in_a_pool(base_url, prompt):
+    def retry():
+        while True:
+            try:
+                post(base_url, [user(prompt)])
+            except OSError:
+                time.sleep(0.1)
+
+    ThreadPoolExecutor().submit(retry).result()

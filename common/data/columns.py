@@ -96,7 +96,7 @@ class Columns:
 
     def stand_in(self, ours: str, column: str, value: Any = None) -> None:
         """From here on, `column` goes by our name, and has `value` if that is given."""
-        written, own = self._found.pop(column)
+        written, own = self._found[column] if column in self.renamed else self._found.pop(column)
         self._found[ours] = written, own if value is None else value
 
     def unused_verdict(self) -> str | None:

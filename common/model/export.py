@@ -286,22 +286,22 @@ def _write_adapter(model: Model, staging: _Staging, folder: Path) -> None:
     assert model.lora
     tensors = module_tensors(model)
     trained = {name: _whole(tensor) for name, tensor in tensors.items() if ".lora_" in name or name == "score.weight"}
-    token_layers = [name.removesuffix(f".{tokens.ROWS}") for name in trained if name.endswith(tokens.ROWS)]
+    adapters = {name.removesuffix(f".{tokens.ROWS}"): tensors[name] for name in trained if name.endswith(tokens.ROWS)}
+    token_layers = {id(rows): layer for layer, rows in reversed(adapters.items())}.values()  # a tied head follows
+    trained = {name: value for name, value in trained.items() if not name.endswith(tokens.ROWS)}
     for layer in token_layers:  # peft stores the rows as they have become
         ids, merged = model.source.new_ids, _merged_rows(model, f"{layer}.weight", tensors)
         parts = [
             values[max(0, ids.start - rows.start) : max(0, ids.stop - rows.start)].clone() for rows, values in merged
         ]
         trained[f"{layer}.token_adapter.trainable_tokens_delta"] = torch.cat(parts).float()
-        del trained[f"{layer}.{tokens.ROWS}"]
     (trained, stacked), layers = lora.as_in_peft(trained), lora.adapted_layers(model.hf)
     staging.write(save_file, trained, folder / "adapter_model.safetensors", {"format": "pt"})
     transposed = any(layer.fan_in_fan_out for layer in layers.values())
     options: dict[str, Any] = {"task_type": "SEQ_CLS" if model.kind == "score" else "CAUSAL_LM"}
     options |= {"target_parameters": stacked} if stacked else {}
     if token_layers:
-        is_tied = len({id(tensors[f"{layer}.weight"]) for layer in token_layers}) < len(token_layers)
-        options["trainable_token_indices"] = dict.fromkeys(token_layers[: -1 if is_tied else None], list(ids))
+        options["trainable_token_indices"] = dict.fromkeys(token_layers, list(ids))
     if not model.source.is_local:
         options["base_model_name_or_path"], options["revision"] = name_and_revision(model.source.name)
     staging.write(lora.peft_config(list(layers), model.lora, transposed, **options).save_pretrained, folder)

@@ -142,10 +142,16 @@ class Worker:
             return await asyncio.wrap_future(future)
         finally:
             if future.running() and self._thread:
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(Overdue)
-                )
+                job.has_given_up_threads = True
+                _interrupt_until_done(self._thread, future)
                 self.close()
+
+
+def _interrupt_until_done(thread: threading.Thread, future: Future[Any]) -> None:
+    """A bare `except` may swallow the first."""
+    if future.running():
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(Overdue))
+        asyncio.get_running_loop().call_later(0.5, _interrupt_until_done, thread, future)
 
 
 class _MainThread(Worker):

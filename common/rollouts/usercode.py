@@ -21,8 +21,8 @@ from common.rollouts import generators
 from common.rollouts.loop import Exited, Overdue
 
 _OURS = Path(__file__).parent.parent
-# What code raises when it trips over a reply. A grader or a server that is down raises something else.
-_TRIPS = ValueError, LookupError, TypeError, AttributeError, ArithmeticError, SyntaxError, AssertionError, Overdue
+_OF_A_SERVICE = re.compile("Connect|HTTP|APIError|Transport|WebSocket|Rpc|RateLimit|Unavailable|ServerError")
+_OF_A_PATH = FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError
 _imported: dict[str, tuple[ModuleType, list[Path]]] = {}
 
 
@@ -103,7 +103,12 @@ def shown(value: Any, as_text: Callable[[Any], str] = repr, limit: int = 60) -> 
 
 
 def is_about_a_reply(error: BaseException) -> bool:
-    return isinstance(error, _TRIPS) and not isinstance(error, OSError)
+    """Code may trip over a reply in any way. Only a failing service, or an exit, is surely not the policy's doing."""
+    if isinstance(error, Exited) or (isinstance(error, OSError) and not isinstance(error, _OF_A_PATH)):
+        return False
+    if any(_OF_A_SERVICE.search(kind.__name__) for kind in type(error).__mro__):
+        return False
+    return error.__cause__ is None or is_about_a_reply(error.__cause__)
 
 
 def message_of(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """Checks that stop a run which is not really training. They judge values that all ranks share, so all stop together."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -21,9 +22,9 @@ _FLAT = (
     "never fires. Read rollouts.jsonl, then try easier prompts, a larger --group-size or --refill-rounds"
 )
 _LOST = {
-    "train/unscored": "no episode has got a reward, so nothing was learnt. The likely cause is that a grader or a "
-    "server is down: the first warning above says how it failed. Bring it back",
-    "train/dropped": "--drop-gap-above has dropped every episode, so nothing was learnt. Raise it, or lower --lr or "
+    "verdicts": "no episode has got a reward but for failing, so nothing was learnt. The likely cause is that a "
+    "grader or a server is down: the first warning above says how it failed. Bring it back",
+    "dropped": "--drop-gap-above has dropped every episode, so nothing was learnt. Raise it, or lower --lr or "
     "--max-staleness",
 }
 _CUT_OFF = (
@@ -214,14 +215,16 @@ class NoEpisodesWatch:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self.state: dict[str, Any] = {"streaks": {"train/dropped": 0}}
+        self.state: dict[str, Any] = {"streaks": dict.fromkeys(_LOST, 0), "has_rewards": False}
 
     def see(self, record: dict[str, Any]) -> None:
-        streaks = self.state["streaks"]
-        if record.get("train/unscored", 1) < 1:  # until then, it may be a fork that needs no reward
-            streaks["train/unscored"] = 0
-        for name in streaks:
-            streaks[name] = streaks[name] + 1 if record.get(name) == 1 else 0
+        names = "unscored", "failed", "truncated", "out_of_turns", "dropped"
+        unscored, failed, truncated, out_of_turns, dropped = (record.get(f"train/{name}", 0) for name in names)
+        self.state["has_rewards"] |= unscored < 1  # a fork may need none
+        has_errors = unscored > 0 or failed > truncated + out_of_turns  # limits alone are the policy's to learn
+        has_no_verdict = self.state["has_rewards"] and has_errors and math.isclose(unscored + failed, 1)
+        for name, is_lost in (("verdicts", has_no_verdict), ("dropped", dropped == 1)):
+            self.state["streaks"][name] = self.state["streaks"][name] + 1 if is_lost else 0
 
     def judge(self, step: int, finished: bool = False) -> None:
         for name, streak in self.state["streaks"].items() if self._limit and not finished else ():

@@ -28,6 +28,8 @@ def validate(sweep: Sweep, path: Path, out: Path) -> None:
     for trial in sweep.trials:
         args = trial.parse(import_script(sweep.script), path)
         now = as_config(args)
+        if sweep.engine:  # the job adds its servers
+            args.engine = args.engine or ["URL"]
         inert.report(args)
         twin = first_of.setdefault(digest(records.fixed_flags(now | inert.in_effect(args))), trial.name)
         if twin != trial.name:

@@ -52,8 +52,8 @@ def as_csv(rows):
 def test_the_winner_is_chosen_and_ties_are_counted(load, name):
     make, first, second, tie = SHAPES[name]
     ties = [make("cat", "dog", tie)] * 3 * (tie is not None)
-    rows = [make("good", "bad", first), *ties, make("bad", "good", second)]
-    plain = [dict(prompt="the", chosen="good", rejected="bad")] * 2
+    rows = [make("good", "cat", first), *ties, make("cat", "good", second)]
+    plain = [dict(prompt="the", chosen="good", rejected="cat")] * 2
     for options in (dict(responses=2), dict(responses=1, every_turn=True)):
         expected = load(plain, **options).train.groups([0, 1])
         for data in (load(rows, **options), load(as_csv(rows), "data.csv", **options)):

@@ -330,6 +330,7 @@ def test_stale_rollouts_lag_no_more_than_allowed_and_evaluation_not_at_all(reque
 def test_without_inflight_updates_no_episode_has_two_versions(request, standin, options, kind, in_flight):
     servers = [] if kind == "built-in" else [request.getfixturevalue("vllm") if kind == "vllm" else standin()]
     given = options(*servers, agent=f"{HERE}:leisurely", reward=None, max_new_tokens=9, max_staleness=1, max_steps=4)
+    given |= dict(lr=1e-5)
     if kind == "standin":  # also while the trainer waits for the episodes to end
         servers[0].before["/inference/v1/generate", 66] = servers[0].restart
     ranks = 1 if servers or in_flight else 2

@@ -54,6 +54,10 @@ def test_a_class_that_connects_and_never_closes_runs_on_a_steps_connections(epis
             "self.seen, self.lock = {'all': []}, threading.Lock()",
             "self.seen['all'] += [amount]; self.total = sum(self.seen['all'])",
         ),
+        ("self.game = Game(); self.game.lock = threading.Lock()", "self.game.total += 2; self.total = self.game.total"),
+        ("self.moves = queue.Queue()", "self.moves.put(1); self.total = amount * self.moves.qsize()"),
+        ("self.held = [sqlite3.connect(':memory:')]", "self.held[0].execute('create table t (a)'); self.total = 2"),
+        ("self.box = Box(); self.seen = self.box.seen", "self.box.seen += [amount]; self.total = sum(self.seen)"),
         ("pass", "self.total = getattr(self, 'total', 0) + amount"),
         ("self.game = Game()", "self.game.total += amount; self.total = self.game.total"),
         ("self.steps = (n for n in range(1, 99))", "self.total = amount * next(self.steps)"),
@@ -67,11 +71,18 @@ def test_a_class_that_connects_and_never_closes_runs_on_a_steps_connections(epis
 )
 def test_state_from_init_is_never_carried_over(episodes, start, add):
     code = f'''
-        import io, pathlib, sqlite3, tempfile, threading
+        import io, pathlib, queue, sqlite3, tempfile, threading
         LOG = []
 
         class Game:
             total = 0
+
+        class Box:
+            def __init__(self):
+                self.seen = []
+
+            def close(self):
+                pass
 
         class Tally:
             def __init__(self):
@@ -164,6 +175,40 @@ def test_a_groups_episodes_get_one_task_wherever_it_is_drawn(episodes, draw, whe
     assert len({*sum(rewards(groups), [])}) == 12  # after the first reply, each draws its own
     repeated = again.step(2)
     assert (prompts(repeated), rewards(repeated)) == (prompts(groups[2:]), rewards(groups[2:]))
+
+
+@pytest.mark.parametrize(
+    "generator", ["random.Random(0)", "numpy.random.default_rng(0)", "numpy.random.RandomState(0)"]
+)
+def test_a_generator_that_init_seeds_gives_each_group_its_own_task(episodes, generator):
+    code = f"""
+        import random, numpy
+        class Task:
+            def __init__(self): self.held = dict(rng={generator})
+            reset, get_reward = lambda self: str(self.held["rng"].random()), lambda self: 0
+    """
+    run = episodes(code, rows=None, environment=["MINE:Task"])
+    groups = prompts(run.step(1) + run.step(2))
+    assert [len(set(group)) for group in groups] == [1] * 4 and len({group[0] for group in groups}) == 4
+
+
+def test_tasks_that_an_instance_counts_through_are_refused(episodes):
+    code = """
+        class Task:
+            def __init__(self): self.tasks = ["a", "the", "cat"]
+            reset, get_reward = lambda self: self.tasks.pop(), lambda self: 0
+    """
+    with pytest.raises(Stop, match="every episode would get the first"):
+        episodes(code, rows=None, environment=["MINE:Task"])
+
+
+def test_a_game_whose_reset_needs_a_column(episodes):
+    code = """
+        class Game:
+            def reset(self, number, seed=None): return f" {number}", {}
+            def step(self, action): return "", 1, True, False, {}
+    """
+    assert prompts(episodes(code, environment=["MINE:Game"]).step()) == [["a 0"] * 3, ["the 1"] * 3]
 
 
 def test_tasks_that_differ_all_the_same_are_reported(episodes, capsys):

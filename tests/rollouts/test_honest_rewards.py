@@ -1,5 +1,6 @@
 """A lost episode is a failure, a fault is a gap, and solving is told apart from shaping."""
 
+import contextlib
 import json
 import math
 
@@ -11,6 +12,7 @@ from test_grpo import lines
 
 import grpo
 from common.messages import Stop
+from common.run import guards
 
 HERE = "tests/players.py"
 AGENT = """
@@ -60,6 +62,8 @@ def three_endings(episodes, odd, bad=0, kind="def", **flags):
         ("retrying(base_url)", dict(max_turns=2, tool_timeout=0.5)),
         ("time.sleep(600)", dict(tool_timeout=0.5)),
         ("int(said)", {}),
+        ("eval(said)", {}),
+        ("throw(RuntimeError(2**20000))", {}),
     ],
 )
 @pytest.mark.parametrize("bad", [0, -2])
@@ -79,7 +83,7 @@ def test_a_lost_episode_is_as_bad_as_the_worst_of_its_group(episodes, odd, flags
         ("throw(asyncio.CancelledError())", "def"),
         ("throw(asyncio.CancelledError())", "async def"),
         ("throw(concurrent.futures.CancelledError())", "def"),
-        ("throw(RuntimeError(2**20000))", "def"),
+        ("post(base_url, [3])", "def"),
         ("throw(SystemExit())", "async def"),
     ],
 )
@@ -100,6 +104,45 @@ def test_any_number_that_an_agent_returns_counts(episodes, odd):
 def test_any_other_value_stops_the_run(episodes, odd):
     with pytest.raises(Stop, match=r"mine.py:agent returned .* for .*rows.jsonl line 1.* Return "):
         three_endings(episodes, odd, reward=["MINE:shaping"])
+
+
+@pytest.mark.parametrize("finishing", [0, 1])
+@pytest.mark.parametrize("at_the_limit", ["return None", "raise"])
+def test_shaping_never_passes_an_episode_that_an_agent_lost(episodes, at_the_limit, finishing):
+    code = f"""
+        from players import post, user
+        def agent(base_url):
+            try:
+                while post(base_url, [user("a")])["content"] != "done":
+                    pass
+            except OSError:
+                {at_the_limit}
+        def tidy(completions): return [1] * 3
+    """
+    given = dict(agent="MINE:agent", reward=["MINE:tidy"], max_turns=2)
+    (rollout,) = episodes(code, lambda request: "done" if request.seed[3] < finishing else "a", **given).step(rows=[0])
+    assert rollout.passes(1).tolist() == [bool(finishing), False, False]
+
+
+@pytest.mark.parametrize(
+    ("shares", "stops"),
+    [
+        (dict(unscored=0.7, failed=0.3, truncated=0.3), True),
+        (dict(failed=1), True),
+        (dict(failed=1, truncated=1), False),
+    ],
+)
+def test_steps_of_errors_without_a_verdict_stop_a_run_and_limits_alone_do_not(shares, stops):
+    watch = guards.NoEpisodesWatch(3)
+    with pytest.raises(Stop, match="for 3 steps") if stops else contextlib.nullcontext():
+        for step in range(1, 9):
+            watch.see({f"train/{name}": share for name, share in shares.items()})
+            watch.judge(step)
+
+
+def test_an_agent_that_retries_in_a_pool_of_its_own_cannot_hang_the_exit(flags):
+    options = flags("grpo.py", agent=f"{HERE}:in_a_pool", reward=[f"{HERE}:concise"], tool_timeout=1, batch_size=1)
+    assert launch("grpo.py", **options | dict(max_steps=1)).succeeded().series("train/failed") == [1]
 
 
 def test_a_function_that_passes_over_a_cut_off_completion_does_not_spare_it(episodes):
@@ -149,11 +192,9 @@ def test_a_length_penalty_hides_no_pass_and_stops_no_refill_and_runs_are_ranked_
 
 
 def test_a_rising_shaping_reward_is_not_taken_for_a_solved_task():
-    from common.run import guards
-
     model = torch.nn.Linear(1, 1)
     (stalls,) = [
-        w for w in guards.for_rollouts(model, grpo.Args("", max_stalled_steps=3), True) if "streaks" in w.state
+        w for w in guards.for_rollouts(model, grpo.Args("", max_stalled_steps=3), True) if "rewards" in w.state
     ]
     with pytest.raises(Stop, match="Step 4: for 3 steps"):
         for step in range(1, 9):

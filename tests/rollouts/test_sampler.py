@@ -218,11 +218,11 @@ def test_cuda_graphs_give_the_eager_result(family, name):
 def test_a_requests_own_temperature_and_top_p_touch_no_other(family, name):
     sampler, prompt = make(family(name)), [5, 6, 7]
     plain = [Request(prompt, (seed,), 4) for seed in range(8)]
-    own = [Request(prompt, (seed,), 1, temperature=0.4, top_p=0.3) for seed in range(600)]
+    own = [Request(prompt, (seed,), 1, temperature=2.0, top_p=0.3) for seed in range(600)]
     alone = finish(sampler, [enqueue(sampler, request) for request in plain])
     replies = finish(sampler, [enqueue(sampler, request) for request in [own[0], *plain, *own[1:]]])
     assert [reply.tokens for reply in replies[1:9]] == [reply.tokens for reply in alone]
-    logits = oracle.load(family(name))(torch.tensor([prompt])).logits[:, -1].detach() / 0.4
+    logits = oracle.load(family(name))(torch.tensor([prompt])).logits[:, -1].detach() / 2
     expected = transformers.TopPLogitsWarper(0.3)(None, logits).softmax(-1)[0]
     found = torch.tensor([reply.tokens[0] for reply in replies[9:]]).bincount(minlength=len(expected)) / 599
     assert not found[expected == 0].any() and (found - expected).abs().max() < 0.06 and found.count_nonzero() > 1

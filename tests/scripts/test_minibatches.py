@@ -20,7 +20,7 @@ def expected(options, rows, **more):
 
 @pytest.mark.parametrize(("ranks", "changes"), [(1, dict(loss="gspo", updates_per_step=2)), (3, dict(pack_tokens=60))])
 def test_the_weights_after_two_steps_match_the_oracle(flags, ranks, changes):
-    options = flags("grpo.py", **DEALT, **changes, lr=1e-4)
+    options = flags("grpo.py", **DEALT, **changes, lr=3e-4)
     result = launch("grpo.py", ranks=ranks, hooks=HOOKS, **options).succeeded()
     (losses, gradients), policy = expected(options, flags.rows)
     oracle.assert_matches(result, (losses, gradients))

@@ -13,7 +13,7 @@ from common.data import Chat, Order, Rows
 from common.data.turns import as_messages
 from common.data.values import column_key
 from common.failure import StopTogether
-from common.messages import Stop, require, say, shorten, warn
+from common.messages import Stop, require, say, shorten, warn, warn_once
 from common.rollouts import loop, usercode
 from common.rollouts.episodes import Rollout
 from common.rollouts.rewards import answers
@@ -105,11 +105,13 @@ class Rewards:
         self.files = list(dict.fromkeys(files))
         self.fingerprints = {s.spec: s.source.fingerprint for s in self._sources if isinstance(s, RewardModel)}
         self._warned, self._needs_own = not specs and not own, required and not specs
+        self._is_first = True
         read = {name for function in self._functions for name in function.accepted}
         unread = [name for name in dict.fromkeys(n for rows in data for n in rows.unused_columns) if name not in read]
         if unread := [name for name in unread if not (task and task.reads(name))]:
             say(f"no reward reads these columns: {', '.join(unread)}")
-        self._task_rewards = self._candidates(getattr(args, "task_reward", None))
+        chosen = getattr(args, "task_reward", None)
+        self._task_rewards, self._is_task_chosen = self._candidates(chosen), chosen is not None
         if task and self.names:
             say(f"task reward, which says whether a task is solved: {', else '.join(self._task_rewards)}")
         if task:
@@ -144,7 +146,9 @@ class Rewards:
             values.append([math.nan if e.reward is None or e.played_in != name else e.reward for e in episodes])
         table = torch.tensor(values, dtype=torch.float64).view(len(values), len(episodes))  # (sources, G)
         is_lost = torch.tensor([each.is_lost for each in episodes])
-        failed = table.isnan() & is_lost & self._applies(table, episodes)[:, None]
+        has_verdict = table.isfinite().any(1)  # for each source
+        is_own = [False] * len(self._sources) + [name == episodes[0].played_in for name in self._own_names]
+        failed = table.isnan() & is_lost & (has_verdict | torch.tensor(is_own, dtype=torch.bool))[:, None]
 
         signs = torch.where(self._weights < 0, -1, 1)[:, None]
         worst = (table * signs).nan_to_num(0).amin(1, keepdim=True).clamp(max=0) * signs
@@ -156,15 +160,11 @@ class Rewards:
         total = (table.T * self._weights).nansum(-1).masked_fill(table.isnan().all(0), math.nan)
         by_source = {name: own.clone() for name, own in zip(self.names, table, strict=True)}
         rewards, failures = by_source | {"total": total}, dict(zip(self.names, failed, strict=True))
-        name = next((name for name in self._task_rewards if rewards[name].isfinite().any()), self._task_rewards[0])
-        return Totals(total, by_source, rewards[name], failures.get(name, failed.any(0)).tolist())
-
-    def _applies(self, table: Tensor, episodes: list[Trajectory]) -> Tensor:
-        """For each source, whether it scores this group. An agent need not return rewards, if --reward gives some."""
-        applies = table.isfinite().any(1)
-        if episodes[0].played_in in self._own_names and (not self._sources or all(each.failure for each in episodes)):
-            applies[len(self._sources) + self._own_names.index(episodes[0].played_in)] = True
-        return applies
+        # An agent need not return rewards, so its own counts only if it gave one, or if all its episodes failed.
+        judges = [name for name, judged in zip(self.names, has_verdict | failed.all(1), strict=True) if judged]
+        name = next((name for name in self._task_rewards if name in judges), self._task_rewards[0])
+        has_failed = failures.get(name, failed.any(0)) if self._is_task_chosen else failed.any(0)
+        return Totals(total, by_source, rewards[name], has_failed.tolist())
 
     def _candidates(self, chosen: str | None) -> list[str]:
         """For a group's task reward, which is the first of them that scores it."""
@@ -185,16 +185,21 @@ class Rewards:
 
     def check(self, rollouts: list[Rollout], data: Rows) -> None:
         """Of all ranks' rollouts, so that all ranks stop together."""
-        # Asked only at first. Code that fails in every episode, with no limit in the way, has a fault of its own.
         episodes = [episode for rollout in rollouts for episode in rollout.episodes]
-        is_scored = torch.cat([rollout.rewards for rollout in rollouts]).isfinite().tolist()
-        played = (
-            e.truncated or e.out_of_turns or (s and not e.failed) for e, s in zip(episodes, is_scored, strict=True)
-        )
-        if self._needs_own and not any(played):
-            why = max(rollout.failure for rollout in rollouts) or f"{self.names[0]} returned no number"
-            raise StopTogether(f"No episode got a reward: {why}\nHave it return one, or pass --reward.")
-        self._needs_own = False
+        rewards = torch.cat([rollout.task_rewards for rollout in rollouts])
+        has_failed = torch.tensor([episode.failed for episode in episodes])
+        if self._is_first:  # code that fails in every episode, with no limit in the way, has a fault of its own
+            self._is_first, why = False, max(rollout.failure for rollout in rollouts)
+            met_a_limit = any(episode.truncated or episode.out_of_turns for episode in episodes)
+            lacking = rewards.isnan() | has_failed if self._needs_own and not met_a_limit else rewards.isnan()
+            if lacking.all() and (why or self._needs_own):
+                why = why or f"{self.names[0]} returned no number"
+                raise StopTogether(f"No episode got a reward: {why}\nCorrect that, or have it return a reward.")
+        if has_failed.any() and (verdicts := rewards[~has_failed & rewards.isfinite()]).numel() and verdicts.max() < 0:
+            warn_once(
+                "All rewards are below 0, so an episode that runs into a limit may score as well as one that does "
+                "not. Catch the limit and return a reward for it, or add a constant that makes failure 0."
+            )
         if not self._warned and (unscored := [each.row for each in rollouts if each.rewards.isnan().any()]):
             self._warned, where = True, data.where(unscored[0])
             warn(

@@ -12,7 +12,7 @@ from typing import Any
 from common.data.demo import TASK_NUMBER
 from common.data.turns import as_messages, is_empty
 from common.data.values import column_key
-from common.messages import Stop, require, shorten
+from common.messages import Stop, require, say, shorten
 from common.rollouts import loop, usercode
 from common.rollouts.loop import Overdue
 from common.rollouts.tasks import gymnasium
@@ -48,6 +48,19 @@ class Environment:
             await self._close(instance)
         await self._reset(await self._make(trajectory), trajectory)
 
+    async def refuse_a_cursor(self, first: Trajectory, again: Trajectory, other: Trajectory) -> None:
+        """Without data. `again` has the seed of `first`, and `other` has another."""
+        await self.begin(first)
+        await self._reset(first.instance, again)
+        await self.end(first.instance)
+        await self.begin(other)
+        await self.end(other.instance)
+        require(
+            first.prompt == again.prompt or first.prompt != other.prompt,
+            f"{self.flag} goes through its tasks by a count that each instance keeps, so every episode would get the "
+            "first. Have `reset` take `seed` and choose by that, or pass the tasks as --data.",
+        )
+
     async def end(self, instance: Instance) -> None:
         """Once its episode is scored."""
         if instance.is_reusable and not instance.worker.was_interrupted:
@@ -77,6 +90,8 @@ class Environment:
         self.has_reward = self.has_steps or hasattr(made, "get_reward")
         methods = [] if self.has_steps else inspect.getmembers(type(made), inspect.isfunction)
         self.tools = {name: getattr(made, name) for name, _ in methods if name[0] != "_" and name not in _NOT_TOOLS}
+        if instance.is_reusable and (kept := ", ".join(instance.connections)):
+            say(f"{self.flag} has no `close`, so instances are reused. `reset` must renew what is behind: {kept}")
         await self.end(instance)
 
     async def _make(self, trajectory: Trajectory) -> Instance:
@@ -96,6 +111,7 @@ class Environment:
         else:
             offered = {"seed": trajectory.task_seed}
             reset = usercode.bound(instance.object.reset, row, offered, f"{self.flag}: reset", trajectory.where)
+        await self.call(instance, "reset", trajectory.where, partial(instance.reseed, trajectory.task_seed))
         seen = await self.call(instance, "reset", trajectory.where, reset)
         seen = gymnasium.first_observation(seen, self.flag) if self.has_steps else seen
         require(

@@ -34,7 +34,8 @@ async def has_steps(instance: Instance, seconds: float) -> bool:
         seed = {"seed": 0} if "seed" in parameters else {}
         return isinstance(await instance.worker.call(partial(made.reset, **seed), seconds), tuple)
     except (Exception, Overdue):  # it needs a row
-        return "tuple" in str(inspect.signature(made.step).return_annotation).lower()
+        returned = str(inspect.signature(made.step).return_annotation).lower()
+        return "tuple" in returned or not inspect.getdoc(made.step)  # a tool has to be described
 
 
 def reset(made: Any, row: dict[str, Any], seed: int, flag: str, where: str) -> Callable[[], Any]:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from common.data import Chat, Rows
+from common.data.demo import TASK_NUMBER
 from common.messages import require
 from common.rollouts import loop
 from common.rollouts.sampling import Request
@@ -76,6 +77,9 @@ class Task:
             loop.run(environment.begin(trajectory))
             loop.run(self.end([trajectory]))
             self._tools.context(trajectory, environment)
+            if TASK_NUMBER in trajectory.columns:
+                seeds = EpisodeSeed(), EpisodeSeed(), EpisodeSeed(step=1)
+                loop.run(environment.refuse_a_cursor(*(self.begin(splits[0], seed) for seed in seeds)))
         for environment in (each for each in self.environments if each not in first_rows):
             warn_once(environment.name, f'No row has {environment.name} as its "environment", so that is never used.')
         if self._agent:

@@ -135,7 +135,7 @@ class Args:
     minibatches: int = 1
     """A step's groups are dealt, whole, into this many optimizer updates. In the first, the ratio is 1."""
     updates_per_step: int = 1
-    """Passes over those mini-batches."""
+    """Passes over those mini-batches. A step makes up to --minibatches times this many updates."""
     kl_coef: float = 0.0
     """Weight of the KL to the starting model. At 0, no reference is loaded."""
     ref_model: str | None = None
@@ -461,6 +461,7 @@ def forward_backward(policy: Model, ref: Model, batch: Batch, args: Args) -> Res
         if args.kl_coef and number not in batch.ref_logps:
             batch.ref_logps[number] = reference_logp(ref, pack, args)
         token_logp, entropy = policy(pack, args.temperature, entropy=True)  # (R, L) in nats, both with gradients
+        # The step's first update stores its own log-probs as the old ones. `make_minibatches` stored the others'.
         old_logp = batch.old_logps.setdefault(number, token_logp.detach())
         sampler_logp = batch.sampler_logp[responses, : old_logp.shape[1]]
 
@@ -588,7 +589,7 @@ def workload(args: Args) -> Workload:
     has_own_reference = args.kl_coef and (args.ref_model or not args.lora_rank)  # with LoRA, the policy's base serves
     return Workload(
         rows=args.batch_size,
-        responses=0,  # in the data
+        responses=0,  # the data's rows hold only prompts
         samples=args.group_size,
         new_tokens=args.max_new_tokens,
         cache_tokens=args.sampler_tokens,
@@ -680,7 +681,7 @@ def main(args: Args) -> None:
         args.eval_size,
         max_length,
         args.columns,
-        responses=0,  # only prompts
+        responses=0,  # a row holds only a prompt
         reserve=args.max_new_tokens,
         tools=task.schemas,
         may_be_blank=bool(args.environment or args.agent),  # those can write their own prompts
@@ -703,7 +704,7 @@ def main(args: Args) -> None:
     sampler = build_sampler(source, task, data, run, args)
     collector = Collector(sampler, task, scorer, data.train, order, args)  # samples and scores groups of episodes
     policy = load(source, args)
-    # `work.frozen` lists any other models. Without one, `ref` is unused, or is the policy with its adapters off.
+    # `work.frozen` has a reference only with --kl-coef. Under LoRA, the policy with its adapters off can serve instead.
     ref = load(ref_source, args, trainable=False) if work.frozen else policy
     ref.match_kernels(policy)  # so that the KL starts at exactly 0
     scorer.load_models(policy.dtype, args.pack_tokens)
@@ -722,9 +723,9 @@ def main(args: Args) -> None:
     for step in run.steps():  # those that remain, which are none with --eval-only
         prompt_count, rate = len(order.rows(step)), rates[step - 1]
         drawn = collect_groups(collector, data.train, order, step, args)
-        rollouts = keep_groups(drawn, prompt_count)
+        rollouts = keep_groups(drawn, prompt_count)  # each is one prompt's group of episodes
 
-        sampler.release()  # it lends its memory to the updates
+        sampler.release()  # it lends its memory to the updates, until `publish`
         began, updates, grad_norms = time.perf_counter(), [], []
         batches = make_minibatches(policy, rollouts, order, step, args)
         for batch in batches * args.updates_per_step:

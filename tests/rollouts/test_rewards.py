@@ -225,6 +225,8 @@ def test_a_run_saves_before_it_gives_up_on_a_reward_and_loses_nothing(flags, tmp
     assert_same_run(run("", 0, []).succeeded(), once)
 
 
-def test_flat_groups_are_no_training_though_the_weights_move(flags):
-    options = flags("grpo.py", reward=[f"{FUNCTIONS}:constant"], kl_coef=0.04, weight_decay=0.1)
+def test_flat_groups_are_no_training_though_the_weights_move(flags, family):
+    options = flags(
+        "grpo.py", reward=[f"{FUNCTIONS}:constant"], kl_coef=0.04, ref_model=family("Llama", hidden_size=48)
+    )
     launch("grpo.py", **options).failed_with("in the whole run", "nothing was learnt")

@@ -128,10 +128,10 @@ def test_a_run_that_trained_no_token_writes_no_model(flags):
 
 @pytest.mark.parametrize(
     ("calls", "phrase"),
-    [("refresh|release", "sampler's and the trainer's log-probs differ"), ("refresh", "The sampler has no weights")],
+    [("publish|release", "sampler's and the trainer's log-probs differ"), ("publish", "The sampler has no weights")],
 )
 def test_a_fork_that_forgets_to_refresh_the_sampler(flags, tmp_path, calls, phrase):
-    (tmp_path / "stale.py").write_text(re.sub(rf" {{8}}sampler\.({calls})\(.*\n", "", Path("grpo.py").read_text()))
+    (tmp_path / "stale.py").write_text(re.sub(rf" {{8}}\w+\.({calls})\(.*\n", "", Path("grpo.py").read_text()))
     launch(tmp_path / "stale.py", **flags("grpo.py", lr=0.2)).failed_with(phrase)
 
 

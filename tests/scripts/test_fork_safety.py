@@ -14,9 +14,7 @@ from test_resume import RUN, STEP, assert_same_run, weights
 
 SCRIPTS = ["sft.py", "dpo.py", "reward.py", "grpo.py"]
 CONSTANT = ["tests/reward_functions.py:constant"]
-ADAM = (
-    "torch.optim.AdamW(parameters, args.lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=args.weight_decay, fused=True)"
-)
+ADAM = "adamw(parameters, args.lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=args.weight_decay, fused=True)"
 BEGIN = "    run.begin(policy, optimizers, costliest_pack(policy, data, order, workload(args)))\n"
 
 
@@ -37,7 +35,7 @@ def edit(tmp_path):
 def test_every_parameter_group_follows_the_schedule(flags, edit, script):
     groups = '[{"params": parameters[:3]}, {"params": parameters[3:], "lr": 10 * args.lr}]'
     show = "print('rates', [group['lr'] for group in optimizer.param_groups], flush=True); optimizer.step()"
-    mine = edit(script, "AdamW(parameters", f"AdamW({groups}", "optimizer.step()", show)
+    mine = edit(script, "adamw(parameters", f"adamw({groups}", "optimizer.step()", show)
     result = launch(mine, **flags(script, lr_schedule="linear", warmup_steps=2, max_steps=4)).succeeded()
     rates = [json.loads(found) for found in re.findall(r"rates (\[.*\])", result.output)]
     assert rates == [pytest.approx([rate, 10 * rate]) for rate in (5e-4, 1e-3, 1e-3, 5e-4)]

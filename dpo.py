@@ -115,7 +115,7 @@ class Args:
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """For compute and the export. Trained weights and the optimizer are always fp32."""
     pack_tokens: Free[int | None] = None
-    """Tokens in one forward pass on one rank. Trades memory for speed. Default: 8192 on a GPU, 1280 on CPU."""
+    """Tokens in one forward pass on one rank. Trades memory for speed. Default: by the model and the device."""
     activation_checkpointing: Free[bool] = False
     """Recompute each layer in the backward pass: far less memory for about a third more time."""
     optimizer_offload: Free[bool] = False
@@ -327,7 +327,7 @@ def main(args: Args) -> None:
     # Training
     if run.evaluation_is_due(run.start_step, args.eval_every):
         run.log(run.start_step, evaluate(policy, data.eval, eval_ref, run, args))
-    for step in run.steps():  # those that remain, which are none with --eval-only
+    for step in run.steps(prefetch=order):  # those that remain, which are none with --eval-only
         rows, rate = order.rows(step), rates[step - 1]
         results = forward_backward(policy, data.train, rows, train_ref, args)
         grad_norm = distributed.total_norm(parameter.grad for parameter in policy.parameters())

@@ -24,7 +24,6 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.nn.utils import clip_grads_with_norm_
-from torch.nn.utils.rnn import pad_sequence
 from torch.optim import Optimizer
 
 from common import distributed, memory, stats
@@ -34,7 +33,7 @@ from common.flags import Free, Inert, Sources, check_ranges, parse
 from common.hub import ModelSource
 from common.messages import require
 from common.model import HostAdamW, Model, Pack, compute_dtype, load_weights, lora, parallel, self_check
-from common.rollouts import Collector, Engine, Episode, Rewards, Rollout, Sampler, Task, for_each_part, mean_metrics
+from common.rollouts import Collector, Engine, Rewards, Rollout, Sampler, Task, for_each_part, mean_metrics
 from common.run import Run, Workload, costliest_pack, guards, sampler_prompt_tokens
 from common.stats import Results
 
@@ -204,7 +203,7 @@ class Args:
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """For compute and the export. Trained weights and the optimizer are always fp32."""
     pack_tokens: Free[int | None] = None
-    """Tokens in one forward pass on one rank. Trades memory for speed. Default: 8192 on a GPU, 1280 on CPU."""
+    """Tokens in one forward pass on one rank. Trades memory for speed. Default: by the model and the device."""
     sampler_tokens: Free[int | None] = None
     """Tokens in one rank's key-value cache. Default: what a step can need, within the memory that is free."""
     activation_checkpointing: Free[bool] = False
@@ -316,7 +315,6 @@ class Batch(NamedTuple):
     rows: list[int]  # of the data
     advantage: Tensor
     divisor: Tensor  # of the response's summed loss
-    sampler_logp: Tensor  # of each token, as it was sampled, with zeros past the end
     episodes: int  # that it was made from
     skipped: int  # those that are left out
     dropped: int  # those of them that --drop-gap-above took
@@ -394,19 +392,12 @@ def episode_gaps(policy: Model, rollouts: list[Rollout], args: Args) -> Tensor:
     """Each episode's mean of exp(|trainer - sampler log-prob|), (P, G)."""
     episodes = [episode for rollout in rollouts for episode in rollout.episodes]
     owner = torch.tensor([at for at, episode in enumerate(episodes) for _ in episode.responses], dtype=torch.long)
-    owner, sampler_logp, results = owner.to(distributed.device()), sampler_logps(episodes), Results(len(episodes))
+    owner, results = owner.to(distributed.device()), Results(len(episodes))
     for pack in policy.packs([rollout.group() for rollout in rollouts], split=True, accumulate=True):
-        token_logp = policy(pack, args.temperature)
-        gap = (token_logp - sampler_logp[pack.responses, : token_logp.shape[1]]).abs().exp()
+        gap = (policy(pack, args.temperature) - pack.sampler_logp).abs().exp()
         results.add(owner[pack.responses], gap=pack.sum(gap))
     lengths = torch.tensor([episode.length for episode in episodes])
     return (results.sum_over_ranks().get("gap", 0) / lengths).view(len(rollouts), -1)
-
-
-def sampler_logps(episodes: list[Episode]) -> Tensor:
-    """A row for each of their responses, with zeros past its end."""
-    rows = [response.logp_tensor for episode in episodes for response in episode.responses]
-    return pad_sequence(rows or [torch.zeros(0)], batch_first=True).to(distributed.device())
 
 
 def make_batch(policy: Model, rollouts: list[Rollout], advantages: Tensor, args: Args) -> Batch:
@@ -429,7 +420,6 @@ def make_batch(policy: Model, rollouts: list[Rollout], advantages: Tensor, args:
         rows=[rollout.row for rollout, group in zip(rollouts, groups, strict=True) for _ in group.responses],
         advantage=advantages[trained].repeat_interleave(response_counts).to(device),
         divisor=denominators(lengths, counted, args)[trained].repeat_interleave(response_counts).to(device),
-        sampler_logp=sampler_logps(episodes),
         episodes=trained.numel(),
         skipped=trained.numel() - len(episodes),
         dropped=int(dropped.sum()),
@@ -463,10 +453,9 @@ def forward_backward(policy: Model, ref: Model, batch: Batch, args: Args) -> Res
         token_logp, entropy = policy(pack, args.temperature, entropy=True)  # (R, L) in nats, both with gradients
         # The step's first update stores its own log-probs as the old ones. `make_minibatches` stored the others'.
         old_logp = batch.old_logps.setdefault(number, token_logp.detach())
-        sampler_logp = batch.sampler_logp[responses, : old_logp.shape[1]]
 
         token_loss, is_clipped = policy_loss(token_logp, old_logp, batch.advantage[responses, None], lengths, args)
-        weight, is_kept = sampler_correction(old_logp, sampler_logp, lengths, args)
+        weight, is_kept = sampler_correction(old_logp, pack.sampler_logp, lengths, args)
         token_loss = token_loss * weight.where(is_kept, 0)
         if args.kl_coef:
             kl = token_kl(token_logp, batch.ref_logps[number])
@@ -476,7 +465,7 @@ def forward_backward(policy: Model, ref: Model, batch: Batch, args: Args) -> Res
         (loss.sum() * distributed.world()).backward()  # times the ranks, because FSDP averages over them
 
         results.add(responses, loss=loss, tokens=pack.lengths)
-        results.add(responses, entropy=pack.sum(entropy), sampler_gap=pack.sum((old_logp - sampler_logp).abs()))
+        results.add(responses, entropy=pack.sum(entropy), sampler_gap=pack.sum((old_logp - pack.sampler_logp).abs()))
         results.add(responses, clip_share=pack.sum(is_clipped), ratio_masked=pack.sum(~is_kept))
     return results.sum_over_ranks()
 

@@ -103,7 +103,7 @@ class Args:
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """For compute and the export. Trained weights and the optimizer are always fp32."""
     pack_tokens: Free[int | None] = None
-    """Tokens in one forward pass on one rank. Trades memory for speed. Default: 8192 on a GPU, 1280 on CPU."""
+    """Tokens in one forward pass on one rank. Trades memory for speed. Default: by the model and the device."""
     activation_checkpointing: Free[bool] = False
     """Recompute each layer in the backward pass: far less memory for about a third more time."""
     optimizer_offload: Free[bool] = False
@@ -160,7 +160,7 @@ def forward_backward(policy: Model, data: Rows, rows: list[int]) -> Results:
     A pack is a micro-batch without padding: this rank's share of the sequences, up to --pack-tokens at a time.
     """
     groups, trained_tokens = data.groups(rows), int(data.lengths[rows, 1].sum())  # over all ranks
-    chat_of_sequence = [chat for chat, group in enumerate(groups) for _ in group.responses]
+    chat_of_sequence = [chat for chat, group in enumerate(groups) for _ in group.sizes]
     chats = torch.tensor(chat_of_sequence, device=distributed.device())
     results = Results(len(rows))
     for pack in policy.packs(groups, split=True, accumulate=True):
@@ -288,7 +288,7 @@ def main(args: Args) -> None:
     # Training
     if run.evaluation_is_due(run.start_step, args.eval_every):
         run.log(run.start_step, evaluate(policy, data.eval, run, args))
-    for step in run.steps():  # those that remain, which are none with --eval-only
+    for step in run.steps(prefetch=order):  # those that remain, which are none with --eval-only
         rows, rate = order.rows(step), rates[step - 1]
         results = forward_backward(policy, data.train, rows)
         grad_norm = distributed.total_norm(parameter.grad for parameter in policy.parameters())

@@ -31,6 +31,7 @@ class _Job:
     signalled_at: float | None = None
     on_signal: Callable[[], object] = str  # in its handler. It may raise, to end what the main thread is doing
     rescue: Callable[[], str] | None = None  # on every rank, after a `StopTogether`. It says what it saved
+    finish_saving: Callable[[], object] = str  # waits for a checkpoint that is being written
     has_given_up_threads: bool = False  # of the user's code, which Python might wait for when it exits
     last_words: Callable[[], object] = str  # on the rank that shows the error
 
@@ -78,6 +79,8 @@ def first_error_ends_the_job() -> Iterator[None]:
         message, together = _describe(error), isinstance(error, StopTogether)
         try:
             message += job.rescue() if together and job.rescue else ""
+            if not isinstance(error, KeyboardInterrupt):
+                job.finish_saving()
         except Exception as second:
             message += f"\nSaving failed too: {first_line(second)}"
         if distributed.rank() == 0 if together else _is_first(board):

@@ -36,7 +36,7 @@ class _Thread(threading.local):
     graph = None
 
 
-now = _Thread()
+now, now_busy = _Thread(), threading.Event()  # a test sets the second, for streams with work queued
 seen = {"mixed": set(), "waits": set(), "collectives": [], "launches": set(), "replays": 0}
 
 
@@ -139,7 +139,7 @@ class _Watch(TorchDispatchMode):
         places = set(map(place, tensors))
         if "cuda" in places:
             _check(name, given, named, tensors)
-        if ranks := _group(function, given):
+        if threading.current_thread() is threading.main_thread() and (ranks := _group(function, given)):
             size = None if "alltoall" in name or "cuda" not in places else max(tensor.nbytes for tensor in tensors)
             seen["collectives"].append([ranks, name, size, bool(now.loops)])
         run = functools.partial(_CUDA_ONLY.get(function, function), *given, **named)
@@ -249,6 +249,9 @@ def _fake_torch(capability):
         def record_event(self, *_):
             return torch.cpu.Event()
 
+        def query(self):
+            return not now_busy.is_set()
+
         def synchronize(self):
             _wait("synchronize")
 
@@ -314,7 +317,7 @@ def _fake_triton():
 
 def _mark_the_loops():
     from common.model import Model
-    from common.rollouts.sampling.decoding import ContinuousBatch
+    from common.rollouts.sampling.forward import Bursts
 
     @contextlib.contextmanager
     def loop():
@@ -331,7 +334,7 @@ def _mark_the_loops():
                 yield pack
 
     Model.packs = packs
-    ContinuousBatch._next_token = loop()(ContinuousBatch._next_token)
+    Bursts.launch = loop()(Bursts.launch)
 
 
 _stack = contextlib.ExitStack()

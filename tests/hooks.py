@@ -11,6 +11,7 @@ import resource
 import signal
 import sys
 import time
+from collections import ChainMap
 from pathlib import Path
 
 import torch
@@ -55,18 +56,21 @@ def record_gradients():
 
 def record_rollouts():
     """Every batch's responses, each with its prompt, and with flags for its sampled tokens."""
+    from common import distributed
     from common.rollouts import Collector
 
     collect = Collector.collect
 
     def recording(self, pending):
         rollouts = collect(self, pending)
+        own = {at: each for at, each in enumerate(rollouts) if each.owner in (None, distributed.rank())}
+        whole = dict(ChainMap(*distributed.gather(own)))
         groups = [
             [
                 [([*rollout.prompt, *ids], [0] * len(rollout.prompt) + list(ids.trained)) for ids in episode.responses]
                 for episode in rollout.episodes
             ]
-            for rollout in rollouts
+            for rollout in map(whole.get, range(len(rollouts)))
         ]
         record = dict(
             step=pending.step, rows=pending.rows, groups=groups, rewards=[r.rewards.tolist() for r in rollouts]
@@ -85,7 +89,15 @@ def count_calls(target):
 
 
 def signal_at(target, number, name="SIGKILL", rank=0):
-    _at_call(target, number, rank, lambda *_: os.kill(os.getpid(), getattr(signal, name)))
+    """In a step, it lets any checkpoint of an earlier step be written first, so that a test knows where it resumes."""
+    from common.failure import job
+
+    def send(*_):
+        if target.endswith("check_finite"):
+            job.finish_saving()
+        os.kill(os.getpid(), getattr(signal, name))
+
+    _at_call(target, number, rank, send)
 
 
 def raise_at(target, number, rank=0):
@@ -173,13 +185,12 @@ def _replace_the_draws(write):
     def step(self, version):
         if self.checked < 1:  # the check at start-up
             ended = real(self, version)
-            self.checked += not self.running and not self.waiting
+            self.checked += not self.has_work
             return ended
         sequence = self.waiting.popleft()
         ids, errors = write(sequence.request)
         pack = Pack([Piece(Group(sequence.request.prompt, [ids]), 0, 0)], "shared", torch.device("cpu"))
-        for token, logp in zip(ids, (self._model(pack, self.temperature)[0] + errors).tolist(), strict=True):
-            sequence.add(token, logp, version)
+        sequence.extend(ids, (self._model(pack, self.temperature)[0] + errors).tolist(), version)
         return [sequence]
 
     real, ContinuousBatch.step, ContinuousBatch.checked = ContinuousBatch.step, step, 0
@@ -236,15 +247,16 @@ def broadcast_by_gloo():
 
 def leave_out(name):
     """The export lacks this tensor."""
-    from common.model import export
+    from common.model import stored_rows, weight_files
 
-    as_stored = export._as_stored
+    as_stored = stored_rows.as_stored
 
     def without(*given):
-        shapes, rows = as_stored(*given)
-        return {key: shape for key, shape in shapes.items() if name not in key}, (r for r in rows if name not in r[0])
+        shapes, rows, unused = as_stored(*given)
+        kept = {key: shape for key, shape in shapes.items() if name not in key}
+        return kept, (row for row in rows if name not in row[0]), unused
 
-    export._as_stored = without
+    stored_rows.as_stored = weight_files.as_stored = without
 
 
 def trace_all_layers():
@@ -347,7 +359,8 @@ def use_hub(url, cache, offline=False):
 def doctor_on_fake_cuda(folder):
     """With a pack and a matmul that a CPU gets through."""
     importlib.import_module("fake_cuda").install(f"{folder}/seen", (9, 0), (2, 3, 4))
-    importlib.import_module("common.model.model").PACK_TOKENS["cuda"] = 400
+    arithmetic = importlib.import_module("common.model.arithmetic")
+    arithmetic.PACK_TOKENS["cuda"] = arithmetic._MOST_TOKENS = 400
     importlib.import_module("sweeps.bench.flops").matmul_peak = lambda _: 1e12
 
 
@@ -372,6 +385,6 @@ def record_versions():
     episode = contextvars.ContextVar("episode")
     Engine.sample, Engine._completion = sample, completion
     _before(
-        f"{Sequence.__module__}:Sequence.add",
+        f"{Sequence.__module__}:Sequence.extend",
         lambda self, _, __, version: self.request.episode and not self.stop and note(self.request.episode, [version]),
     )

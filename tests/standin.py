@@ -89,7 +89,7 @@ class Standin:
     def server_info(self):
         model = dict(model=self.folder, dtype="torch.float32", max_model_len=1024, quantization=None)
         model |= dict(logprobs_mode="processed_logprobs", generation_config="vllm") | self.settings
-        rest = dict(lora_config={"max_lora_rank": 16}, weight_transfer_config={"backend": "gloo"})
+        rest = dict(lora_config={"max_lora_rank": 16, "max_loras": 4}, weight_transfer_config={"backend": "gloo"})
         return {"vllm_config": {"model_config": model} | rest}
 
     def generate(self, token_ids, sampling_params, cache_salt=None, model=None):
@@ -182,6 +182,7 @@ class Standin:
         self.group = dist.ProcessGroupGloo(store, place, init_info["world_size"], timedelta(seconds=60))
 
     def start_weight_update(self):
+        assert not hasattr(self, "received"), "a weight update is already active"
         self.received = {}
 
     def update_weights(self, update_info):

@@ -108,9 +108,7 @@ def test_each_gpu_takes_its_own_flash_attn(run, capability, version):
 
 def test_a_graph_that_is_wrong_at_one_size_is_found(run):
     stale = "given[1] == 8 and given[0]._state[0].zero_()"
-    hooks = [
-        ("plant", "common.rollouts.sampling.decoding:ContinuousBatch._next_token", f"given[0].use_graphs and {stale}")
-    ]
+    hooks = [("plant", "common.rollouts.sampling.forward:Bursts._next_token", stale)]
     result = run("grpo.py", hooks=hooks, group_size=5)
     assert "without CUDA graphs" in result.output and result.series("train/sampler_gap")[0] < 0.05
 

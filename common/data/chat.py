@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from itertools import groupby
 from os.path import commonprefix
@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from common.data.appending import Appending
 from common.data.callformat import CallFormat, answered
 from common.data.calls import TOOL_ROLES, results_after, with_ids
 from common.data.groups import Response, from_calls, shared_length
 from common.data.masks import MARKS, is_marked_for_training, is_masked
 from common.data.pieces import split_reasoning
+from common.data.segments import Memo, Segments
 from common.data.template import Template
 from common.data.turns import REASONING_FIELDS, Malformed, Message, Text, Unusable, as_messages, is_empty
 from common.files import digest, read_json
@@ -57,6 +59,7 @@ class Chat:
         inherited = {k: v for k, v in trained.get("template_args", {}).items() if k in (self.template or "")}
         self.arguments = inherited | _parse_arguments(arguments)
         self._variants: dict[str, Chat] = {}
+        self._segments: Segments | None = None  # once a conversation is remembered
         self.added_end = ""
         """The token that ends a response, where the template closes no turn."""
         self.call_end = ""
@@ -94,10 +97,26 @@ class Chat:
             return self
         if (key := digest(more)) not in self._variants:
             other = copy.copy(self)
+            other._segments = self._made_segments()
+            vars(other).pop("_appending", None)
             other.arguments = self.arguments | more
             other._jinja = Template(self.tokenizer, self.template, other.arguments, as_is=self.scoring)
             self._variants[key] = other
         return self._variants[key]
+
+    def remembering(self, memo: Memo) -> AbstractContextManager[None]:
+        """Inside, text that `memo` has from the conversation's earlier turns is not tokenised or decoded again."""
+        return self._made_segments().remembering(memo)
+
+    def _made_segments(self) -> Segments:
+        if not self._segments:
+            added = {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items()}
+            self._segments = Segments(self._tokenised, self._decoded, self._framing & added.keys(), added)
+        return self._segments
+
+    @cached_property
+    def _appending(self) -> Appending | None:
+        return Appending(self._jinja, self._made_segments()) if self.template and not self.added_end else None
 
     @property
     def writes_calls(self) -> bool:
@@ -168,6 +187,16 @@ class Chat:
         That is the turns before it, as they are rendered when it is the last. But from a tool call to the answer that
         ends the exchange, the context only grows, as in grpo.py: by what the model wrote, and then by the results.
         """
+        turns = as_messages(prompt, "user") + as_messages(response, "assistant")
+        if len(turns) <= 3:
+            return self._turn_by_turn(prompt, response, tools, only_response)
+        is_simple = not (only_response or tools or self._notes(turns))
+        if is_simple and self._appending and (group := self._appending.encode(turns)):
+            return Encoded(group.prompt, group.responses, [])
+        with self.remembering({}):
+            return self._turn_by_turn(prompt, response, tools, only_response)
+
+    def _turn_by_turn(self, prompt: Text, response: Text, tools: list[Any] | None, only_response: bool) -> Encoded:
         earlier, later = list(as_messages(prompt, "user")), as_messages(response, "assistant")
         prefill: list[int] = []
         if only_response and earlier[-1]["role"] == later[0]["role"] == "assistant":
@@ -210,7 +239,8 @@ class Chat:
         notes += ["turns after the last trained one, left out"] * (shown < len(turns))
         if any(turn["role"] != "assistant" and is_marked_for_training(turn) for turn in turns):
             notes.append("a mark to train a turn that is not the assistant's, which is only seen")
-        return Encoded(*from_calls(calls), list(dict.fromkeys(notes)))
+        group = from_calls(calls)
+        return Encoded(group.prompt, group.responses, list(dict.fromkeys(notes)))
 
     def encode_text(self, text: str) -> Encoded:
         """Plain text between BOS and EOS, with no template. All but the first token is trained."""
@@ -304,7 +334,12 @@ class Chat:
     def decode(self, ids: list[int], special: bool = False) -> str:
         """Text for `ids`. Unless `special`, the tokens that frame turns are left out. Tags such as <think> stay."""
         shown = ids if special else [token for token in ids if token not in self._framing]
-        return self.tokenizer.decode(shown, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        if special and self._segments and (memo := self._segments.memo) is not None:
+            return self._segments.decode(ids, memo)
+        return self._decoded(shown)
+
+    def _decoded(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     @cached_property
     def _framing(self) -> set[int]:
@@ -324,6 +359,11 @@ class Chat:
         return next((token for token in found if token.strip()), "")
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
+        if self._segments and (memo := self._segments.memo) is not None:
+            return [self._segments.encode(text, memo) for text in texts]
+        return self._tokenised(texts)
+
+    def _tokenised(self, texts: list[str]) -> list[list[int]]:
         for text in texts:
             if not text.isascii() and (half := re.search("[\ud800-\udfff]", text)):
                 raise Malformed(f"the text holds half of a surrogate pair ({ascii(half[0])}). Remove that character.")

@@ -12,7 +12,7 @@ import xxhash
 from torch.utils.data import Dataset
 
 from common.data.chat import Chat, Encoded
-from common.data.groups import trained_flags
+from common.data.groups import Group, Size, trained_flags
 from common.data.masks import Census, is_masked
 from common.data.pieces import split_reasoning
 from common.data.readers import Row
@@ -30,7 +30,7 @@ RECORD = np.dtype(
         ("stored", "i4"),  # its entries in tokens.bin
         ("turns", "i4"),  # its entries in turns.bin
         ("longest", "i4"),  # tokens in the prompt and its longest response
-        ("sequences", "i4"),
+        ("sequences", "i4"),  # its entries in sizes.bin
         ("top_id", "i4"),
         ("prompt_hash", "u8"),
         ("margin", "f4"),
@@ -62,6 +62,7 @@ class Chunk:
     records: np.ndarray
     labels: list[tuple[str, str]] = field(default_factory=list)  # for each row: why it was dropped, and its notes
     stored: list[int] = field(default_factory=list)
+    sizes: list[Size] = field(default_factory=list)
     turns: list[tuple[int, bool, bool]] = field(default_factory=list)
     extras: bytearray = field(default_factory=bytearray)
     unused: Counter[str] = field(default_factory=Counter)  # the rows in which each unused column has a value
@@ -107,6 +108,7 @@ class Encoder(Dataset):
             record["prompt_hash"], record["turns"] = self._prompt_hash(example), len(turns)
             extra = pickle.dumps({"prompt": example.prompt, "columns": example.columns}, protocol=4)
             record["extra_bytes"] = len(extra)
+            chunk.sizes += Group(prompt, responses).sizes
             chunk.turns += turns
             chunk.extras += extra
             chunk.unused.update(example.unused)

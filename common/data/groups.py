@@ -1,15 +1,58 @@
 """The one shape of data: a prompt and its responses, as token ids."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 
-class Group(NamedTuple):
+class Size(NamedTuple):
+    """Of one response, in tokens. Packs are planned from these, so a rank needs only the ids of its own."""
+
+    length: int
+    shared: int  # at its start, with the response before it
+    leading: int  # before its first trained token
+
+
+class Group:
     """Responses may share more than the prompt: a pack holds what one has in common with the one before only once."""
 
-    prompt: list[int]
-    responses: list[list[int]]
+    owner: int | None = None
+    """The rank that has its ids, unless all ranks have them."""
+
+    def __init__(self, prompt: list[int], responses: list[list[int]]) -> None:
+        self.prompt, self.responses = prompt, responses
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.prompt)
+
+    @property
+    def sizes(self) -> list[Size]:
+        return [
+            Size(len(ids), shared_length(before, ids), leading_length(ids))
+            for before, ids in pairwise([[], *self.responses])
+        ]
+
+    @property
+    def place(self) -> Hashable:
+        """Equal for two groups only if they are sure to have the same ids."""
+        return object()
+
+    def part(self, start: int, stop: int) -> "Group":
+        """With only some of its responses."""
+        return Group(self.prompt, self.responses[start:stop])
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.prompt, self.responses))
+
+    def __getitem__(self, index: int) -> Any:
+        return tuple(self)[index]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Group | tuple) and tuple(self) == tuple(other)
+
+    def __repr__(self) -> str:
+        return f"Group({self.prompt}, {self.responses})"
 
 
 class Response(list[int]):
@@ -29,6 +72,11 @@ def trained_flags(response: Sequence[int]) -> list[bool]:
     return getattr(response, "trained", None) or [True] * len(response)
 
 
+def leading_length(response: Sequence[int]) -> int:
+    flags = getattr(response, "trained", None) or [True]
+    return flags.index(True) if True in flags else len(flags)
+
+
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     """The tokens that two sequences start with alike."""
     block, count = 256, min(len(first), len(second))
@@ -38,9 +86,7 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 def count_tokens(group: Group) -> int:
     """The prompt counts once, and so does a history that responses share before they train anything."""
-    pairs = pairwise([[], *group.responses])
-    repeated = (min(shared_length(before, ids), [*trained_flags(ids), True].index(True)) for before, ids in pairs)
-    return len(group.prompt) + sum(map(len, group.responses)) - sum(repeated)
+    return group.prompt_length + sum(size.length - min(size.shared, size.leading) for size in group.sizes)
 
 
 def from_calls(calls: Iterable[tuple[list[int], list[int]]]) -> Group:

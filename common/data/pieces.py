@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -52,12 +53,13 @@ def left_out(turns: list[Message], template: str, render: Callable[[list[Message
             ]
         marked.append(copy)
 
-    shown = "".join(render(marked).split())
-    between = (shown.split(f"qx{number}zj", 2)[1:-1] for number in range(len(pieces)))
+    marks: dict[int, list[re.Match[str]]] = defaultdict(list)
+    for found in re.finditer(r"qx(\d+)zj", "".join(render(marked).split())):
+        marks[int(found[1])].append(found)
     return [
         (index, what)
-        for (index, what, length), found in zip(pieces, between, strict=True)
-        if not found or len(found[0]) < length  # escaping may lengthen a piece
+        for number, (index, what, length) in enumerate(pieces)
+        if len(ends := marks[number]) < 2 or ends[1].start() - ends[0].end() < length  # escaping may lengthen a piece
     ]
 
 

@@ -289,6 +289,11 @@ class Template:
                 return text.lstrip().removeprefix(header).removeprefix(asks[len(asks.rstrip()) :])
         return text
 
+    def may_be_templated(self, text: str) -> bool:
+        """For this model, or for another."""
+        starts, opener, _ = self._marks
+        return text.lstrip().startswith((*starts, opener or "<|", "<|", "<｜"))
+
     def _already_templated(self, prompt: list[Message], responses: list[list[Message]]) -> tuple[str, list[str]] | None:
         starts, opener, asks = self._marks
         text, bos, eos = prompt[-1]["content"], self._tokenizer.bos_token, self._tokenizer.eos_token

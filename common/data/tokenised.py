@@ -17,11 +17,12 @@ from tqdm import tqdm
 
 from common.data.chat import Chat
 from common.data.columns import known_names
-from common.data.encoder import NEXT, RECORD, TOO_LONG, TURN, Chunk, Encoder, Reading
-from common.data.groups import Group, Response
+from common.data.encoder import RECORD, TOO_LONG, TURN, Chunk, Encoder, Reading
+from common.data.groups import Group, Size
 from common.data.masks import Census
 from common.data.readers import Row
 from common.data.sources import Source
+from common.data.stored_group import StoredGroup
 from common.files import cache_dir, code_digest, digest, file_digest, publish, read_json, unpickle, write_json
 from common.messages import Stop, require, warn
 
@@ -29,7 +30,7 @@ _CHUNK_ROWS = 512
 _MAX_WORKERS = 16
 _COLUMN_TYPES = [f"datetime.{name}" for name in ("date", "time", "datetime", "timedelta", "timezone")]
 _COLUMN_TYPES += ["decimal.Decimal", "uuid.UUID"]
-_FILES = ("records", "tokens", "turns", "extras")
+_FILES = ("records", "tokens", "sizes", "turns", "extras")
 
 
 class Tokenised:
@@ -56,6 +57,7 @@ class Tokenised:
         self.records = np.fromfile(folder / "records.bin", RECORD)
         self.turns = _mapped(folder / "turns.bin", TURN)
         self._tokens = _mapped(folder / "tokens.bin", np.int32)
+        self._sizes = _mapped(folder / "sizes.bin", np.int32).reshape(-1, len(Size._fields))
         self._extras = _mapped(folder / "extras.bin", np.uint8)
         self.fingerprint: str = summary["fingerprint"]  # of the ids and columns, however the files were saved
         self.columns_fingerprint: str = summary["columns"]  # of the columns which that leaves out
@@ -66,7 +68,8 @@ class Tokenised:
         """The fields and columns that may be masks, each with a row that shows it and a message."""
         self._units: list[str] = summary["units"]
         self.lengths = self.records["lengths"][:, : 1 + reading.responses]
-        self._token_ends = self.records["stored"].cumsum(dtype=np.int64)
+        counts = np.stack([self.records["stored"], self.records["sequences"]], 1)
+        self._starts = np.concatenate([[(0, 0)], counts.cumsum(0, dtype=np.int64)])  # in the tokens, and in the sizes
         self._extra_ends = self.records["extra_bytes"].cumsum()
 
     def in_full(self) -> "Tokenised":
@@ -76,11 +79,8 @@ class Tokenised:
         return Tokenised(self.source, self._chat, self._reading._replace(most_tokens=None))
 
     def group(self, row: int) -> Group:
-        end = self._token_ends[row]
-        stored = self._tokens[end - self.records["stored"][row] : end]
-        prompt, *parts = np.split(stored, np.flatnonzero(stored == NEXT))
-        masked = (Response(np.maximum(part[1:], ~part[1:]).tolist(), (part[1:] >= 0).tolist()) for part in parts)
-        return Group(prompt.tolist(), [ids if not all(ids.trained) else list(ids) for ids in masked])
+        (start, first), (end, last) = self._starts[row : row + 2].tolist()
+        return StoredGroup(self._tokens[start:end], self._sizes[first:last], (self, row))
 
     def extra(self, row: int) -> dict[str, Any]:
         """The prompt as text or messages, and the other columns as written."""
@@ -133,7 +133,8 @@ def _build(folder: Path, source: Source, versions: list[Any], encoder: Encoder) 
     hashes = [xxhash.xxh3_128() for _ in range(5)]
     try:
         with ExitStack() as stack:
-            records, tokens, turns, extras = (stack.enter_context((partial / f"{n}.bin").open("wb")) for n in _FILES)
+            files = (stack.enter_context((partial / f"{name}.bin").open("wb")) for name in _FILES)
+            records, tokens, sizes, turns, extras = files
             title = f"tokenising {source.files[0].name}"
             progress = stack.enter_context(tqdm(desc=title, unit=" rows", delay=2, mininterval=1, leave=False))
             for chunk in _encode_all(rows(), encoder):
@@ -143,6 +144,7 @@ def _build(folder: Path, source: Source, versions: list[Any], encoder: Encoder) 
                     chunk.records[column] = [numbers.setdefault(label, len(numbers)) for label in labels]
                 records.write(chunk.records.tobytes())
                 tokens.write(np.array(chunk.stored, np.int32).tobytes())
+                sizes.write(np.array(chunk.sizes, np.int32).tobytes())
                 turns.write(np.array(chunk.turns, TURN).tobytes())
                 extras.write(chunk.extras)
                 for state, data in zip(hashes, chunk.hashed, strict=True):

@@ -1,8 +1,10 @@
 """The process group, and the few collectives that scripts need. A plain `python dpo.py` is a group of one."""
 
+import functools
 import json
 import math
 import os
+import pickle
 import socket
 import sys
 import threading
@@ -39,7 +41,7 @@ def start() -> tuple[int, int, torch.device]:
         if torch.cuda.is_available():
             local_rank, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
             require(local_rank < count, f"This node has {count} GPUs, too few for its ranks. Lower --nproc_per_node.")
-            torch.cuda.set_device(local_rank)
+            use_this_ranks_device()
             backend = "cpu:gloo,cuda:nccl"
             machine.keep_triton_local()
         else:
@@ -54,6 +56,8 @@ def start() -> tuple[int, int, torch.device]:
             hint.cancel()
         else:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+        if torch.cuda.is_available():
+            smallest_gpu_bytes()
     return rank(), world(), device()
 
 
@@ -69,14 +73,37 @@ def device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
+def use_this_ranks_device() -> None:
+    """For a new thread, which would otherwise take the node's first GPU."""
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+
+
+@functools.cache
+def background_group() -> dist.ProcessGroup:
+    """All ranks again, on the host, for a thread whose collectives must not mix with those of training."""
+    return dist.new_group(backend="gloo", timeout=timedelta(seconds=PATIENCE))
+
+
+@functools.cache
+def smallest_gpu_bytes() -> int:
+    """All ranks must plan alike, even on unlike GPUs. `start` asks first, so later calls need no other rank."""
+    return min_over_ranks(torch.cuda.get_device_properties(device()).total_memory)
+
+
 def device_mesh(shard_size: int | None = None) -> DeviceMesh:
     """The mesh for `fully_shard`: shard over `shard_size` neighbouring ranks (all by default), replicate across."""
     size = shard_size or world()
     require(world() % size == 0, f"--shard-size {size} does not divide the {world()} ranks. Try the GPUs in one node.")
-    kind = device().type
-    if size == world():
-        return init_device_mesh(kind, (size,), mesh_dim_names=("shard",))
-    return init_device_mesh(kind, (world() // size, size), mesh_dim_names=("replicate", "shard"))
+    return mesh_of(shard=size) if size == world() else mesh_of(replicate=world() // size, shard=size)
+
+
+def mesh_of(**sizes: int) -> DeviceMesh:
+    """Its groups wait as long as the job's own does. torch would give them a shorter time."""
+    mesh = init_device_mesh(device().type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    for group in mesh.get_all_groups():
+        of_torch.set_timeout(group, timedelta(seconds=PATIENCE))
+    return mesh
 
 
 def sum_over_ranks(tensor: Tensor) -> Tensor:
@@ -163,13 +190,25 @@ def once_on_each_node(name: str, work: Callable[[], T]) -> T:
     return result
 
 
-def gather(value: T) -> list[T]:
+def gather(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
     """Every rank's `value`, in rank order, on every rank."""
     if world() == 1:
         return [value]
     values: list[Any] = [None] * world()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, group)
     return values
+
+
+def exchange(outgoing: list[T]) -> list[T]:
+    """Send each rank its entry. Returns what each rank had for this one. Every rank must call this."""
+    sent = [b"" if to == rank() else pickle.dumps(value) for to, value in enumerate(outgoing)]
+    sizes, arriving = list(map(len, sent)), torch.zeros(world(), dtype=torch.int64)
+    dist.all_to_all_single(arriving, torch.tensor(sizes))
+    received = torch.empty(int(arriving.sum()), dtype=torch.uint8)
+    joined = torch.from_numpy(np.frombuffer(bytearray().join(sent), np.uint8))
+    dist.all_to_all_single(received, joined, arriving.tolist(), sizes)
+    parts = received.split(arriving.tolist())
+    return [pickle.loads(part.numpy().data) if len(part) else outgoing[rank()] for part in parts]
 
 
 def from_rank_0(work: Callable[[], T]) -> T:

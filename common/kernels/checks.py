@@ -27,6 +27,7 @@ class Shape(NamedTuple):
     heads: int
     kv_heads: int
     width: int
+    value_width: int
     dtype: torch.dtype
     device: torch.device
     options: flash.Options
@@ -34,9 +35,8 @@ class Shape(NamedTuple):
     @classmethod
     def of(cls, q: Tensor, v: Tensor, options: flash.Options) -> "Shape":
         kv_heads = min(2, v.shape[1])
-        return cls(
-            q.shape[1] // v.shape[1] * kv_heads, kv_heads, max(q.shape[2], v.shape[2]), q.dtype, q.device, options
-        )
+        heads = q.shape[1] // v.shape[1] * kv_heads
+        return cls(heads, kv_heads, q.shape[2], v.shape[2], q.dtype, q.device, options)
 
     def keys(self, longest: int) -> int:
         """A window that no sequence fills needs no check."""
@@ -47,7 +47,8 @@ class Shape(NamedTuple):
         """q, k, v and a gradient of the output. Scores are spread as a model's are, and far enough to meet any cap."""
         generator, spread = torch.Generator().manual_seed(0), max(2, (self.options.softcap or 0) / 4)
         sizes = (queries, self.heads), (keys, self.kv_heads), (keys, self.kv_heads), (queries, self.heads)
-        q, *rest = (torch.randn(*size, self.width, generator=generator) for size in sizes)
+        widths = self.width, self.width, self.value_width, self.value_width
+        q, *rest = (torch.randn(*size, width, generator=generator) for size, width in zip(sizes, widths, strict=True))
         return [x.to(self.device, self.dtype) for x in (q * spread / (self.options.scale * self.width**0.5), *rest)]
 
 
@@ -68,8 +69,8 @@ def attention(kernel: flash.Kernel, shape: Shape, longest: int) -> str:
 
 
 def decoding(ops: ModuleType, shape: Shape, longest: int) -> str:
-    count = shape.keys(longest)
-    q, k, v, _ = shape.random(2, count)
+    count, width = shape.keys(longest), max(shape.width, shape.value_width)  # the cache pads the narrower
+    q, k, v, _ = shape._replace(width=width, value_width=width).random(2, count)
     table = torch.randperm(count, generator=torch.Generator().manual_seed(0), dtype=torch.int32)[None].to(shape.device)
     given = q, k, v, table, put([0, 0], shape.device), put([count, 70], shape.device), shape.options
     expected = twins.merged(*twins.decode_attention(*given))

@@ -91,13 +91,15 @@ def fastest(device_type: str, dtype: torch.dtype) -> Scan:
     def fla(
         q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor, lengths: list[int]
     ) -> tuple[Tensor, Tensor]:
+        ends = [0, *accumulate(lengths)]
         inputs = {"q": q, "k": k, "v": v, "g": g, "beta": beta.to(v.dtype)}
         out, states = chunk_gated_delta_rule(
             **{name: tensor[None].contiguous() for name, tensor in inputs.items()},
             initial_state=states,
             output_final_state=True,
             use_qk_l2norm_in_kernel=True,
-            cu_seqlens=put([0, *accumulate(lengths)], q.device),
+            cu_seqlens=put(ends, q.device),
+            cu_seqlens_cpu=torch.tensor(ends),  # or it would read them back from the device, in every layer
         )
         return out[0], states
 

@@ -45,6 +45,11 @@ def _suits_flash(q: Tensor, v: Tensor, options: Options) -> bool:
     return q.dtype in (torch.bfloat16, torch.float16) and size == v.shape[-1] and size % 8 == 0 and size <= 256
 
 
+def _suits_version_4(q: Tensor, v: Tensor, options: Options) -> bool:
+    """It also takes DeepSeek's heads as they are."""
+    return _suits_flash(q, q if (q.shape[-1], v.shape[-1]) == (192, 128) else v, options)
+
+
 # The flash-attn packages. Their public functions hide the backward, which attention sinks need, so these are the calls
 # under them. Arguments go by name, since their order changes between releases.
 
@@ -206,8 +211,8 @@ def _plain_backward(
 
 
 FLASH_ATTN = {
-    n: Kernel(f"flash-attn {n}", _suits_flash, functools.partial(_forward, n), functools.partial(_backward, n))
-    for n in MODULES
+    n: Kernel(f"flash-attn {n}", suits, functools.partial(_forward, n), functools.partial(_backward, n))
+    for n, suits in ((2, _suits_flash), (3, _suits_flash), (4, _suits_version_4))
 }
 TORCH_FLASH = Kernel("torch flash", _suits_torch, _torch_forward, _torch_backward)
 PLAIN = Kernel("plain tiles", lambda q, v, options: True, _plain_forward, _plain_backward)

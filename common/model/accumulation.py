@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -25,9 +24,8 @@ def gathered_bytes(model: Any) -> int:
 
 def reshard(model: Any) -> None:
     """After a forward pass without a backward pass, a fork's `reshard_after_forward=False` leaves weights whole."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
+    for module in model.sharded_modules:
+        module.reshard()
 
 
 @contextmanager
@@ -36,7 +34,7 @@ def frozen_weights(model: Any) -> Iterator[None]:
 
     Without, the root's stay from a forward pass to its backward pass, which begins with them: that adds to no peak.
     """
-    held = [each for each in (model.modules() if model.keeps_gathered else [model]) if isinstance(each, FSDPModule)]
+    held = [module for module in model.sharded_modules if model.keeps_gathered or module is model]
     memory.now.keeps_gathered = model.keeps_gathered
     try:
         with of_torch.keeping_reshard_settings(held):

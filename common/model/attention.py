@@ -1,7 +1,9 @@
 """Attention over a pack, registered with transformers. Each response sees its prompt and, causally, itself."""
 
+import itertools
 import sys
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -47,7 +49,18 @@ def _from_transformers(
         given.get("scaling") or query.shape[-1] ** -0.5, given.get("sliding_window"), given.get("softcap")
     )
     q, k, v = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
-    return given["attend"](module, q, k, v, options, given.get("s_aux"))[None], None
+    attend, sinks = given["attend"], given.get("s_aux")
+    if not torch.compiler.is_compiling():
+        return attend(module, q, k, v, options, sinks)[None], None
+    if isinstance(attend, PackAttention):
+        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+        return _as_one_operator(q, k, v, sinks, attend.handle, *options)[0][None], None
+    return _outside_the_graph(attend, module, q, k, v, options, sinks)[None], None
+
+
+@torch.compiler.disable
+def _outside_the_graph(function: Callable[..., Tensor], *given: Any) -> Tensor:
+    return function(*given)
 
 
 class PackAttention:
@@ -58,15 +71,20 @@ class PackAttention:
         self._tree: Tree | None = None
         self.windows: dict[nn.Module, int | None] = {}
         self.used: set[str] = set()
+        self.handle = torch.tensor([number := next(_numbers)])
+        """Stands for this pack in a compiled graph, which so stays the same for all packs."""
+        _by_handle[number] = pack, kernels
+        weakref.finalize(self.handle.untyped_storage(), _by_handle.pop, number)
 
     def __call__(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options, sinks: Tensor | None
     ) -> Tensor:
-        kernel = next(kernel for kernel in self._kernels if kernel.serves(q, v, options))
+        kernel = _kernel_for(self._kernels, q, v, options)
         self.windows[layer] = options.window
         self.used.add(kernel.name)
         return _Attention.apply(q.contiguous(), k.contiguous(), v.contiguous(), sinks, self._pack, options, kernel)
 
+    @torch.compiler.disable
     def recur(self, layer: nn.Module, inputs: Inputs) -> Tensor:
         assert self._pack.branches
         self._tree = self._tree or Tree(self._pack.branches, len(inputs.g), inputs.g.device)
@@ -74,41 +92,111 @@ class PackAttention:
         return self._tree.recur(inputs, self._scan)
 
 
-class _Attention(torch.autograd.Function):
+def _kernel_for(kernels: list[Kernel], q: Tensor, v: Tensor, options: Options) -> Kernel:
+    return next(kernel for kernel in kernels if kernel.serves(q, v, options))
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, pack: Paths, options: Options, kernel: Kernel
+) -> tuple[Tensor, Tensor]:
     """Gathers [prompt, response] keys for each response. The gathered copies are made again, not kept for backward.
 
     A sink is one more logit in each softmax, with no value. Kernels give no gradient for their log-sum-exp, so the
     sink is merged in here, and the kernel's backward is handed the merged output and log-sum-exp, which is exact.
     """
+    out, lse = kernel.forward(q, _gathered(k, pack), _gathered(v, pack), pack.spans, options)
+    if sinks is None:
+        return out, lse
+    merged = torch.logaddexp(lse, sinks.float()[:, None])
+    return out.mul_((lse - merged).exp().T[..., None]), merged
 
+
+def _gradients(dout: Tensor, saved: Sequence[Any], pack: Paths, options: Options, kernel: Kernel) -> list[Tensor]:
+    """Of q, k and v, and of the sinks if there are any."""
+    (q, k, v, sinks, out, lse), dout = saved, dout.contiguous()
+    dq, dk, dv = kernel.backward(dout, q, _gathered(k, pack), _gathered(v, pack), out, lse, pack.spans, options)
+    if pack.key_index is not None:
+        dk, dv = (
+            torch.zeros_like(like, dtype=torch.float32).index_add_(0, pack.key_index, grad.float())
+            for like, grad in ((k, dk), (v, dv))
+        )
+    gradients = [dq, dk.to(k.dtype), dv.to(v.dtype)]
+    if sinks is not None:
+        share = (sinks.float()[:, None] - lse).exp()  # (H, T): the attention that went to the sink
+        gradients.append(-(share * (dout.float() * out).sum(-1).T).sum(-1).to(sinks.dtype))
+    return gradients
+
+
+class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, pack: Paths, options: Options, kernel: Kernel
-    ) -> Tensor:
-        out, lse = kernel.forward(q, _gathered(k, pack), _gathered(v, pack), pack.spans, options)
-        if sinks is not None:
-            merged = torch.logaddexp(lse, sinks.float()[:, None])
-            out, lse = out.mul_((lse - merged).exp().T[..., None]), merged
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *call: Any) -> Tensor:
+        out, lse = _attend(q, k, v, sinks, *call)
         ctx.save_for_backward(q, k, v, sinks, out, lse)
-        ctx.call = pack, options, kernel
+        ctx.call = call
         return out
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, sinks, out, lse = ctx.saved_tensors
-        pack, options, kernel = ctx.call
-        dout = dout.contiguous()
-        dq, dk, dv = kernel.backward(dout, q, _gathered(k, pack), _gathered(v, pack), out, lse, pack.spans, options)
-        if pack.key_index is not None:
-            dk, dv = (
-                torch.zeros_like(like, dtype=torch.float32).index_add_(0, pack.key_index, grad.float())
-                for like, grad in ((k, dk), (v, dv))
-            )
-        dsinks = None
-        if sinks is not None:
-            share = (sinks.float()[:, None] - lse).exp()  # (H, T): the attention that went to the sink
-            dsinks = -(share * (dout.float() * out).sum(-1).T).sum(-1).to(sinks.dtype)
-        return dq, dk.to(k.dtype), dv.to(v.dtype), dsinks, None, None, None
+        return *(*_gradients(dout, ctx.saved_tensors, *ctx.call), None)[:4], None, None, None
+
+
+# The same for torch.compile, which takes an operator whole, and passes it only tensors and numbers.
+
+_by_handle: dict[int, tuple[Paths, list[Kernel]]] = {}
+_numbers = itertools.count()
+
+
+def _call_of(handle: Tensor, q: Tensor, v: Tensor, options: Options) -> tuple[Paths, Options, Kernel]:
+    pack, kernels = _by_handle[int(handle)]
+    return pack, options, _kernel_for(kernels, q, v, options)
+
+
+@torch.library.custom_op("plaintune::attention", mutates_args=())
+def _as_one_operator(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    handle: Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+) -> tuple[Tensor, Tensor]:
+    out, lse = _attend(q, k, v, sinks, *_call_of(handle, q, v, Options(scale, window, softcap)))
+    return out.contiguous(), lse.contiguous()
+
+
+@torch.library.custom_op("plaintune::attention_backward", mutates_args=())
+def _backward_operator(
+    dout: Tensor, saved: list[Tensor | None], handle: Tensor, scale: float, window: int | None, softcap: float | None
+) -> list[Tensor]:
+    q, _, v, *_ = saved
+    assert q is not None and v is not None
+    call = _call_of(handle, q, v, Options(scale, window, softcap))
+    return [gradient.contiguous() for gradient in _gradients(dout, saved, *call)]
+
+
+def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, k, v, sinks, handle, *ctx.options = inputs
+    ctx.save_for_backward(handle, q, k, v, sinks, *output)
+
+
+def _backward(ctx: Any, dout: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    handle, *saved = ctx.saved_tensors
+    return *(*_backward_operator(dout, saved, handle, *ctx.options), None)[:4], None, None, None, None
+
+
+def _empty_outputs(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(*q.shape[:2], v.shape[2]), q.new_empty(q.shape[1], q.shape[0], dtype=torch.float32)
+
+
+def _empty_gradients(dout: Tensor, saved: list[Tensor | None], *_: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in saved[:4] if tensor is not None]
+
+
+_as_one_operator.register_autograd(_backward, setup_context=_keep_for_backward)
+_as_one_operator.register_fake(_empty_outputs)
+_backward_operator.register_fake(_empty_gradients)
 
 
 def _gathered(kv: Tensor, pack: Paths) -> Tensor:

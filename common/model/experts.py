@@ -1,5 +1,6 @@
 """Fused experts that are split over ranks, or adapted by LoRA. transformers' own code still runs each rank's share."""
 
+from types import MethodType
 from typing import Any
 
 import torch
@@ -20,6 +21,11 @@ def find(model: nn.Module) -> dict[nn.Module, list[nn.Module]]:
     return found
 
 
+@torch.compiler.disable
+def _forward(module: Any, *given: Tensor, **named: Tensor) -> Tensor:
+    return module.stand_in(*given, **named)
+
+
 class Experts:
     """Takes the place of such a module's forward.
 
@@ -31,7 +37,7 @@ class Experts:
         self.module, self._own, self.count = module, module.forward, module.num_experts
         self.group: Any = None
         self.balanced, self.scale = False, 0.0  # the adapters' scale is 0 while they are off
-        module.forward = self
+        vars(module).update(forward=MethodType(_forward, module), stand_in=self)
 
     def add_adapters(self, rank: int, scale: float) -> None:
         """For each expert's matrix, B @ A as in peft, which adds it to the weights before they are used."""

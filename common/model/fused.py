@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.utils.checkpoint import checkpoint
 
 from common.kernels import twins
 from common.private import of_torch
@@ -146,6 +147,26 @@ def _rotate(
     cos, sin = (angles[0, :, : angles.shape[-1] // repeats] for angles in rest)
     pairs = zip((q, k), norms or (None, None), strict=True)
     return tuple(_rope(x.squeeze(0).transpose(0, 1), cos, sin, norm, ops).transpose(0, 1)[None] for x, norm in pairs)
+
+
+def install(module: nn.Module, forward: Forward) -> None:
+    """`switchable` or `recomputed`. As methods of one function, they let torch.compile use one graph for all layers."""
+    bare = inspect.unwrap(type(module).forward)  # it cannot trace all of transformers' decorators
+    vars(module).update(forward=MethodType(forward, module), bare_forward=MethodType(bare, module), fused_forward=None)
+
+
+def switchable(module: Any, *given: Any, **named: Any) -> Any:
+    """A forward for any module, which `module.fused_forward` overrides. torch.compile fuses the module's own itself."""
+    if torch.compiler.is_compiling():
+        return module.bare_forward(*given, **named)
+    if module.fused_forward is None:
+        return type(module).forward(module, *given, **named)
+    return module.fused_forward(*given, **named)
+
+
+def recomputed(block: Any, *given: Any, **named: Any) -> Any:
+    """`switchable`, with activation checkpointing."""
+    return checkpoint(lambda: switchable(block, *given, **named), use_reentrant=False, preserve_rng_state=False)
 
 
 def find_fused(model: nn.Module, ops: ModuleType) -> dict[nn.Module, tuple[str, Forward]]:

@@ -6,28 +6,30 @@ import functools
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
-from typing import TYPE_CHECKING, Any, Literal, overload
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.distributed.fsdp import FSDPModule
 
 from common import distributed, kernels, memory
 from common.data import Group
+from common.distributed import utilisation
 from common.hub import ModelSource
 from common.kernels import delta, twins
 from common.kernels.cpu import native, widening
 from common.messages import require
-from common.model import accumulation, attention, deltanet, experts, families, lora, packing, tokens
+from common.model import accumulation, attention, deltanet, experts, families, lora, planning, tokens
+from common.model.arithmetic import PACK_TOKENS, Arithmetic
 from common.model.context import Slice
-from common.model.fused import find_fused
+from common.model.fused import find_fused, install, recomputed, switchable
+from common.model.fused_lora import find_adapters
 from common.model.head import Head
-from common.model.packing import Layout, Pack
+from common.model.packing import Layout, Pack, Piece
 from common.private import of_transformers
 
-PACK_TOKENS = {"cpu": 1280, "cuda": 8192}
 _SWITCHES = ("prefix", "packing", "head", "kernels", "graphs", "gathered")
 
 
@@ -59,6 +61,14 @@ class Route:
     eager: bool = False  # in the padded layout: eager attention even if the model has SDPA
 
 
+class _Prepared(NamedTuple):
+    """This rank's packs of a batch, of which the first is built."""
+
+    key: object
+    total: int
+    packs: Iterator[Pack]
+
+
 class Model(nn.Module):
     """Built on the meta device. Shard `blocks` and then the whole, and fill it with `load_weights`.
 
@@ -88,7 +98,8 @@ class Model(nn.Module):
         self.offloaded = self.keeps_gathered = (
             False  # `load_weights` sets the first, and `keep_gathered_if_roomy` the second
         )
-        self.pack_tokens = pack_tokens or PACK_TOKENS[device.type]
+        self._upcoming: tuple[Sequence[Group], bool] | None = None
+        self._prepared: _Prepared | None = None
         self.lora = lora.Settings(lora_rank, lora_alpha or 2 * lora_rank) if lora_rank else None
         with ThreadPoolExecutor(1) as background:  # the compiler works while transformers is being imported
             builds = [native.keep_freed_pages, lambda: native.library(dtype)] * (device.type == "cpu")
@@ -122,6 +133,8 @@ class Model(nn.Module):
         for parameter in self.parameters():  # only what trains needs an fp32 master copy
             parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
         self.eval()
+        self.arithmetic = Arithmetic.of(self, list(_blocks(decoder)), activation_checkpointing)
+        self._chosen_pack_tokens = pack_tokens
 
         self.why_padded = families.why_not_packed(self.hf, self.config, max_length, len(self.recurrent))
         for layer in self.recurrent:
@@ -135,13 +148,12 @@ class Model(nn.Module):
         self._fused = find_fused(decoder, self.ops)
         if widening.helps(device, dtype):
             self._fused |= widening.find_linears(decoder)
-        for block in self.blocks:
-            if block in self._fused:
-                block.forward = functools.partial(self._run_block, block, block.forward)
-            if activation_checkpointing:
-                block.forward = functools.partial(
-                    checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False
-                )
+        else:
+            self._fused |= find_adapters(decoder)
+        forwards = dict.fromkeys(self._fused, switchable)
+        forwards |= dict.fromkeys(self.blocks, recomputed) if activation_checkpointing else {}
+        for module, forward in forwards.items():
+            install(module, forward)  # once, so that a script may wrap it
         self.last_attention: attention.PackAttention | None = None
         if disabled("packing"):
             self.why_padded = "PLAINTUNE_DISABLE says so"
@@ -152,6 +164,19 @@ class Model(nn.Module):
     def output_layer(self) -> Any:
         return self.hf.score if self.kind == "score" else self.hf.get_output_embeddings()
 
+    @functools.cached_property
+    def sharded_modules(self) -> list[FSDPModule]:
+        """Once it has weights."""
+        return [module for module in self.modules() if isinstance(module, FSDPModule)]
+
+    @property
+    def pack_tokens(self) -> int:
+        """The user's choice, or else what suits this model and device. The fallbacks need more memory for a token."""
+        kind, route = distributed.device().type, self.route
+        if self._chosen_pack_tokens or kind == "cpu" or route.layout == "padded" or not route.chunked_head:
+            return self._chosen_pack_tokens or PACK_TOKENS[kind]
+        return self.arithmetic.gpu_pack_tokens(distributed.smallest_gpu_bytes())
+
     def use(self, route: Route) -> None:
         self.route = route
         has_sdpa = of_transformers.supports_sdpa(self.hf) and not getattr(
@@ -160,19 +185,13 @@ class Model(nn.Module):
         eager = "eager" if self.dtype == torch.float32 else attention.WIDE_EAGER
         own = "sdpa" if has_sdpa and not route.eager else eager
         of_transformers.set_attention(self.hf, self.config, own if route.layout == "padded" else attention.NAME)
-        for module in self._fused.keys() - set(self.blocks):
-            module.__dict__.pop("forward", None)
-            if route.fused:
-                module.forward = self._fused[module][1]
+        for module, (_, forward) in self._fused.items():
+            vars(module)["fused_forward"] = forward if route.fused else None
 
     def match_kernels(self, other: "Model") -> None:
         """If `other` has the same source, compute as it does, so that equal weights give exactly equal log-probs."""
         if other.source is self.source:
             self.use(other.route)
-
-    def _run_block(self, block: nn.Module, own: Any, *given: Any, **named: Any) -> Any:
-        """`use` leaves a block's forward alone, so that a script may wrap it."""
-        return (self._fused[block][1] if self.route.fused else own)(*given, **named)
 
     def describe(self) -> dict[str, Any]:
         """The kernels in use, once the self-check has run."""
@@ -194,9 +213,9 @@ class Model(nn.Module):
         """The ranks that share each pack."""
         return self.context.size() if self.context and self.route.layout != "padded" else 1
 
-    def plan(self, groups: Sequence[Group], split: bool = False) -> list[list[packing.Piece]]:
+    def plan(self, groups: Sequence[Group], split: bool = False) -> list[list[Piece]]:
         world = distributed.world() // self.sharing
-        return packing.plan(groups, self.pack_tokens * self.sharing, self.route.layout, split, world)
+        return planning.plan(groups, self.pack_tokens * self.sharing, self.route.layout, split, world)
 
     def packs(self, groups: Sequence[Group], split: bool = False, accumulate: bool = False) -> Iterator[Pack]:
         """This rank's packs of a batch. All ranks pass the same batch, and get the same number of packs.
@@ -204,13 +223,33 @@ class Model(nn.Module):
         `split` lets a group's responses go to different packs, which suits any loss that is a sum over responses.
         `accumulate` saves communication, for a loop that treats all packs alike and updates only after its end.
         """
-        plan = self.plan(groups, split)
-        packs = packing.my_packs(plan, self.route.layout, self.sharing)
-        return (
-            accumulation.accumulating(self, packs, len(plan) * self.sharing // distributed.world())
-            if accumulate
-            else packs
-        )
+        if self._prepared and self._prepared.key == self._key(groups, split):
+            prepared, self._prepared = self._prepared, None
+        else:
+            prepared = self._prepare(groups, split)
+        packs = self._then_prefetching(prepared.packs)
+        return accumulation.accumulating(self, packs, prepared.total) if accumulate else packs
+
+    def prefetch(self, groups: Sequence[Group], split: bool = False) -> None:
+        """Plan this batch and read its first pack when the next loop over packs ends, while the device is busy."""
+        self._upcoming = groups, split
+
+    def _key(self, groups: Sequence[Group], split: bool) -> object:
+        return [group.place for group in groups], split, self.route.layout, self.pack_tokens
+
+    def _prepare(self, groups: Sequence[Group], split: bool) -> _Prepared:
+        """Of the ranks that share a pack, the first gets its results."""
+        key, mine = self._key(groups, split), planning.my_share(self.plan(groups, split), self.sharing)
+        helps = distributed.rank() % self.sharing > 0
+        packs = (Pack(pieces, self.route.layout, distributed.device(), helps) for pieces in mine)
+        return _Prepared(key, len(mine), chain(list(islice(packs, 1)), packs))
+
+    def _then_prefetching(self, packs: Iterator[Pack]) -> Iterator[Pack]:
+        for pack in packs:
+            with utilisation.computing():
+                yield pack
+        if self._upcoming:
+            self._prepared, self._upcoming = self._prepare(*self._upcoming), None
 
     def keep_gathered_if_roomy(self, to_come: int = 0) -> None:
         """Let all weights stay gathered, if they fit on top of the peak so far and `to_come` bytes. All ranks call."""
@@ -224,9 +263,9 @@ class Model(nn.Module):
         With `trees`, a row's responses may share long histories.
         """
         budget, world = self.pack_tokens * self.sharing, distributed.world() // self.sharing
-        pieces = packing.costliest(lengths, batch_size, budget, self.route.layout, split, world)
+        pieces = planning.costliest(lengths, batch_size, budget, self.route.layout, split, world)
         if trees and self.route.layout == "shared":
-            pieces = packing.with_branches(pieces, lengths.shape[1] - 1, budget)
+            pieces = planning.with_branches(pieces, lengths.shape[1] - 1, budget)
         pack = Pack(pieces, self.route.layout, distributed.device())
         pack.is_made_up = True
         return pack
@@ -252,6 +291,8 @@ class Model(nn.Module):
         With a score head: one score for each response, (R,), read at its last token. `per_token` gives a critic's
         values instead, (R, L): for each trained token, the score of all that comes before it.
         """
+        if self.stage == "training" and not pack.is_filler:
+            utilisation.add_flops(self.arithmetic.flops(pack, torch.is_grad_enabled()))
         with tokens.adapted(self._token_layers, self.source.new_ids):
             return self._forward(pack, temperature, entropy, per_token)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from common import distributed
@@ -28,7 +28,7 @@ def split(model: Model, shard_size: int | None, expert_parallel: int, context_pa
 
     Returns the mesh of the ranks that hold the same experts, if those are split.
     """
-    world, kind, name = distributed.world(), distributed.device().type, model.source.name
+    world, name = distributed.world(), model.source.name
     for_experts, for_context = sizes(model, shard_size)
     ranks = f"--shard-size {shard_size}" if shard_size else f"the {world} rank(s)"
     why = (
@@ -46,15 +46,13 @@ def split(model: Model, shard_size: int | None, expert_parallel: int, context_pa
         f"--context-parallel {context_parallel} cannot split {name}: {why}. Choose from: {str(for_context)[1:-1]}.",
     )
     if context_parallel > 1:
-        shape = world // context_parallel, context_parallel
-        model.context = init_device_mesh(kind, shape, mesh_dim_names=("packs", "context")).get_group("context")
+        mesh = distributed.mesh_of(packs=world // context_parallel, context=context_parallel)
+        model.context = mesh.get_group("context")
     if expert_parallel == 1:
         return None
     size = shard_size or world
-    names = ("replicate", "shard", "experts")[size == world :]
-    mesh = init_device_mesh(
-        kind, (world // size, size // expert_parallel, expert_parallel)[size == world :], mesh_dim_names=names
-    )
+    outer = ({"replicate": world // size} if size < world else {}) | {"shard": size // expert_parallel}
+    mesh = distributed.mesh_of(**outer, experts=expert_parallel)
     for experts in model.experts:
         experts.group = mesh.get_group("experts")
         for module in experts.module.modules():
@@ -62,7 +60,7 @@ def split(model: Model, shard_size: int | None, expert_parallel: int, context_pa
                 own = whole.new_empty(len(whole) // expert_parallel, *whole.shape[1:])
                 placed = DTensor.from_local(own, mesh["experts"], [Shard(0)])
                 module.register_parameter(key, nn.Parameter(placed, whole.requires_grad))
-    return mesh[names[:-1]]
+    return mesh[tuple(outer)]
 
 
 def even_cut(model: Model, mesh: DeviceMesh) -> Callable[[nn.Parameter], Shard]:

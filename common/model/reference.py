@@ -43,7 +43,7 @@ def reference_logps(model: Model, rows: Rows, batches: list[list[int]]) -> Tenso
         folder = cache_dir("reference") / key
     can_write = distributed.rank() == 0
 
-    width = rows.lengths.shape[1] - 1
+    content, width = (rows.fingerprint, rows.columns_fingerprint), rows.lengths.shape[1] - 1  # the ids, and the masks
     table = torch.full((len(rows), width), torch.nan)
     tokens = max(model.pack_tokens, int(rows.lengths.sum(1).max(initial=0)) // model.sharing)
     model.keep_gathered_if_roomy(_ACTIVATION_BYTES * tokens * model.config.hidden_size)
@@ -51,9 +51,7 @@ def reference_logps(model: Model, rows: Rows, batches: list[list[int]]) -> Tenso
         for batch in tqdm(batches, "reference", unit=" batches", delay=2, leave=False, disable=distributed.rank() > 0):
             groups = rows.groups(batch)
             layout = [[piece.index for piece in pack] for pack in model.plan(groups)]
-            name = digest(
-                groups, layout, [getattr(ids, "trained", None) for group in groups for ids in group.responses]
-            )
+            name = digest(content, batch, layout)
             cached = distributed.gather(_read(folder / name) if folder and distributed.rank() == 0 else None)[0]
             if cached is None:
                 seq_logp = torch.zeros(len(batch), width, device=device)

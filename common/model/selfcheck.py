@@ -59,6 +59,7 @@ def gives_finite_outputs(model: Model) -> bool:
 
 
 @memory.phase("the self-check")
+@torch.compiler.set_stance("force_eager")  # a fork's compiled blocks would be compiled again for each route
 def self_check(model: Model) -> None:
     """Leave `model` on the fastest route that agrees with its own forward. Every rank must call this."""
     require(model.stage != "empty", "Call load_weights on the model before self_check.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -21,6 +22,11 @@ CHECKPOINT_CLASSES = (  # that the index of a checkpoint names, beside public on
 
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
+
+
+def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    if dist.get_backend(group) != "fake":
+        dist.distributed_c10d._set_pg_timeout(timeout, group)
 
 
 def has_bf16_instructions() -> bool:

@@ -54,11 +54,22 @@ class PendingRollouts:
 
 
 class Collector:
-    """Gives every rank the rollouts of all ranks, so every rank must make the same calls."""
+    """Gives every rank the rollouts of all ranks, so every rank must make the same calls.
+
+    Their ids and log-probs go only to the rank that trains on them, in its pack, unless a script needs `tokens_to_all`.
+    """
 
     def __init__(
-        self, sampler: Sampler | Engine, task: Task, rewards: Rewards, data: Rows, order: Order, args: CollectorFlags
+        self,
+        sampler: Sampler | Engine,
+        task: Task,
+        rewards: Rewards,
+        data: Rows,
+        order: Order,
+        args: CollectorFlags,
+        tokens_to_all: bool = False,
     ) -> None:
+        self._tokens_to_all = tokens_to_all or distributed.world() == 1
         self._sampler, self._task, self._rewards = sampler, task, rewards
         self._data, self._order, self._args = data, order, args
         self._by_step: dict[int, PendingRollouts] = {}
@@ -100,9 +111,7 @@ class Collector:
         with stopping_together():
             self._rewards.add_model_scores(list(groups.values()), pending.step)
         mine = {index: self._as_rollout(group, pending.data) for index, group in groups.items()}
-        shares = distributed.gather({index: rollout._replace(lines=[]) for index, rollout in mine.items()})
-        everyone = {index: rollout for share in [*shares, mine] for index, rollout in share.items()}
-        rollouts = [everyone[index] for index in range(len(pending.rows))]
+        rollouts = share_rollouts(mine, self._tokens_to_all)
         if not any(episode.turns for rollout in rollouts for episode in rollout.episodes):
             failure = max(rollout.failure for rollout in rollouts) or "The agent returned without a call"
             when = f"Step {pending.step}" if pending.step else "Evaluation"
@@ -272,6 +281,17 @@ class Collector:
             failure=next((f"{each.failure} ({each.where})" for each in group.trajectories if each.failure), ""),
             lines=lines,
         )
+
+
+def share_rollouts(mine: dict[int, Rollout], with_tokens: bool) -> list[Rollout]:
+    """Those of all ranks, in the order of their keys."""
+    sent = mine
+    if not with_tokens:
+        mine = {index: rollout.owned_by(distributed.rank()) for index, rollout in mine.items()}
+        sent = {index: rollout.without_tokens() for index, rollout in mine.items()}
+    shares = distributed.gather({index: rollout._replace(lines=[]) for index, rollout in sent.items()})
+    everyone = {index: rollout for share in [*shares, mine] for index, rollout in share.items()}
+    return [everyone[index] for index in sorted(everyone)]
 
 
 def _shared_out(name: str, count: int, at_once: int) -> Iterator[int]:

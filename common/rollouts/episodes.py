@@ -1,18 +1,20 @@
-"""A finished episode, as all ranks get it: a few counts, and arrays of exactly the ids that the model saw and wrote."""
+"""A finished episode, with exactly the ids that the model saw and wrote. Other ranks get its counts and rewards."""
 
 import math
 import statistics
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from common.data.groups import Group, shared_length
+from common.data.groups import Group, Size, shared_length
 from common.data.turns import as_messages
+from common.messages import Stop
 from common.rollouts.trajectory import Trajectory
 
 _COUNTS = ("length", "truncated", "turns", "out_of_turns", "tool_calls", "tool_errors", "failed")
@@ -36,10 +38,30 @@ class Sampled(array):
 
     trained: bytes
     logps: "array[float]"
+    number: int  # among its group's responses
 
     @property
     def logp_tensor(self) -> Tensor:
         return torch.tensor(np.asarray(self.logps))
+
+
+class Elsewhere:
+    """Stands for ids or log-probs that only another rank has. All but their number is out of reach."""
+
+    def __init__(self, length: int, **known: Any) -> None:
+        vars(self).update(known, _length=length)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, _: object) -> NoReturn:
+        raise Stop(
+            "This script reads the ids or log-probs of an episode that another rank sampled. Read them from its pack, "
+            "or have every rank get them: pass tokens_to_all=True to Collector."
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return self[name] if name in ("trained", "logp_tensor", "tolist") else object.__getattribute__(self, name)
 
 
 class Call(NamedTuple):
@@ -90,6 +112,8 @@ class Rollout(NamedTuple):
     logged: list[tuple[str, float]]  # what the reward functions gave `log_metric`
     failure: str  # how an agent ended, if one did not return
     lines: list[dict[str, Any]]  # for rollouts.jsonl. Only the rank that ran it has them
+    owner: int | None = None  # that rank, if no other has the ids
+    sizes: Sequence[Size] = ()  # of all its responses, in that case
 
     def passes(self, reward: float) -> Tensor:
         """(G,): whether each episode solved its task, which takes this reward."""
@@ -101,8 +125,42 @@ class Rollout(NamedTuple):
 
     def group(self, episodes: list[Episode] | None = None) -> Group:
         """Of all its episodes, or of some."""
-        chosen = self.episodes if episodes is None else episodes
-        return Group(self.prompt, [ids for episode in chosen for ids in episode.responses])  # type: ignore[arg-type, misc]
+        responses = [ids for episode in (self.episodes if episodes is None else episodes) for ids in episode.responses]
+        return Group(self.prompt, responses) if self.owner is None else _OwnedGroup(self, responses)  # type: ignore[arg-type]
+
+    def owned_by(self, rank: int) -> "Rollout":
+        return self._replace(owner=rank, sizes=self.group().sizes)
+
+    def without_tokens(self) -> "Rollout":
+        """As the other ranks get it."""
+
+        def outline(episode: Episode) -> Episode:
+            responses: Any = [
+                Elsewhere(len(r), logps=Elsewhere(len(r.logps)), number=r.number) for r in episode.responses
+            ]
+            calls = [call._replace(tokens=Elsewhere(len(call.tokens))) for call in episode.calls]  # type: ignore[arg-type]
+            return episode._replace(responses=responses, calls=calls)
+
+        return self._replace(prompt=Elsewhere(len(self.prompt)), episodes=list(map(outline, self.episodes)))  # type: ignore[arg-type]
+
+
+class _OwnedGroup(Group):
+    """Every rank, its owner too, plans by the sizes that all have."""
+
+    def __init__(self, rollout: Rollout, responses: list[Any]) -> None:
+        super().__init__(rollout.prompt, responses)  # type: ignore[arg-type]
+        self._rollout, self.owner = rollout, rollout.owner
+
+    @property
+    def sizes(self) -> list[Size]:
+        """Two responses share at least what all neighbours between them do."""
+        known, numbers = self._rollout.sizes, [response.number for response in self.responses]  # type: ignore[attr-defined]
+        between = (known[before + 1 : number + 1] for before, number in zip([-1, *numbers], numbers, strict=False))
+        shared = (min((size.shared for size in sizes), default=0) for sizes in between)
+        return [Size(known[n].length, own, known[n].leading) for n, own in zip(numbers, shared, strict=True)]
+
+    def part(self, start: int, stop: int) -> Group:
+        return _OwnedGroup(self._rollout, self.responses[start:stop])
 
 
 def mean_metrics(rollouts: list[Rollout]) -> dict[str, float]:
@@ -149,6 +207,8 @@ def as_episodes(trajectories: list[Trajectory], failed: list[bool]) -> tuple["ar
             failed=has_failed,
         )
         episodes.append(episode)
+    for number, response in enumerate(chain.from_iterable(episode.responses for episode in episodes)):
+        response.number = number
     return contexts[0][:start], episodes
 
 

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from common.data import Chat
+from common.data.segments import Memo
 from common.data.turns import Message, Text
 from common.files import digest
 from common.messages import printable, shorten
 from common.rollouts.generators import Generators
-from common.rollouts.sampling.draws import Reply, Request
+from common.rollouts.sampling.draws import Reply, Request, Stops
 
 SampleFunction = Callable[[Request], Awaitable[Reply]]
 _EVALUATION_SEEDS = 2**20  # an environment's seeds below this are never trained on
@@ -72,6 +73,7 @@ class Trajectory:
     is_policys_fault: bool = False  # that failure
     given_ids: list[int] | None = None  # of a completion that was sampled elsewhere
     generators: Generators | None = None
+    memo: Memo = field(default_factory=dict)  # for `Chat.remembering`
 
     def answer_once(self, chat: Chat, context: list[int], reply: Reply) -> "Trajectory":
         """Makes it a single turn."""
@@ -150,7 +152,7 @@ class Trajectory:
                 return joined if chat.decode(joined, special=True) == text else ids
         return ids
 
-    async def ask(self, context: list[int], limit: int, stops: Callable[[list[int]], bool] | None = None) -> Reply:
+    async def ask(self, context: list[int], limit: int, stops: Stops | None = None) -> Reply:
         """Call the model. The seed comes from the context, so it is the same in whatever order calls arrive."""
         assert self.sample
         ids = array("i", context)

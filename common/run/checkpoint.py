@@ -2,7 +2,6 @@
 
 import shutil
 import warnings
-from collections import ChainMap
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,13 +13,12 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 from torch.optim import Optimizer
 
 from common import distributed, memory, records
-from common.files import digest, file_digest, publish, read_json, unpickle, write_json
+from common.files import digest, file_digest, read_json, unpickle
 from common.messages import Stop, require
 from common.private import of_torch
-from common.run import state
 
 FORMAT = 1
-_MANIFEST = "manifest.json"
+MANIFEST = "manifest.json"
 _METADATA_NAMES = "Metadata MetadataIndex StorageMeta TensorStorageMetadata ChunkStorageMetadata TensorProperties"
 _METADATA_CLASSES = {
     *(f"torch.distributed.checkpoint.metadata.{name}" for name in _METADATA_NAMES.split()),
@@ -31,7 +29,7 @@ _METADATA_CLASSES = {
 }
 
 
-def _tensors(model: Any, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
+def live_tensors(model: Any, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
     """The live tensors, and nothing else: reading any other kind of value back would mean unpickling it."""
     names = {parameter: name for name, parameter in model.hf.named_parameters() if parameter.requires_grad}
     tensors = {}
@@ -43,37 +41,6 @@ def _tensors(model: Any, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
                 require(isinstance(value, Tensor), f"The optimizer's {kind!r} is not a tensor, so it cannot be saved.")
                 tensors[f"optimizer{number or ''}/{kind}/{name}"] = value
     return {f"weights/{name}": parameter.detach() for parameter, name in names.items()} | tensors
-
-
-@memory.phase("saving a checkpoint")
-def save(root: Path, step: int, model: Any, optimizers: Sequence[Optimizer], watches: Any, own_state: bytes) -> None:
-    """Write root/step-N. Every rank must call this."""
-    partial, first = root / f".step-{step}.partial", distributed.rank() == 0
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            dcp.save(_tensors(model, optimizers), storage_writer=dcp.FileSystemWriter(partial))
-        # Each rank lists its own files, because NFS may not show it those of other nodes yet.
-        mine = [*partial.glob(f"__{distributed.rank()}_*"), *([partial / ".metadata"] if first else [])]
-        if first and own_state:
-            mine.append(partial / state.FILE)
-            mine[-1].write_bytes(own_state)
-        by_rank = distributed.gather({path.name: file_digest(path) for path in mine})
-        manifest = {"format": FORMAT, "step": step, "files": dict(sorted(ChainMap(*by_rank).items()))}
-        if first:
-            write_json(partial / _MANIFEST, manifest | {"watches": watches})
-            publish(partial, root / f"step-{step}")
-    except (dcp.CheckpointException, OSError) as error:
-        cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
-        if memory.is_out_of_memory(cause):
-            raise cause from None
-        shutil.rmtree(partial, ignore_errors=True)
-        earlier = listed(root)
-        raise Stop(
-            f"Step {step}: the checkpoint could not be written to {root} ({cause.__context__ or cause}). "
-            f"The likely cause is a full disk or quota. Free space and run the same command: it continues from "
-            f"{earlier[0] if earlier else 'the start'}."
-        ) from None
-    distributed.barrier()
 
 
 def prune(root: Path, keep: int, spared: Collection[int]) -> None:
@@ -101,7 +68,7 @@ def named(name: str) -> Path:
 def fingerprint(folder: Path) -> str | None:
     """Of its tensors, if it is a checkpoint."""
     with suppress(Stop, KeyError, TypeError):
-        return digest([found for name, found in read_json(folder / _MANIFEST)["files"].items() if name != ".metadata"])
+        return digest([found for name, found in read_json(folder / MANIFEST)["files"].items() if name != ".metadata"])
     return None
 
 
@@ -128,17 +95,17 @@ def check_start(name: str, config: dict[str, Any]) -> Path:
 
 def watches(folder: Path) -> dict[str, Any]:
     """What `save` was told of them. The first release stored nothing."""
-    return read_json(folder / _MANIFEST).get("watches") or {}
+    return read_json(folder / MANIFEST).get("watches") or {}
 
 
 def damage(folder: Path) -> str:
     """What is wrong with a checkpoint, or "" if nothing is. Every rank must call this."""
     try:
-        manifest = read_json(folder / _MANIFEST)
+        manifest = read_json(folder / MANIFEST)
         version, files = manifest["format"], manifest["files"]
     except (Stop, KeyError, TypeError):
         distributed.barrier()
-        return f"{_MANIFEST} is missing or cut short"
+        return f"{MANIFEST} is missing or cut short"
     require(version == FORMAT, f"{folder} has format {version}, but this release reads {FORMAT}. Upgrade plaintune.")
     wrong = [name for name, found in zip(files, _digests(folder, list(files)), strict=True) if found != files[name]]
     return f"{wrong[0]} is missing, cut short or altered" if wrong else ""
@@ -152,7 +119,7 @@ def restore(folder: Path | None, model: Any, *optimizers: Optimizer) -> None:
     model.stage = "training"
     try:
         with warnings.catch_warnings(action="ignore"):
-            dcp.load(_tensors(model, optimizers), storage_reader=_SafeReader(folder))
+            dcp.load(live_tensors(model, optimizers), storage_reader=_SafeReader(folder))
     except dcp.CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
         raise Stop(f"{folder} does not fit this model and optimizer ({cause}). Use another --run-dir.") from None

@@ -1,7 +1,7 @@
 """Runs the costliest pack beside the optimizers' state before step 1, so that a run that starts can finish."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 
 import numpy as np
 import torch
@@ -49,7 +49,10 @@ def costliest_pack(model: Model, data: Data, order: Order, work: Workload) -> Pa
 
 def check_memory(model: Model, optimizers: Sequence[Optimizer], pack: Pack) -> None:
     """It changes no weight."""
-    with memory.phase("the memory check"), SkipMatmuls() if distributed.device().type == "cpu" else nullcontext():
+    with memory.phase("the memory check"), ExitStack() as stack:
+        if distributed.device().type == "cpu":
+            stack.enter_context(SkipMatmuls())
+            stack.enter_context(torch.compiler.set_stance("force_eager"))  # or a fork's compiled blocks would not skip
         allocate_state(*optimizers)
         model(pack).sum().backward()
     model.zero_grad(set_to_none=False)

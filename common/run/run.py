@@ -2,7 +2,6 @@
 
 import copy
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -11,11 +10,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from common import distributed, memory, records
-from common.data import Chat, Data, Group
+from common.data import Chat, Data, Group, Order
 from common.data.groups import count_tokens
+from common.distributed import utilisation
 from common.failure import StopTogether, job, stopping_together
 from common.files import write_json
 from common.flags import inert
@@ -26,6 +26,7 @@ from common.run import checkpoint, claim, directory, guards, results, signals, s
 from common.run.guards import Watch, WeightWatch
 from common.run.logs import Logs
 from common.run.memory_check import check_memory
+from common.run.saving import Saver
 
 
 class UserCode(Protocol):
@@ -59,6 +60,7 @@ class Run:
     ) -> None:
         for name in ("run_dir", "wandb_project", "save_every", "keep_checkpoints"):
             require(hasattr(args, name), f"Run reads the flag {name}, which this script lacks. Put it back in Args.")
+        self._splits_groups = bool(work and work.every_turn)
         self._data, self._eval_only = data, getattr(args, "eval_only", False)
         require(
             len(data.eval) or not self._eval_only, "--eval-only needs rows: pass --eval-data, or raise --eval-size."
@@ -73,10 +75,9 @@ class Run:
         self._target = results.Target(args.stop_at) if getattr(args, "stop_at", None) and not self._eval_only else None
         require(len(data.eval) or not self._target, "--stop-at needs rows: pass --eval-data, or raise --eval-size.")
         inert.report(args, evaluates=len(data.eval) > 0, steps=steps)
-        known = {
-            "model": data.chat.source.fingerprint,
-            "precision": str(compute_dtype(getattr(args, "precision", "auto"))),
-        }
+        dtype = compute_dtype(getattr(args, "precision", "auto"))
+        self._peak_flops = utilisation.peak_flops(dtype)
+        known = {"model": data.chat.source.fingerprint, "precision": str(dtype)}
         known |= {"ref_model": reference.fingerprint} if reference else {}
         known |= rewards.fingerprints if rewards else {}
         self._config = claim.describe(
@@ -143,8 +144,11 @@ class Run:
         self._catch_up_on_best()
         checkpoint.restore(own_checkpoint or self._claim.init_from, model, *optimizers)
         self.state.update(self._stored_state)  # over any starting values that the script has set since
+        kernels["pack_tokens"] = model.pack_tokens
         self._commit(kernels | {"weights": "gathered once a step" if model.keeps_gathered else None})
-        job.rescue = self._rescue
+        kept = self._config.get("kept-checkpoints", ())
+        self._saver = Saver(self.dir / "checkpoints", self._config["keep_checkpoints"], kept)
+        job.rescue, job.finish_saving = self._rescue, self._saver.wait
         stored = checkpoint.watches(own_checkpoint) if own_checkpoint else {}
         for watch in self._watches:
             if isinstance(watch, WeightWatch) and self._claim.init_from:
@@ -153,16 +157,27 @@ class Run:
             for record in self.history if own_checkpoint and watch.state and _name(watch) not in stored else ():
                 watch.see(record)
 
-    def steps(self) -> Iterator[int]:
-        """The steps still to do, counted from 1, under a progress bar. A signal or --stop-at ends them early."""
+    def steps(self, prefetch: Order | None = None) -> Iterator[int]:
+        """The steps still to do, counted from 1, under a progress bar. A signal or --stop-at ends them early.
+
+        Given the order of the training rows, each step's packs are planned during the step before.
+        """
         require(self._model, "Call `run.begin` before `run.steps`, or nothing is resumed.")
-        hook = register_optimizer_step_pre_hook(self._note_update)
-        with signals.deferred(), hook, self._logs.progress_bar() as bar:
+        assert self._model
+        with (
+            signals.deferred(),
+            register_optimizer_step_pre_hook(self._note_update),
+            register_optimizer_step_post_hook(lambda optimizer, *_: utilisation.note_work(optimizer, False)),
+            utilisation.watching_the_device(),
+            self._logs.progress_bar() as bar,
+        ):
             self._logs.track()
             for step in range(self.start_step + 1, self._steps + 1):
                 if self._is_at_its_target():
                     break
-                self._step_began = time.perf_counter()
+                self._step_began = utilisation.read()
+                if prefetch and step < self._steps:
+                    self._model.prefetch(self._data.train.groups(prefetch.rows(step + 1)), self._splits_groups)
                 memory.now.phase = f"step {step}"
                 with self._profiled(step):
                     yield step
@@ -174,8 +189,12 @@ class Run:
                     self.save(step)  # perhaps again, if the script changed `state` after it saved
                 self._state_after = step, copy.deepcopy(self.state)
                 self._logs.track()
+                self._saver.raise_if_failed()
                 if stopping:
+                    self._saver.wait()
                     raise StopTogether(f"Stopped by a signal after step {step}, which is saved.")
+            if not self._eval_only:
+                self._saver.wait()
 
     def is_due(self, step: int, every: int) -> bool:
         return every > 0 and step % every == 0
@@ -194,15 +213,20 @@ class Run:
         return self._data.eval.together_and_apart(lambda rows: measure(rows) | {"eval/count": len(range(count)[rows])})
 
     def perf(self, groups: Sequence[Group]) -> dict[str, float]:
-        """Speed since this step began, and the highest memory peak of any rank. A prompt's tokens count once."""
+        """Speed since this step began, over all ranks or of the worst. A prompt's tokens count once."""
+        tokens = sum(map(count_tokens, groups))
         if distributed.device().type == "cuda":
             torch.cuda.synchronize()
-        peaks = torch.zeros(distributed.world())
-        peaks[distributed.rank()] = memory.peak_gib()
-        peak = distributed.sum_over_ranks(peaks).max().item()
-        seconds = time.perf_counter() - self._step_began
-        tokens = sum(map(count_tokens, groups))
-        return {"perf/step_seconds": seconds, "perf/tokens_per_second": tokens / seconds, "perf/peak_memory_gib": peak}
+        seconds, idle_seconds, flops = (
+            now - then for now, then in zip(utilisation.read(), self._step_began, strict=True)
+        )
+        by_rank = torch.zeros(distributed.world(), 3, dtype=torch.float64)
+        by_rank[distributed.rank()] = torch.tensor([memory.peak_gib(), idle_seconds / seconds, flops / seconds])
+        peak_gib, host_share, rate = distributed.sum_over_ranks(by_rank).T
+        metrics = {"step_seconds": seconds, "tokens_per_second": tokens / seconds}
+        metrics |= {"peak_memory_gib": peak_gib.max().item(), "host_share": host_share.max().item()}
+        metrics |= {"mfu": rate.mean().item() / self._peak_flops} if self._peak_flops else {}
+        return {f"perf/{name}": value for name, value in metrics.items()}
 
     def log(self, step: int, metrics: dict[str, Any]) -> None:
         """Write a step's one line of metrics.jsonl, or add to it. The watches see the first call."""
@@ -235,7 +259,7 @@ class Run:
         self._logs.write_episodes([start | line for line in lines])
 
     def save(self, step: int) -> None:
-        """Checkpoint `step` once it is logged. Every rank must call this."""
+        """Checkpoint `step` once it is logged. It is written while the next steps run. Every rank must call this."""
         require(
             self._model and self._logs.last.get("step") == step,
             f"Step {step} is saved before it is logged. Call `run.log` first.",
@@ -244,10 +268,10 @@ class Run:
         self._logs.flush()
         ended, state_then = self._state_after
         own = state_then if ended == step else self.state  # a later step may have begun
-        root, watches = self.dir / "checkpoints", {_name(watch): watch.state for watch in self._watches}
-        checkpoint.save(root, step, self._model, self._optimizers, watches, state.serialised(own))
-        if distributed.rank() == 0:
-            checkpoint.prune(root, self._config["keep_checkpoints"], self._config.get("kept-checkpoints", ()))
+        tensors = checkpoint.live_tensors(self._model, self._optimizers)
+        watches = {_name(watch): watch.state for watch in self._watches}
+        may_go_on = step < self._steps and job.signalled_at is None
+        self._saver.save(step, tensors, watches, state.serialised(own), may_go_on)
         self._saved, self._saved_state = step, state.fingerprint(own)
 
     def finish(self, chat: Chat) -> None:
@@ -262,6 +286,7 @@ class Run:
                     watch.judge(step, finished=True)
                 if self._config["save_every"] and self._saved != step:
                     self.save(step)
+                self._saver.wait()
             self._export(chat, "model", self._logs.last | {"step": step})
         self._logs.close()
         self._claim.release()
@@ -325,15 +350,17 @@ class Run:
         require(not names, f"{names} takes steps, but is left out of checkpoints. Pass every optimizer to `run.begin`.")
 
     def _note_update(self, optimizer: Optimizer, *_: Any) -> None:
+        utilisation.note_work(optimizer, True)
         self._stepped.add(optimizer)
         self._updated_since_log = True
 
     def _rescue(self) -> str:
         """Save the last step that was logged, if the weights are still that step's."""
         step = self._logs.last.get("step", 0)
-        if step > self._saved and not self._updated_since_log:
-            with signals.deferred():
+        with signals.deferred():
+            if step > self._saved and not self._updated_since_log:
                 self.save(step)
+            self._saver.wait()
         return f"\nThe same command resumes after step {self._saved}, which is saved." if self._saved else ""
 
 

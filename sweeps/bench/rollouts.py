@@ -134,8 +134,8 @@ def staleness(args: Args) -> None:
     print(f"{results[0][0] / results[1][0]:.2f}x as fast")
 
 
-def has_length(length: int, ids: list[int]) -> bool:
-    return len(ids) == length
+def stop_at(length: int, ids: list[int], seen: int) -> int | None:
+    return length if len(ids) >= length else None
 
 
 def small_cache(args: Args) -> None:
@@ -151,7 +151,7 @@ def small_cache(args: Args) -> None:
             sizes = {"max_new_tokens": 4000, "max_prompt_tokens": 40, "prompts": 8, "samples": 8}
             sampler = Sampler(copy, (), temperature=1.0, cache_tokens=tokens, **sizes)
             sampler.refresh(policy)
-            requests = [Request([100 + i // 8] * 40, (i,), 4000, partial(has_length, n)) for i, n in enumerate(lengths)]
+            requests = [Request([100 + i // 8] * 40, (i,), 4000, partial(stop_at, n)) for i, n in enumerate(lengths)]
             began = time.perf_counter()
             replies = loop.run(loop.together(map(sampler.sample, requests)))
             results.append((time.perf_counter() - began, replies))

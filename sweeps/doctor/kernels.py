@@ -53,7 +53,7 @@ def attention(kernel: flash.Kernel, device: torch.device, dtype: torch.dtype) ->
         case for case in _ATTENTION if kernel.serves(like := torch.empty(1, 1, case[0], dtype=dtype), like, case[1])
     ]
     for width, options in served:
-        problem = checks.attention(kernel, checks.Shape(6, 2, width, dtype, device, options), 4096)
+        problem = checks.attention(kernel, checks.Shape(6, 2, width, width, dtype, device, options), 4096)
         require(not problem, f"with heads of {width} and {options}, {problem}")
     return f"{len(served)} kinds of layer, forward and backward"
 

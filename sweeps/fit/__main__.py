@@ -113,6 +113,12 @@ def row_lengths(args: Args, flags: Any, work: Workload, source: ModelSource, rea
     return np.array([[prompt, *([new] * work.samples if new else [limit - prompt] * work.responses)]] * work.rows)
 
 
+def default_pack_tokens(built: model.Model, args: Args) -> int:
+    if args.device == "cpu" or built.why_padded:
+        return model.PACK_TOKENS[args.device]
+    return built.arithmetic.gpu_pack_tokens(args.device_gib * GIB)
+
+
 def show(estimate: Estimate, args: Args) -> None:
     for name, size in (estimate.device | {"peak": estimate.peak}).items():
         say(f"  {name:14}{size / GIB:10.3f} GiB")
@@ -143,7 +149,6 @@ def main(argv: list[str]) -> int:
     )
     script = import_script(args.script)
     flags = parse(script.Args, theirs)
-    flags.pack_tokens = flags.pack_tokens or model.PACK_TOKENS[args.device]
     if flags.precision == "auto":
         flags.precision = "bf16" if args.device == "cuda" or model.compute_dtype("auto") == torch.bfloat16 else "fp32"
     source = ModelSource(flags.model, getattr(flags, "add_tokens", ()))
@@ -151,6 +156,7 @@ def main(argv: list[str]) -> int:
     lengths = row_lengths(args, flags, workload(script, flags), source, read_data)
 
     torch.distributed.init_process_group("fake", store=of_torch.fake_store(), rank=0, world_size=args.devices)
+    flags.pack_tokens = flags.pack_tokens or default_pack_tokens(script.build(source, flags), args)
     tracer = Tracer(script, source, lengths, args.device, args.device_gib * GIB, args.mean_new_tokens)
     room = USABLE * args.device_gib * GIB
     estimate = tracer.estimate(flags)

@@ -23,8 +23,9 @@ from common.model.weights import allocate
 from common.private import of_torch
 from common.private.of_torch import FakeTensorMode
 from common.records import Workload
-from common.rollouts.sampling.decoding import MAX_ROWS, cache_layout
-from common.rollouts.sampling.sampler import BESIDE, cache_size
+from common.rollouts.sampling.forward import MAX_ROWS, cache_layout
+from common.rollouts.sampling.kvcache import cache_size
+from common.rollouts.sampling.sampler import BESIDE
 from common.run.memory_check import allocate_state
 from sweeps.command import workload
 from sweeps.fit.traffic import traffic
@@ -116,11 +117,15 @@ class Tracer:
     def estimate(self, flags: Any) -> Estimate:
         work, sizes = workload(self._script, flags), self._sizes(flags)
         device = {name: sizes[name] for name in (*STATE, "reference")}
-        host = self._process_bytes + 2 * sizes["largest"]  # a checkpoint passes through the host tensor by tensor
+        host = self._process_bytes + 2 * sizes["largest"]
         if flags.cpu_offload and self._device == "cuda":
             device, host = dict.fromkeys(device, 0), host + sum(device.values()) + sizes["gradients"]
         elif getattr(flags, "optimizer_offload", False) and self._device == "cuda":
             device, host = device | {"optimizer": 0}, host + sizes["optimizer"] + 2 * sizes["largest"]
+        if (
+            self._device == "cuda"
+        ):  # a checkpoint is copied to the host whole. Trained weights are as large as gradients
+            host += device["gradients"] + device["optimizer"]
         if scorers := [ModelSource(spec.removeprefix("model:")) for spec in work.rewards if spec.startswith("model:")]:
             device["reward models"] = (4 if flags.precision == "fp32" else 2) * sum(map(_parameters, scorers))
         weights, cache, sampling = 0, 0, ""

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from common.data import Response
 from common.data.order import Order
-from common.model import packing
+from common.model import packing, planning
 from common.model.packing import Group, Pack
 
 CPU = torch.device("cpu")
@@ -24,7 +24,7 @@ def test_a_plan_covers_every_response_once_within_the_budget(monkeypatch, rows, 
     groups = [
         Group([i] * prompt, [[3 * i + j] * n for j, n in enumerate(rest)]) for i, (prompt, *rest) in enumerate(rows)
     ]
-    plan = packing.plan(groups, budget, layout, split)
+    plan = planning.plan(groups, budget, layout, split)
     assert len(plan) % world == 0
     packs = [Pack(pieces, layout, CPU) for pieces in plan]
     assert sorted(torch.cat([pack.responses for pack in packs]).tolist()) == list(range(3 * len(rows)))
@@ -32,7 +32,7 @@ def test_a_plan_covers_every_response_once_within_the_budget(monkeypatch, rows, 
         assert pack.tokens <= budget or len(pieces) == 1
         assert split or all(len(piece.group.responses) == 3 for piece in pieces)
         assert torch.equal(pack.by_response(pack.targets), pack.responses[:, None] * pack.mask)
-    rehearsed = tokens(packing.costliest(np.array(rows), len(rows), budget, layout, split), layout)
+    rehearsed = tokens(planning.costliest(np.array(rows), len(rows), budget, layout, split), layout)
     assert rehearsed >= max(pack.tokens for pack in packs)
 
 
@@ -69,7 +69,7 @@ def test_each_trained_token_is_predicted_from_exactly_its_own_past(sequences, la
     assert [len(past) - 1 for past in pasts] == pack.position_ids[0].tolist()
     assert [pasts[at] for at in pack.last] == [[7, 8, *ids] for ids in responses]
     assert pack.lengths.tolist() == [sum(ids.trained) for ids in responses]
-    assert pack.tokens == packing._tokens(group, layout)
+    assert pack.tokens == planning._tokens(group, layout)
 
 
 def test_a_shared_history_is_laid_out_once():

@@ -28,7 +28,7 @@ class Scripted:
         self.requests.append(request)
         text = await said if asyncio.iscoroutine(said := self.say(request)) else said
         ids = [*self.chat.ids(text), 1][: request.limit]
-        end = next((n for n in range(1, len(ids) + 1) if request.stops and request.stops(ids[:n])), None)
+        end = request.stops(ids, 0) if request.stops else None
         return Reply(ids[:end], [-0.5] * len(ids[:end]), "end" if end or ids[-1] == 1 else "length", 0)
 
     def pause(self):

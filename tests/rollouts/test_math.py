@@ -1,3 +1,4 @@
+import asyncio
 import signal
 from decimal import Decimal
 
@@ -5,13 +6,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common.rollouts.rewards import maths
+from common.rollouts import loop
+from common.rollouts.rewards import math_pool
 from common.rollouts.rewards.maths import MathReward
 
 
 @pytest.fixture(scope="module")
 def reward():
-    return MathReward()
+    def score(*given, **columns):
+        return loop.run(maths(*given, **columns))
+
+    score.pool = (maths := MathReward()).pool
+    return score
 
 
 @pytest.mark.parametrize(
@@ -53,9 +59,9 @@ def test_solutions_messages_and_missing_gold(reward):
 
 
 def test_hostile_expressions_cannot_hang_it(reward, monkeypatch):
-    monkeypatch.setattr(maths, "TIMEOUT_SECONDS", 1)
+    monkeypatch.setattr(math_pool, "TIMEOUT_SECONDS", 1)
     hostile = ["\\boxed{9^{9^{9^{9^9}}}}", "\\boxed{" * 50_000, "1," * 100_000, "answer: " * 50_000 + "$" * 9999]
-    assert reward(hostile, answer=["3"] * 4) == [0] * 4 and reward.timeouts >= 1
+    assert reward(hostile, answer=["3"] * 4) == [0] * 4 and reward.pool.timeouts >= 1
     assert reward(["\\boxed{\\frac{6}{2}}"], answer=["3"]) == [1]
 
 
@@ -210,8 +216,27 @@ def test_a_right_answer_in_any_spelling_scores_1_and_a_near_miss_0(reward, digit
 
 def test_the_child_outlives_a_signal_and_is_replaced_if_it_dies(reward):
     for number in (signal.SIGTERM, signal.SIGKILL):
-        assert reward(["\\boxed{\\sqrt{4}}"], answer=["2"]) == [1]
-        child, timeouts = reward._child, reward.timeouts
-        child.send_signal(number)
-        assert reward(["\\boxed{\\sqrt{4}}"], answer=["2"]) == [1] and reward.timeouts == timeouts
-        assert (reward._child is child) == (number == signal.SIGTERM)
+        assert reward([f"\\boxed{{\\sqrt{{{number**2}}}}}"], answer=[str(number.value)]) == [1]
+        before, timeouts = {child.process for child in reward.pool.children} - {None}, reward.pool.timeouts
+        for process in before:
+            process.send_signal(number)
+        assert reward([f"\\boxed{{\\frac{{{number * 2}}}{{2}}}}"], answer=[str(number.value)]) == [1]
+        after = {child.process for child in reward.pool.children} - {None}
+        assert reward.pool.timeouts == timeouts and (after == before) == (number == signal.SIGTERM)
+
+
+def test_formulas_are_checked_side_by_side_and_each_only_once(monkeypatch):
+    asked, at_once = [], []
+
+    async def ask(self, pair):
+        asked.append(pair)
+        await asyncio.sleep(0.01)
+        at_once.append(len(asked) - len(at_once))
+        return pair[1] == "x + 0"
+
+    monkeypatch.setattr(math_pool.Child, "ask", ask)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(4))
+    maths, completions = MathReward(), [f"\\boxed{{x + {n % 6}}}" for n in range(12)]
+    for _ in range(2):
+        assert loop.run(maths(completions, answer=["$x + 0 y$"] * 12)) == [1, 0, 0, 0, 0, 0] * 2
+    assert len(asked) == 6 and max(at_once) == 4

@@ -15,7 +15,8 @@ from test_families import loaded
 from common.kernels import twins
 from common.messages import Stop
 from common.model import Model
-from common.rollouts.sampling import decoding
+from common.rollouts.sampling import forward
+from common.rollouts.sampling.choice import Choice
 from common.rollouts.sampling.draws import Request
 from common.rollouts.sampling.kvcache import GROWTH, KVCache, PagedAttention
 from common.rollouts.sampling.sampler import Sampler
@@ -74,9 +75,9 @@ def test_frequencies_fit_the_full_distribution_whatever_the_checkpoint_asks_for(
 @pytest.fixture
 def computed(monkeypatch):
     """The tokens in each forward pass."""
-    sizes, hidden = [], decoding._hidden
+    sizes, hidden = [], forward._hidden
     monkeypatch.setattr(
-        decoding, "_hidden", lambda model, ids, *rest: sizes.append(len(ids)) or hidden(model, ids, *rest)
+        forward, "_hidden", lambda model, ids, *rest: sizes.append(len(ids)) or hidden(model, ids, *rest)
     )
     return sizes
 
@@ -160,14 +161,18 @@ def test_window_layers_keep_only_their_window(family):
 def test_graphs_with_idle_rows_give_the_eager_result_and_wrong_graphs_are_dropped(llama, monkeypatch, capsys):
     sampler = make(llama)
     expected, decoder = tokens(sampler.generate(PROMPTS, SEEDS)), sampler._decoder
-    monkeypatch.setattr(decoding, "capture", lambda step, pool: step() or step() or step)
-    decoder.ops, decoder.burst = twins, GROWTH
+    monkeypatch.setattr(forward, "capture", lambda step, pool: step() or step() or step)
+    decoder.close()
+    decoder.ops, decoder.burst, decoder.temperature, choice = twins, GROWTH, 1.0, Choice(sampler._model, 20, 15)
     with torch.no_grad():
-        sampler._try_graphs(decoder, 1e-3)
-        assert tokens(sampler.generate(PROMPTS, SEEDS)) == expected and max(decoder._graphs) == (12, False)
-        decoder._graphs.clear()
-        monkeypatch.setattr(decoding, "capture", lambda step, pool: step() or (lambda: None))
-        sampler._try_graphs(decoder, 1e-3)
+        choice.try_graphs(decoder, 12, 1e-3)
+        decoder.temperature = 0.8
+        decoder.open(500, 12)
+        assert tokens(sampler.generate(PROMPTS, SEEDS)) == expected and max(decoder._bursts.graphs) == (12, False)
+        decoder.close()
+        decoder.temperature = 1.0
+        monkeypatch.setattr(forward, "capture", lambda step, pool: step() or (lambda: None))
+        choice.try_graphs(decoder, 12, 1e-3)
     assert not decoder.use_graphs and "without CUDA graphs" in capsys.readouterr().out
 
 

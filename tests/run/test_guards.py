@@ -150,7 +150,7 @@ def test_a_fork_that_forgets_to_refresh_the_sampler(flags, tmp_path, calls, phra
             8,
             ["during step 2, on a pack of", "2. --activation-checkpointing"],
         ),
-        ("grpo.py", "common.rollouts.sampling.decoding:draw", 9, ["during sampling", "1. --sampler-tokens"]),
+        ("grpo.py", "common.rollouts.sampling.forward:draw", 9, ["during sampling", "1. --sampler-tokens"]),
     ],
 )
 def test_out_of_memory(flags, script, target, number, phrases):

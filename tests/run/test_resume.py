@@ -64,7 +64,7 @@ def unbroken(flags, tmp_path):
 )
 def test_a_run_killed_again_and_again_ends_bit_identical(flags, unbroken, tmp_path, script, changes):
     options = options_for(flags, script, **changes)
-    moments = [(STEP, 2), (STEP, 4), ("common.run.checkpoint:publish", 1), ("common.model.tensorfile:Stored.write", 5)]
+    moments = [(STEP, 2), (STEP, 4), ("common.run.saving:publish", 1), ("common.model.tensorfile:Stored.write", 5)]
     for moment in moments:  # before any checkpoint, after one, during a save, and during the export
         killed = launch(script, hooks=[("signal_at", *moment)], **options)
         assert killed.codes == [-signal.SIGKILL] and not (killed.dir / "model").exists()
@@ -125,7 +125,7 @@ def test_one_failing_rank_of_three_ends_the_job_which_then_resumes(flags, unbrok
 
 def test_a_full_disk_and_a_truncated_checkpoint_fall_back_to_the_one_before(flags, unbroken):
     options = options_for(flags, "reward.py")
-    full = launch("reward.py", hooks=[("limit_file_size_at", "common.run.checkpoint:save", 3, 100_000)], **options)
+    full = launch("reward.py", hooks=[("limit_file_size_at", "common.run.saving:Saver._write", 3, 100_000)], **options)
     full.failed_with("Step 6", "full disk", "step-4")
     os.truncate(next((full.dir / "checkpoints/step-4").glob("*.distcp")), 1000)
     result = launch("reward.py", **options).succeeded()

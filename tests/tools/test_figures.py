@@ -12,6 +12,7 @@ from test_after_the_run import chat_ids, lines
 from common.data import Chat
 from common.hub import ModelSource
 from common.messages import Stop
+from common.rollouts import loop
 from common.rollouts.rewards.answers import stated_answer
 from common.rollouts.rewards.maths import MathReward
 from common.rollouts.rewards.model import load_scorer
@@ -95,7 +96,7 @@ def test_math_scores_samples(tmp_path):
     ],
 )
 def test_a_completion_that_was_cut_off_counts_only_by_an_answer_that_it_states(cut_off, gold, score):
-    assert MathReward()([stated_answer(cut_off)], answer=[gold]) == [score]
+    assert loop.run(MathReward()([stated_answer(cut_off)], answer=[gold])) == [score]
 
 
 @pytest.mark.parametrize("labels", [None, 3])

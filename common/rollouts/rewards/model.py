@@ -12,7 +12,8 @@ from common.data.turns import Malformed, Text, Unusable, as_messages
 from common.hub import EXPORT_NOTE, ModelSource
 from common.messages import Stop, require
 from common.model import Model, families, load_weights, self_check
-from common.model.packing import Pack, plan
+from common.model.packing import Pack
+from common.model.planning import plan
 from common.rollouts.rewards.functions import Inputs, Scores
 
 

@@ -242,10 +242,11 @@ class Rewards:
             texts.append("" if "tool_calls" in last else answers.stated_answer(text) if trajectory.is_cut_off else text)
         return dataclasses.replace(inputs, values=inputs.values | {"completions": texts})
 
-    def _check_maths(self, completions: list[str], **given: Any) -> list[float | None]:
-        before = self._math.timeouts
-        values = self._math(completions, **{n: v for n, v in given.items() if column_key(n) in answers.GOLD_COLUMNS})
-        if late := self._math.timeouts - before:
+    async def _check_maths(self, completions: list[str], **given: Any) -> list[float | None]:
+        golds = {name: values for name, values in given.items() if column_key(name) in answers.GOLD_COLUMNS}
+        values = await self._math(completions, **golds)
+        late, self._math.pool.timeouts = self._math.pool.timeouts, 0
+        if late:
             print(f"warning: {late} answer(s) took too long to check, and count as wrong.", file=sys.stderr)
         return values
 

@@ -5,7 +5,8 @@ The workers join a bare NCCL communicator, which torch's process groups cannot, 
 
 import base64
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -72,7 +73,7 @@ class Broadcast:
         self._together("/init_weight_transfer_engine", bodies, lambda: self._group.join(1 + sum(sizes)))
 
     def send(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
-        self._together("/start_weight_update", [{}] * len(self._servers), lambda: None)
+        self._run(map(self._start_update, self._servers))
         batch: dict[str, Tensor] = {}
         for name, tensor in tensors:
             batch[name] = tensor.contiguous()
@@ -93,11 +94,23 @@ class Broadcast:
         bodies = [{"update_info": info}] * len(self._servers)
         self._together("/update_weights", bodies, lambda: list(map(self._group.send, batch.values())))
 
+    async def _start_update(self, server: Server) -> None:
+        """After an update that was cut short, a server starts no other until that one is finished."""
+        try:
+            await server.call("/start_weight_update", {}, self._seconds)
+        except Fault:
+            with suppress(Fault):  # with several workers, it may answer with the error of the call before
+                await server.call("/finish_weight_update", {}, self._seconds)
+            await server.call("/start_weight_update", {}, self._seconds)
+
     def _together(self, path: str, bodies: list[Any], ours: Callable[[], object]) -> None:
         """The servers answer only once we have done our part, which never times out by itself."""
         calls = [server.call(path, body, self._seconds) for server, body in zip(self._servers, bodies, strict=True)]
+        self._run([*calls, self._worker.call(ours, self._seconds)])
+
+    def _run(self, calls: Iterable[Coroutine[Any, Any, object]]) -> None:
         try:
-            loop.run(loop.together([*calls, self._worker.call(ours, self._seconds)]))
+            loop.run(loop.together(calls))
         except (Exception, loop.Overdue) as error:
             self.close()
             raise Fault(f"A server did not take the broadcast ({first_line([*error.args, error][0])})") from None

@@ -1,6 +1,6 @@
 """A completion in the making, and the choice of its tokens. All decoders use these, so their samples agree."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -13,13 +13,15 @@ from torch import Tensor
 _BLOCK = 128
 
 Seed = tuple[int, ...]
+Stops = Callable[[list[int], int], int | None]
+"""From the tokens so far, and how many of them it has seen before: the length at which a stop string ends them."""
 
 
 class Request(NamedTuple):
     prompt: list[int]
     seed: Seed
     limit: int  # of new tokens
-    stops: Callable[[list[int]], bool] | None = None  # whether these tokens end it early, as a stop string does
+    stops: Stops | None = None
     episode: Seed | None = None  # of a call that later ones may go on from
     greedy: bool = False
     temperature: float | None = None  # in place of the sampler's
@@ -38,19 +40,17 @@ class Sequence:
     """Its random numbers come from its seed alone, one for each token, so its neighbours cannot change them."""
 
     request: Request
-    stop_ids: Collection[int]
+    stop_ids: frozenset[int]
     future: Future[Reply] = field(default_factory=Future)
     tokens: list[int] = field(default_factory=list)
     logps: list[float] = field(default_factory=list)
     version: int = 0
     stop: Literal["end", "length", ""] = ""
 
-    def __post_init__(self) -> None:
-        self._generator = np.random.default_rng(self.request.seed)
-
-    def uniforms(self, count: int, greedy: bool) -> np.ndarray:
-        """For its next tokens. -1 asks for the likeliest."""
-        return np.full(count, -1.0) if greedy or self.request.greedy else self._generator.random(count)
+    def uniforms(self, greedy: bool) -> np.ndarray:
+        """For all the tokens that it may have. -1 asks for the likeliest."""
+        seed, limit = self.request.seed, self.request.limit
+        return np.full(limit, -1.0) if greedy or self.request.greedy else np.random.default_rng(seed).random(limit)
 
     def shaping(self, temperature: float) -> tuple[float, float]:
         """For `shaped`, given the sampler's temperature."""
@@ -60,16 +60,25 @@ class Sequence:
     def length(self) -> int:
         return len(self.request.prompt) + len(self.tokens)
 
-    def add(self, token: int, logp: float, version: int) -> None:
-        """Tokens after the end are ignored."""
-        if not self.stop:
-            self.version = self.version if self.tokens else version
-            self.tokens.append(token)
-            self.logps.append(logp)
-            if token in self.stop_ids or (self.request.stops and self.request.stops(self.tokens)):
-                self.stop = "end"
-            elif len(self.tokens) == self.request.limit:
-                self.stop = "length"
+    def extend(self, tokens: list[int], logps: list[float], version: int) -> bool:
+        """Whether it has ended. Tokens after the end are ignored."""
+        if self.stop:
+            return True
+        request, before = self.request, len(self.tokens)
+        self.version = self.version if before else version
+        self.tokens += tokens[: request.limit - before]
+        self.logps += logps[: request.limit - before]
+        if not self.stop_ids.isdisjoint(self.tokens[before:]):
+            self._end_at(before + 1 + [token in self.stop_ids for token in tokens].index(True))
+        if request.stops and (length := request.stops(self.tokens, before)):
+            self._end_at(length)
+        if not self.stop and len(self.tokens) == request.limit:
+            self.stop = "length"
+        return bool(self.stop)
+
+    def _end_at(self, length: int) -> None:
+        del self.tokens[length:], self.logps[length:]
+        self.stop = "end"
 
     def deliver(self) -> None:
         assert self.stop

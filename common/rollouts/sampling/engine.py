@@ -22,6 +22,7 @@ from common.hub import ModelSource
 from common.messages import Stop, require, say, warn
 from common.model import Model, export
 from common.model.selfcheck import probe_ids
+from common.model.stored_rows import whole_tensors
 from common.rollouts import loop
 from common.rollouts.sampling.broadcast import TRANSPORTS, Broadcast
 from common.rollouts.sampling.draws import Reply, Request
@@ -125,8 +126,7 @@ class Engine:
             ids, logps, version = await self._insist(server, request.prompt, sampling)
         finally:
             self._running -= 1
-        stops = request.stops
-        end = next((n for n in range(1, len(ids) + 1) if stops(ids[:n])), None) if stops else None
+        end = request.stops(ids, 0) if request.stops else None
         ended = end or ids[-1] in self._sampling["stop_token_ids"]
         return Reply(ids[:end], logps[:end], "end" if ended else "length", version)
 
@@ -285,7 +285,7 @@ class Engine:
                 self._remove(self._kept.popleft())
 
         if needs.sync == "nccl":
-            tensors = export.whole_tensors(self._policy)
+            tensors = whole_tensors(self._policy)
             self._on_rank_0(update, lambda: deque(tensors, 0))  # every rank takes part in gathering them
         else:
             (export.export_adapter if needs.lora_rank else export.export_weights)(self._policy, path)

@@ -1,11 +1,11 @@
 """Samples completions from an unsharded copy of the policy: token ids in; tokens, log-probs and stop reasons out."""
 
 import asyncio
-import dataclasses
 import math
 import time
 from collections.abc import Collection
 from concurrent.futures import Future
+from contextlib import nullcontext
 from typing import Literal, NamedTuple, Protocol
 
 import torch
@@ -13,21 +13,21 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from common import distributed, memory
-from common.data import Group
-from common.kernels import checks, twins
+from common.distributed import utilisation
 from common.kernels.cpu import native
-from common.messages import first_line, require, warn
-from common.model.model import Model, disabled
-from common.model.packing import Pack, plan
-from common.model.selfcheck import probe_ids
+from common.messages import require
+from common.model.accumulation import gathered_bytes
+from common.model.model import Model
 from common.model.weights import allocate
 from common.rollouts import loop
-from common.rollouts.sampling.decoding import GRAPH_ROWS, MAX_ROWS, ContinuousBatch, OwnCache
+from common.rollouts.sampling.choice import Choice
+from common.rollouts.sampling.decoding import ContinuousBatch
 from common.rollouts.sampling.draws import Reply, Request, Seed, Sequence
-from common.rollouts.sampling.kvcache import GROWTH, Layout
+from common.rollouts.sampling.forward import MAX_ROWS
+from common.rollouts.sampling.kvcache import cache_size, working_bytes
+from common.rollouts.sampling.own_cache import OwnCache
 
 BESIDE = 0.15  # of the device, for a cache that training cannot borrow
-_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.08}  # mean gap to the training forward, in nats
 
 
 class SamplerFlags(Protocol):
@@ -47,20 +47,11 @@ class Sample(NamedTuple):
     stop: Literal["end", "length"]
 
 
-def cache_size(model: Model, layout: Layout, rows: int, spare: float, tokens: int | None) -> tuple[int, int]:
-    """Its tokens and rows, up to what `rows` sequences can need, in what `spare` bytes leave beside their logits and
-    the activations of one prefill. States get half of that at most. `tokens` is the user's choice."""
-    spare -= 16 * rows * model.config.vocab_size + 48 * model.pack_tokens * model.config.hidden_size
-    rows = max(1, min(rows, int(spare / 2 / layout.row_bytes))) if layout.row_bytes else rows
-    wanted = rows * layout.longest
-    return min(tokens or layout.tokens_within(spare, wanted, rows), wanted), rows
-
-
 class Sampler:
     """`model` is an unsharded `Model` without weights; `refresh` fills it. Temperature 0 is greedy.
 
     `prompts` and `samples` give the size of a usual step on one rank, for which the cache is made. More work queues.
-    It decodes on a thread of its own. With a `staleness` that goes on beside training, and the sampler lends no memory.
+    It decodes on a thread of its own. With a `staleness` that goes on beside training, on a CUDA stream of its own.
     """
 
     fault = ""  # only servers have any
@@ -78,7 +69,7 @@ class Sampler:
         cache_tokens: int | None = None,
         staleness: int = 0,
     ) -> None:
-        self._model, self._stop_ids, self._temperature = model, stop_ids, temperature
+        self._model, self._stop_ids, self._temperature = model, frozenset(stop_ids), temperature
         self._prompt_tokens, self._new_tokens = max_prompt_tokens, max_new_tokens
         self._samples, self._cache_tokens = samples, cache_tokens
         self._longest, self._rows = (
@@ -89,7 +80,8 @@ class Sampler:
         self._copied: list[Tensor] = []  # the weights that training changes
         self._released: list[Tensor] = []
         self._beside, self._paused, self._worker = staleness > 0, False, loop.Worker()
-        self._device = distributed.device()
+        self._stays, self._has_weights = self._beside, False  # the first says whether it keeps its memory
+        self._stream = utilisation.second_stream() if self._beside and distributed.device().type == "cuda" else None
         self._arrived: list[Sequence] = []
         self._awaited: set[Future[Reply]] = set()
         self._tokens, self._ended, self._ended_tokens = 0, 0, 0
@@ -139,6 +131,7 @@ class Sampler:
         """
         first, self.version, began = self._decoder is None, version, time.perf_counter()
         self.pause()
+        begins_to_stay = not self._stays and policy.stage == "training" and self._fits_beside(policy)
         with memory.phase("copying weights to the sampler"):
             if first and policy is not self._model:
                 allocate(self._model)
@@ -167,19 +160,33 @@ class Sampler:
                     buffer.copy_(policy.get_buffer(name))
                 self._model.use(policy.route)
                 self._model.attention_kernels = policy.attention_kernels
-                self._decoder = self._choose_decoder()
+                own_rows = int(min(self._samples, (self._cache_tokens or math.inf) / self._longest))
+                self._decoder = Choice(self._model, self._prompt_tokens, self._new_tokens).decoder(self._rows, own_rows)
+                self._decoder.temperature = self._temperature
             if isinstance(self._decoder, ContinuousBatch):
-                self._open(self._decoder, first)
+                if self._stays and not first:
+                    self._decoder.forget()
+                else:
+                    self._stays |= begins_to_stay
+                    self._open(self._decoder)
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream())
         self.sync_seconds = time.perf_counter() - began
-        self._paused = False
+        self._paused, self._has_weights = False, True
         if self._awaited:
             self._worker.submit(self._decode)
 
     def release(self) -> None:
-        """Lend the cache and the trained weights' memory to training, until the next `refresh`."""
+        """Lend the cache and the trained weights' memory to training, until the next `refresh`, unless there is room.
+
+        CUDA graphs hold the addresses of both, so a sampler that lends them must capture its graphs again.
+        """
         if self._beside:
             return
         self.pause()
+        self._has_weights = False
+        if self._stays:
+            return
         if isinstance(self._decoder, ContinuousBatch):
             self._decoder.close()
         self._released = list(self._copied)
@@ -190,6 +197,8 @@ class Sampler:
         """Stop decoding, until the next `refresh`."""
         self._paused = True
         self._worker.submit(native.release_threads).result()
+        if self._stream:
+            torch.cuda.current_stream().wait_stream(self._stream)
 
     def close(self) -> None:
         self.pause()
@@ -211,11 +220,11 @@ class Sampler:
 
     def _step(self) -> bool:
         """Decode a little. False if there was nothing to do."""
-        if not (self._decoder and (self._decoder.waiting or self._decoder.running)):
+        if not (self._decoder and self._decoder.has_work):
             return False
-        with torch.inference_mode():
+        with torch.inference_mode(), utilisation.computing():
             ended = self._decoder.step(self.version)
-        self.most_at_once = max(self.most_at_once, len(ended) + len(self._decoder.running))
+        self.most_at_once = max(self.most_at_once, self._decoder.at_once)
         for sequence in ended:
             self._ended, self._ended_tokens = self._ended + 1, self._ended_tokens + sequence.length
             sequence.deliver()
@@ -227,7 +236,7 @@ class Sampler:
         if isinstance(self._decoder, OwnCache):
             return self._decoder.rows
         fitting = self._tokens * self._ended // self._ended_tokens if self._ended else MAX_ROWS
-        return self._samples + min(self._decoder.rows if self._decoder else 0, fitting)
+        return self._samples + min(self._decoder.rows + self._decoder.ahead if self._decoder else 0, fitting)
 
     def generate(self, prompts: list[list[int]], seeds: list[list[Seed]]) -> list[list[Sample]]:
         """For each prompt, one sample for each of its seeds."""
@@ -246,20 +255,27 @@ class Sampler:
             return {"sampler": f"paged cache of {self._tokens:,} tokens, {at_once}{graphs}"}
         return {"sampler": "transformers' cache"}
 
-    def _open(self, decoder: ContinuousBatch, first: bool) -> None:
-        if self._beside and not first:
-            return decoder.forget()
+    def _fits_beside(self, policy: Model) -> bool:
+        """Whether all that it has lent, and its graphs, fit on top of the peak that training reached without them."""
+        decoder = self._decoder
+        if not (self._released and isinstance(decoder, ContinuousBatch) and decoder.use_graphs):
+            return False
+        needed = decoder.layout.bytes(self._tokens, decoder.rows) + working_bytes(self._model, decoder.rows)
+        needed += sum(tensor.nbytes for tensor in self._released) + gathered_bytes(policy) * policy.keeps_gathered
+        return needed < memory.room_above_the_peak()
+
+    def _open(self, decoder: ContinuousBatch) -> None:
         decoder.close()
         spare = BESIDE * memory.device_bytes() if self._beside else memory.spare_bytes() // 2**28 * 2**28
         self._tokens, rows = cache_size(self._model, decoder.layout, self._rows, spare, self._cache_tokens)
         decoder.open(self._tokens, rows)
-        if self._beside:
+        if self._stays:
             decoder.capture_graphs()
 
     def _checked(self, request: Request) -> Sequence:
         """A sample's randomness depends on its seed alone."""
         require(
-            self._decoder is not None and not self._released,
+            self._has_weights,
             "The sampler has no weights. Call its `refresh` before sampling, and again after `release`.",
         )
         require(
@@ -276,85 +292,11 @@ class Sampler:
 
     def _decode(self) -> None:
         try:
-            if self._device.type == "cuda":
-                torch.cuda.set_device(self._device)
-            while not self._paused and self._step():
-                pass
+            distributed.use_this_ranks_device()
+            with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+                while not self._paused and self._step():
+                    pass
         except Exception as error:
             self._paused = True
             for future in (future for future in list(self._awaited) if not future.done()):
                 future.set_exception(error)
-
-    def _choose_decoder(self) -> ContinuousBatch | OwnCache:
-        """The fastest decoder whose log-probs agree with the training forward."""
-        model, route = self._model, self._model.route
-        own = OwnCache(
-            model, int(min(self._samples, (self._cache_tokens or math.inf) / self._longest)), self._temperature
-        )
-        own_route = dataclasses.replace(route, layout="padded")
-        problem = "it is not on the packed path" if route.layout == "padded" else ""
-        if not problem and not route.chunked_head:
-            problem = "it needs the model's own logits"
-        if not problem:
-            try:
-                fast = ContinuousBatch(model, self._longest, self._rows, self._temperature)
-                for shape in fast.layout.shapes:
-                    if fast.ops is not twins and (wrong := checks.decoding(fast.ops, shape, self._longest)):
-                        warn(f"The self-check refused the decoding kernel ({wrong}). Using plain torch, slowly.")
-                        fast.ops = twins
-                fast.open(self._longest + 8 * GROWTH, min(self._rows, 4))
-                gap, limit = self._gap(fast), _TOLERANCES[model.dtype]
-            except Exception as error:
-                if memory.is_out_of_memory(error):
-                    raise
-                problem = f"{type(error).__name__}: {first_line(error)}"
-            else:
-                if not gap <= limit:  # in a model that magnifies rounding, transformers' cache is as far off
-                    model.use(own_route)
-                    limit = max(limit, 3 * self._gap(own))
-                    model.use(route)
-                if gap <= limit:
-                    if distributed.device().type == "cuda" and not disabled("graphs"):
-                        self._try_graphs(fast, max(limit, 2 * gap))
-                    return fast
-                problem = f"its log-probs were {gap:.2g} off in the start-up check"
-        warn(
-            f"Our sampler cannot serve {model.source.name} ({problem}). Using transformers' cache: correct, but slower."
-        )
-        model.use(own_route)
-        return own
-
-    def _try_graphs(self, decoder: ContinuousBatch, limit: float) -> None:
-        """The graph of each size must stay as close to the training forward as the eager step did."""
-        decoder.close()
-        tokens, rows = cache_size(self._model, decoder.layout, self._rows, memory.spare_bytes(), None)
-        decoder.open(min(tokens, self._longest + 3 * GROWTH * rows), rows)
-        decoder.use_graphs = True
-        try:
-            decoder.capture_graphs()  # all first, since they share their memory
-            gap = torch.tensor([self._gap(decoder, count) for count in {min(rows, n) for n in GRAPH_ROWS}]).max()
-            problem = "" if gap <= limit else f"their log-probs were {gap:.2g} off"
-        except RuntimeError as error:
-            problem = first_line(error)
-            decoder.close()
-            decoder.waiting.clear()
-        if problem:
-            decoder.use_graphs = False
-            warn(f"Decoding without CUDA graphs ({problem}): correct, but slower.")
-
-    def _gap(self, decoder: ContinuousBatch | OwnCache, count: int = 3) -> float:
-        """Of `count` sequences at once, and at temperature 1, for which the tolerances are."""
-        ids, limit = probe_ids(self._model, min(12, self._prompt_tokens)), min(6, self._new_tokens)
-        prompts = [ids] * (count - 1) + [ids[: len(ids) // 2 + 1]]
-        sequences = [Sequence(Request(prompt, (seed,), limit), ()) for seed, prompt in enumerate(prompts)]
-        decoder.waiting += sequences
-        decoder.temperature = 1.0
-        with torch.inference_mode():
-            while not all(sequence.stop for sequence in sequences):
-                decoder.step(0)
-        decoder.temperature = self._temperature
-        groups, gaps = [Group(s.request.prompt, [s.tokens]) for s in sequences], []
-        for pieces in plan(groups, self._model.pack_tokens, self._model.route.layout, world=1):
-            scored = self._model(Pack(pieces, self._model.route.layout, distributed.device()))
-            gaps.append((scored.cpu() - torch.tensor([sequences[piece.index].logps for piece in pieces])).abs())
-        return torch.cat(gaps).mean().item()

@@ -6,12 +6,15 @@ import functools
 import json
 import math
 import os
+import re
 import shlex
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote_to_bytes, urlsplit
+
+import torch
 
 from common.hub import ModelSource, name_and_revision
 from common.messages import Stop, first_line, require, shorten
@@ -35,11 +38,13 @@ class ServerSettings(NamedTuple):
     length: int
     lora_rank: int
     sync: str
+    adapters: int = 1  # in use at once
 
     @classmethod
     def of(cls, args: Any, length: int) -> "ServerSettings":
         """From grpo.py's flags. Adapters on experts travel merged into the weights."""
-        return cls(args.model, length, 0 if args.lora_experts else args.lora_rank, args.engine_sync)
+        adapters = args.max_staleness + 2 if args.max_staleness else 1  # those of running episodes, and the new one
+        return cls(args.model, length, 0 if args.lora_experts else args.lora_rank, args.engine_sync, adapters)
 
     @property
     def environment(self) -> dict[str, str]:
@@ -52,7 +57,7 @@ class ServerSettings(NamedTuple):
         words += ["--enable-scale-out", "--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
         if self.lora_rank:
             rank = min((rank for rank in _LORA_RANKS if rank >= self.lora_rank), default=self.lora_rank)
-            words += ["--enable-lora", "--max-lora-rank", str(rank)]
+            words += ["--enable-lora", "--max-lora-rank", str(rank), "--max-loras", str(self.adapters)]
         words += ["--weight-transfer-config", '{"backend": "nccl"}'] * (self.sync == "nccl")
         return [*words, *GUARD, "--max-model-len", str(self.length)]
 
@@ -137,11 +142,15 @@ class Server:
             < settings.length,
             f"takes no adapters of rank {settings.lora_rank}": settings.lora_rank
             and not (takes_adapters and lora.get("max_lora_rank", 0) >= settings.lora_rank),
+            f"serves fewer than {settings.adapters} adapters at once": settings.lora_rank
+            and lora.get("max_loras", settings.adapters) < settings.adapters,
             "has data parallelism, where an adapter reaches one replica": settings.lora_rank and replicas > 1,
             "takes no weights over NCCL": settings.sync == "nccl" and backend not in transports,
         }
         if causes := [cause for cause, applies in wrong.items() if applies]:
             raise settings.refusal(self.url, ", and ".join(causes))
+        if settings.sync == backend == "nccl":
+            self._check_nccl(info)
         try:
             await self.call("/inference/v1/generate", {}, seconds)
         except Fault as fault:
@@ -150,6 +159,17 @@ class Server:
         with suppress(Fault):  # --api-key guards only such routes, and the weights must not be zeroed before that shows
             await self.call("/v1/models", seconds=seconds)
         return model | {"backend": backend}
+
+    def _check_nccl(self, info: dict[str, Any]) -> None:
+        """NCCL joins no other version of itself. Where the server names its own library, that version is unknown."""
+        theirs = re.findall(r"nvidia.nccl\S*==(\d+\.\d+\.\d+)", str((info.get("system_env") or {}).get("pip_packages")))
+        if theirs and torch.cuda.is_available() and not (info.get("vllm_env") or {}).get("VLLM_NCCL_SO_PATH"):
+            ours = ".".join(map(str, torch.cuda.nccl.version()[:3]))
+            require(
+                ours in theirs,
+                f"The server at {self.url} has NCCL {theirs[0]} and the trainer {ours}, which cannot join one another. "
+                "Start it with VLLM_NCCL_SO_PATH set to the trainer's libnccl.so.2, or leave --engine-sync out.",
+            )
 
     async def generate(
         self, prompt: list[int], sampling: dict[str, Any], more: dict[str, Any], seconds: float = 0

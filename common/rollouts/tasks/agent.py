@@ -147,7 +147,9 @@ class _Conversation:
     async def _answer(self, body: Body) -> Body:
         chat, parser, flag, trajectory = self._agent.chat, self._agent.parser, self._agent.flag, self._trajectory
         try:
-            request = ChatRequest(body, chat)
+            with chat.remembering(trajectory.memo):
+                request = ChatRequest(body, chat)
+                context = trajectory.going_on(chat, request.context, parser.stop_ids)
         except (Malformed, Unusable, LookupError, TypeError, ValueError, OverflowError) as error:
             self.tripped |= isinstance(error, Unusable)
             trajectory.note_error("request", f"A request of {flag} was refused: {error!r}")
@@ -156,7 +158,7 @@ class _Conversation:
         for name in request.ignored:
             warn_once(name, f'{flag} sends "{name}", which is ignored: calls are sampled as the flags say.')
 
-        context, before = trajectory.going_on(chat, request.context, parser.stop_ids), trajectory.sampled
+        before = trajectory.sampled
         choices: list[Body] = []
         for index in range(request.count):
             try:
@@ -167,7 +169,7 @@ class _Conversation:
                 # Clients know an overflow by this sentence, and then give up at once.
                 overflow = f"This model's maximum context length is {trajectory.limits.length} tokens."
                 raise Refusal(f"{overflow} However, {limit} (context_length_exceeded).", "input_tokens") from None
-            stops = request.is_stopped if request.stops or request.stop_ids else None
+            stops = request.first_stop if request.stops or request.stop_ids else None
             reply = await trajectory.ask(context, min(room, request.max_tokens), stops)
             message, problem = parser.read(
                 context, reply.tokens, request.callable_tools, request.stops, whole=reply.stop == "end"

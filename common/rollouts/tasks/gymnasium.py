@@ -72,7 +72,8 @@ async def play(trajectory: Trajectory, environment: "Environment", chat: Chat, p
     turns, who = as_messages(trajectory.prompt, "user"), f"{environment.flag}: step"
     while True:
         try:
-            context = trajectory.going_on(chat, chat.encode(turns, []).prompt, parser.stop_ids)
+            with chat.remembering(trajectory.memo):
+                context = trajectory.going_on(chat, chat.encode(turns, []).prompt, parser.stop_ids)
             reply = await trajectory.ask(context, trajectory.room(context))
         except (LimitReached, Unusable) as reason:
             require(trajectory.calls, f"{trajectory.where}: the first observation cannot be answered: {reason}.")

@@ -40,6 +40,7 @@ class ChatRequest:
         self.callable_tools = None if body.get("tool_choice") == "none" else self.tools
         stop = body.get("stop") or []
         self.stops = tuple(filter(None, map(str, [stop] if isinstance(stop, str) else stop)))
+        self._reach = 2 + max((len(stop.encode()) for stop in self.stops), default=0)  # tokens that one can span
         self.stop_ids = set(map(int, body.get("stop_token_ids") or ()))
         self.count = int(_first_given(body, "n", otherwise=1))
         self.max_tokens = int(_first_given(body, "max_completion_tokens", "max_tokens", otherwise=2**31))
@@ -63,12 +64,20 @@ class ChatRequest:
         """The stop token or string that these end with."""
         if tokens[-1] in self.stop_ids:
             return tokens[-1]
-        longest = max((len(stop.encode()) for stop in self.stops), default=0)
-        tail = self._chat.decode(tokens[-2 - longest :], special=True) if longest else ""
-        return next((stop for stop in self.stops if stop in tail), None)
+        return self._stop_in(tokens[-self._reach :])
 
-    def is_stopped(self, tokens: list[int]) -> bool:
-        return self.stop_reason(tokens) is not None
+    def first_stop(self, tokens: list[int], seen: int) -> int | None:
+        """The length at which they stop, if the first `seen` do not. One look at all the new ones mostly settles it."""
+        if self.stop_ids.isdisjoint(tokens[seen:]) and not self._stop_in(tokens[max(0, seen + 1 - self._reach) :]):
+            return None
+        ends = range(seen + 1, len(tokens) + 1)
+        return next(
+            (end for end in ends if self.stop_reason(tokens[max(0, end - self._reach) : end]) is not None), None
+        )
+
+    def _stop_in(self, tokens: list[int]) -> str | None:
+        text = self._chat.decode(tokens, special=True) if self.stops else ""
+        return next((stop for stop in self.stops if stop in text), None)
 
     def as_sent(self, message: Message) -> Message:
         """Without parallel calls, the first one."""

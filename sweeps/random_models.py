@@ -28,6 +28,7 @@ MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "llama-25m": ("llama", (6, 512, 1536, 8, 2, 64, 8192), {}),
     "qwen3.5-1b": ("qwen3_5_text", (16, 2048, 6144, 8, 2, 256, 128_256), _linear(16, 128)),
     "qwen3.5-50m": ("qwen3_5_text", (8, 512, 1536, 4, 2, 128, 32_768), _linear(4, 128)),
+    "qwen2-narrow": ("qwen2", (24, 32, 32, 2, 1, 16, 4096), {}),
     "qwen3-tiny": ("qwen3", _TINY, _LIVELY),
     "gpt-oss-tiny": (
         "gpt_oss",

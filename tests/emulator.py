@@ -16,7 +16,8 @@ def _check(q, k, v, cu_q, cu_k, max_q, max_k, dropout):
     assert k.dtype == v.dtype == q.dtype
     assert cu_q.dtype == cu_k.dtype == torch.int32, "offsets must be int32"
     assert cu_q.is_contiguous() and cu_k.is_contiguous() and cu_q.shape == cu_k.shape and len(cu_q) > 1
-    assert q.dim() == 3 and k.shape == v.shape and k.shape[2] == q.shape[2]
+    assert q.dim() == 3 and k.shape[:2] == v.shape[:2] and k.shape[2] == q.shape[2]
+    assert v.shape[2] == q.shape[2] or (q.shape[2], v.shape[2]) == (192, 128)
     assert q.stride(-1) == k.stride(-1) == v.stride(-1) == 1, "the last dimension must be contiguous"
     assert q.shape[2] % 8 == 0 and q.shape[2] <= 256 and q.shape[1] % k.shape[1] == 0
     assert type(max_q) is int and type(max_k) is int and dropout == 0
@@ -40,7 +41,7 @@ def _spans(q, k, cu_q, cu_k, scale, causal, left, right, softcap):
 
 def _forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, scale, causal, left, right, softcap):
     _check(q, k, v, cu_q, cu_k, max_q, max_k, dropout)
-    out, lse = torch.empty_like(q), torch.empty(q.shape[1], len(q))
+    out, lse = q.new_empty(*q.shape[:2], v.shape[2]), torch.empty(q.shape[1], len(q))
     for rows, columns, _, scores, _ in _spans(q, k, cu_q, cu_k, scale, causal, left, right, softcap):
         values = v[columns].float().repeat_interleave(q.shape[1] // k.shape[1], 1)
         out[rows], lse[:, rows] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values), scores.logsumexp(-1)
@@ -50,7 +51,7 @@ def _forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, scale, causal, left, ri
 def _backward(dout, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, dropout, scale, causal, left, right, softcap):
     """Like the kernel, it rebuilds the weights from the given `lse` and trusts the given `out`."""
     _check(q, k, v, cu_q, cu_k, max_q, max_k, dropout)
-    assert dout.dtype == out.dtype == q.dtype and dout.shape == out.shape == q.shape
+    assert dout.dtype == out.dtype == q.dtype and dout.shape == out.shape == (*q.shape[:2], v.shape[2])
     assert dout.stride(-1) == out.stride(-1) == 1
     assert lse.dtype == torch.float32 and lse.shape == (q.shape[1], len(q)) and lse.is_contiguous()
     dq, dk, dv, group = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v), q.shape[1] // k.shape[1]

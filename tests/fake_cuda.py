@@ -33,10 +33,10 @@ _true_device, _true_to = torch._C.TensorBase.device.__get__, Tensor.to
 class _Thread(threading.local):
     below = False  # inside a kernel, where all is on the CPU
     loops = 0
-    graph = None
+    graph = stream = None
 
 
-now, now_busy = _Thread(), threading.Event()  # a test sets the second, for streams with work queued
+now = _Thread()
 seen = {"mixed": set(), "waits": set(), "collectives": [], "launches": set(), "replays": 0}
 
 
@@ -244,25 +244,41 @@ def _kernel(function):
     return launch
 
 
+class Stream(torch.cpu.Stream):
+    has_work = False  # unless a test says so
+
+    def record_event(self, *_):
+        return torch.cpu.Event()
+
+    def query(self):
+        return not self.has_work
+
+    def synchronize(self):
+        _wait("synchronize")
+
+
+DEFAULT_STREAM = Stream()
+
+
+@contextlib.contextmanager
+def _on(stream):
+    outer, now.stream = now.stream, stream
+    try:
+        yield
+    finally:
+        now.stream = outer
+
+
 def _fake_torch(capability):
-    class Stream(torch.cpu.Stream):
-        def record_event(self, *_):
-            return torch.cpu.Event()
-
-        def query(self):
-            return not now_busy.is_set()
-
-        def synchronize(self):
-            _wait("synchronize")
-
     properties = types.SimpleNamespace(total_memory=2**33, name="a fake GPU", major=capability[0], minor=capability[1])
-    answers = dict(is_available=True, is_initialized=True, device_count=8, current_device=0, current_stream=Stream())
+    answers = dict(is_available=True, is_initialized=True, device_count=8, current_device=0)
     answers |= dict(get_device_capability=capability, get_device_name=properties.name, get_device_properties=properties)
     answers |= dict(mem_get_info=(2**33, 2**33), max_memory_allocated=2**20, memory_allocated=2**20, memory_reserved=0)
     answers |= dict.fromkeys("set_device set_stream set_sync_debug_mode graph_pool_handle _lazy_init".split())  # noqa: SIM905
     answers |= dict(is_current_stream_capturing=False, is_bf16_supported=True, empty_cache=None)
     vars(torch.cuda).update({name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()})
-    vars(torch.cuda).update(Stream=Stream, Event=torch.cpu.Event, stream=torch.cpu.stream, CUDAGraph=_Graph)
+    vars(torch.cuda).update(Stream=Stream, Event=torch.cpu.Event, stream=_on, CUDAGraph=_Graph)
+    torch.cuda.current_stream = lambda *_, **__: now.stream or DEFAULT_STREAM
     torch.cuda.nccl.version, torch.accelerator.current_accelerator = lambda: (0, 0, 0), lambda *_, **__: None
     vars(torch.cuda).update(graph=_capture, synchronize=lambda *_: _wait("synchronize"))
 

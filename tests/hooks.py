@@ -388,3 +388,41 @@ def record_versions():
         f"{Sequence.__module__}:Sequence.extend",
         lambda self, _, __, version: self.request.episode and not self.stop and note(self.request.episode, [version]),
     )
+
+
+def no_room():
+    importlib.import_module("common.memory").room_above_the_peak = lambda: 0
+
+
+def keep_busy(stream):
+    getattr(importlib.import_module("common.distributed.utilisation"), stream)().has_work = True
+
+
+def share_out_every_export():
+    importlib.import_module("common.model.weight_files")._LEAST_SHARE = 1
+
+
+def say_bytes_written():
+    def say(stored, tensor, *_):
+        os.write(1, f"[rank {os.environ['RANK']} writes {tensor.nbytes} to {stored.path.name}]\n".encode())
+
+    _before("common.model.tensorfile:Stored.write", say)
+
+
+def say_tokens_sent():
+    """Whenever a rank pickles sampled tokens."""
+    from common.rollouts.episodes import Sampled
+
+    def reduce(self, protocol, real=Sampled.__reduce_ex__):
+        os.write(1, f"[sends {len(self)}]\n".encode())
+        return real(self, protocol)
+
+    Sampled.__reduce_ex__ = reduce
+
+
+def say_timeouts():
+    def say(mesh, *_):
+        for group in mesh.get_all_groups():
+            print(f"[waits {group._get_backend(torch.device('cpu')).options._timeout.total_seconds():g} s]", flush=True)
+
+    _before("common.model.parallel:even_cut", lambda _, mesh: say(mesh))

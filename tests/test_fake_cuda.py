@@ -106,6 +106,32 @@ def test_each_gpu_takes_its_own_flash_attn(run, capability, version):
     assert result.config["kernels"]["attention"] == f"flash-attn {version}" and not faults(result), result.output
 
 
+def test_flash_attn_4_takes_deepseeks_heads(run, family):
+    model = family("DeepSeek-V3", qk_nope_head_dim=128, qk_rope_head_dim=64, head_dim=64, v_head_dim=128)
+    result = run("sft.py", model=model, device=((9, 0), (2, 3, 4)))
+    assert result.config["kernels"]["attention"] == "flash-attn 4" and "self-check" not in result.output, result.output
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_graphs_are_captured_once_where_there_is_room_and_at_any_temperature(run, has_room):
+    hooks = [("count_calls", "common.rollouts.sampling.forward:capture"), ("count_calls", "common.run:Run.perf")]
+    hooks += [] if has_room else [("no_room",)]
+    result = run("grpo.py", hooks=hooks, temperature=0.6, max_steps=3, precision="fp32")
+    assert "CUDA graphs" in result.config["kernels"]["sampler"] and max(result.series("train/sampler_gap")) < 1e-4
+    assert ("capture]" in result.output.partition("Run.perf]")[2]) != has_room
+
+
+def test_stale_sampling_has_a_stream_of_its_own_and_both_streams_count_as_work(run, tmp_path):
+    where = "print('[on]', torch.cuda.current_stream() is __import__('fake_cuda').DEFAULT_STREAM, flush=True)"
+    hooks = [("plant", "common.rollouts.sampling.sampler:Sampler._step", where)]
+    for staleness in (0, 1):
+        given = dict(max_staleness=staleness, max_steps=2, run_dir=tmp_path / str(staleness))
+        busy = [("keep_busy", "second_stream")] * staleness
+        result = run("grpo.py", hooks=hooks + busy, env={"PLAINTUNE_PEAK_TFLOPS": "1"}, **given)
+        assert set(re.findall(r"\[on\] (True|False)", result.output)) == {str(not staleness)}
+        assert result.series("perf/host_share")[1] == pytest.approx(1 - staleness) and result.series("perf/mfu")[1] > 0
+
+
 def test_a_graph_that_is_wrong_at_one_size_is_found(run):
     stale = "given[1] == 8 and given[0]._state[0].zero_()"
     hooks = [("plant", "common.rollouts.sampling.forward:Bursts._next_token", stale)]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
+import numpy as np
 
 from common.data.appending import Appending
 from common.data.callformat import CallFormat, answered
@@ -339,7 +340,8 @@ class Chat:
         return self._decoded(shown)
 
     def _decoded(self, ids: list[int]) -> str:
-        return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        tokens = np.array(ids, np.int64)  # transformers would look at each entry of a list
+        return self.tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     @cached_property
     def _framing(self) -> set[int]:

@@ -50,7 +50,7 @@ def frozen_weights(model: Any) -> Iterator[None]:
 
 def accumulating(model: Any, packs: Iterator[Pack], count: int) -> Iterator[Pack]:
     """The `count` packs of this rank. The gradients are whole, and the weights may change, once the loop has ended."""
-    trained: list[Any] = [p for p in model.parameters() if p.grad is not None and torch.is_grad_enabled()]
+    trained: list[Any] = [p for p in model.sharded_parameters if p.grad is not None and torch.is_grad_enabled()]
     if trained and model.offloaded:
         packs = _adding_on_the_host(model, trained, packs)
     elif trained and count > 1 and any(how.is_replicate() for how in getattr(trained[0], "placements", ())):

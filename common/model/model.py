@@ -150,7 +150,7 @@ class Model(nn.Module):
             self._fused |= widening.find_linears(decoder)
         else:
             self._fused |= find_adapters(decoder)
-        forwards = dict.fromkeys(self._fused, switchable)
+        forwards: dict[nn.Module, Any] = dict.fromkeys(self._fused, switchable)
         forwards |= dict.fromkeys(self.blocks, recomputed) if activation_checkpointing else {}
         for module, forward in forwards.items():
             install(module, forward)  # once, so that a script may wrap it
@@ -168,6 +168,12 @@ class Model(nn.Module):
     def sharded_modules(self) -> list[FSDPModule]:
         """Once it has weights."""
         return [module for module in self.modules() if isinstance(module, FSDPModule)]
+
+    @functools.cached_property
+    def sharded_parameters(self) -> list[nn.Parameter]:
+        """As the optimizer has them. Walking the modules for every loop over packs would keep a GPU waiting."""
+        accumulation.reshard(self)
+        return list(self.parameters())
 
     @property
     def pack_tokens(self) -> int:

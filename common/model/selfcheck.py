@@ -51,6 +51,7 @@ def probe_ids(model: Model, count: int) -> list[int]:
 
 
 @torch.no_grad()
+@torch.compiler.set_stance("force_eager")
 def gives_finite_outputs(model: Model) -> bool:
     """For a short text. Every rank must ask."""
     ids = probe_ids(model, 16)

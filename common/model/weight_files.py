@@ -135,11 +135,12 @@ class File(NamedTuple):
 
 
 def deal_files(shapes: Shapes, least_share: int) -> list[File]:
-    """Each tensor goes, in order, to the rank that has least so far."""
-    count = max(1, min(distributed.world(), sum(map(_bytes, shapes.values())) // least_share))
+    """Each tensor goes to the rank that has least so far: first any very large ones, and then the rest in order."""
+    total = sum(map(_bytes, shapes.values()))
+    count = max(1, min(distributed.world(), total // least_share))
     loads = [(0, rank) for rank in range(count)]
     files: dict[tuple[int, int], list[str]] = defaultdict(list)
-    for key, entry in shapes.items():
+    for key, entry in sorted(shapes.items(), key=lambda item: _bytes(item[1]) < total / count / 8):
         load, rank = loads[0]
         heapq.heapreplace(loads, (load + _bytes(entry), rank))
         files[load // _FILE_BYTES, rank].append(key)

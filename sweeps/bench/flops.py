@@ -30,20 +30,9 @@ def matmul_peak(dtype: torch.dtype) -> float:
 
 
 def useful_flops(model: Model, lengths: list[list[float]], with_head: bool) -> float:
-    """Forward and backward of a dense model, each prompt once. No padding, recomputation, reference or sampling.
-
-    Of linear attention, only the projections count.
-    """
-    body = sum(parameter.numel() for block in model.blocks for parameter in block.parameters())
-    head = model.output_layer.weight.numel() * with_head
-    config, total = model.config, 0.0
-    width = config.num_attention_heads * (
-        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    )
+    """Forward and backward, each prompt once. No padding, recomputation, reference or sampling."""
+    total = 0.0
     for prompt, *responses in lengths:
-        pairs_of_tokens = prompt**2 / 2 + sum(length * (prompt + length / 2) for length in responses)
-        total += (
-            6 * (body * (prompt + sum(responses)) + head * sum(responses))
-            + 12 * (config.num_hidden_layers - len(model.recurrent)) * width * pairs_of_tokens
-        )
+        pairs = prompt**2 / 2 + sum(length * (prompt + length / 2) for length in responses)
+        total += model.arithmetic.flops_of(prompt + sum(responses), sum(responses) * with_head, pairs)
     return total

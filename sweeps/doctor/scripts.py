@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 
 from common import distributed, records
+from common.distributed import utilisation
 from common.files import read_json
 from common.hub import ModelSource
 from common.messages import require
@@ -89,25 +90,23 @@ def by_tokens(completion_ids: list[list[int]], **_: Any) -> list[float]:
 
 
 def speed(name: str, dtype: torch.dtype, folder: Path) -> str:
-    """Two packs of four rows for each rank in a step. The first step is left out."""
+    """Two default packs for each rank in a step. The first step is left out."""
     source, generator, world = ModelSource(_model(name, folder)), random.Random(0), distributed.world()
     tokens = model.PACK_TOKENS[distributed.device().type] // 4
+    count = 2 * Model(source, dtype, max_length=4096).pack_tokens // tokens
     words = int((tokens - 64) * 999 / len(source.tokenizer(_sentence(generator, 999))["input_ids"]))
-    rows = [{"prompt": "Go", "response": _sentence(generator, words)} for _ in range(8 * world)]
-    flags: dict[str, Any] = {
-        "model": source.name,
-        "batch_size": len(rows),
-        "max_steps": 4,
-        "lr": 1e-4,
-        "precision": PRECISIONS[dtype],
-    }
-    _, metrics = _run("sft.py", rows, folder, **flags)
-    seconds, rate = (
-        statistics.median(step[f"perf/{key}"] for step in metrics[1:]) for key in ("step_seconds", "tokens_per_second")
+    rows = [{"prompt": "Go", "response": _sentence(generator, words)} for _ in range(count * world)]
+    flags: dict[str, Any] = {"model": source.name, "batch_size": len(rows), "max_steps": 4, "lr": 1e-4}
+    stated, matmul = utilisation.peak_flops(dtype), flops.matmul_peak(dtype)
+    with mock.patch.dict(os.environ, PLAINTUNE_PEAK_TFLOPS=str((stated or matmul) / 1e12)):
+        _, metrics = _run("sft.py", rows, folder, precision=PRECISIONS[dtype], **flags)
+    seconds, rate, mfu, host_share = (
+        statistics.median(step[f"perf/{key}"] for step in metrics[1:])
+        for key in ("step_seconds", "tokens_per_second", "mfu", "host_share")
     )
-    length, peak = rate * seconds / len(rows), flops.matmul_peak(dtype)
-    work = flops.useful_flops(Model(source, dtype, max_length=1), [[0, length]] * 8, with_head=True) / seconds
+    measured = f"the {matmul / 1e12:.3g} TFLOP/s that a large matmul reaches"
+    peak = f"its {stated / 1e12:.4g} TFLOP/s, and {mfu * stated / matmul:.0%} of {measured}" if stated else measured
     return (
-        f"{rate:,.0f} tokens/s in rows of {length:,.0f}; {work / 1e12:.3g} TFLOP/s a rank, {work / peak:.0%} of the "
-        f"{peak / 1e12:.3g} that a large matmul reaches; peak {metrics[-1]['perf/peak_memory_gib']:.1f} GiB"
+        f"{rate:,.0f} tokens/s in rows of {rate * seconds / len(rows):,.0f}; MFU {mfu:.0%} of {peak}; "
+        f"host share {host_share:.0%}; peak {metrics[-1]['perf/peak_memory_gib']:.1f} GiB"
     )

@@ -207,3 +207,25 @@ def test_the_report_says_why_most_rows_went(tmp_path):
     rows = tiny.write_rows(tmp_path / "rows", [{"prompt": "Rain?", "chosen": [CALLING], "rejected": "No."}])
     with pytest.raises(Stop, match=r"dropped 1: left out by the chat template \(a tool call\).*\n.*--chat-template"):
         load_data(chat_of("gemma3"), rows, None, 0, 400, [], responses=2)
+
+
+def test_a_long_chat_gets_the_same_ids_at_once_and_from_remembered_segments_as_turn_by_turn():
+    generator, at_once = random.Random(0), set()
+    for name in sorted(path.stem for path in FOLDER.glob("*.jinja")):
+        chat = chat_of(name)
+        for system in ([], [{"role": "system", "content": " Be brief. "}]) * 2:
+            texts = (
+                "".join(generator.choices(["the", " cat", "\n", " ", "é", "s"], k=3)).join("a " if n % 3 else "\nb")
+                for n in range(10)
+            )
+            turns = [*system, *(role(text) for role, text in zip([user, assistant] * 5, texts, strict=True))]
+            results = []
+            for encode in (chat._turn_by_turn, chat.encode_turns):
+                try:
+                    prompt, responses, notes = encode(turns[:-1], turns[-1:], None, False)
+                    results.append((prompt, responses, [ids.trained for ids in responses], notes))
+                except Unusable as reason:
+                    results.append(str(reason))
+            assert results[0] == results[1], name
+            at_once |= {name} if chat._appending and chat._appending.encode(turns) else set()
+    assert {"qwen2_5", "llama3_2", "gemma3"} <= at_once and not {"qwen3", "gptoss"} & at_once

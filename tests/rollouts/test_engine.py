@@ -30,7 +30,8 @@ from test_grpo import lines
 from test_resume import STEP
 
 from common.data import Order
-from common.rollouts.sampling.servers import GUARD
+from common.messages import Stop
+from common.rollouts.sampling.servers import GUARD, Server, ServerSettings
 from sweeps.guard import RequireKey
 from sweeps.run.spec import read_sweep
 
@@ -217,6 +218,36 @@ def test_another_model_on_the_port(server, options, llama):
     assert (
         "[called" not in result.failed_with("serves another model", "hidden_size is 128", f"vllm serve {llama}").output
     )
+
+
+def test_an_update_that_was_cut_short_does_not_block_the_next(server, options, tmp_path):
+    cut = ("signal_at", "common.rollouts.sampling.broadcast:Broadcast._send", 2)
+    given = options(server, engine_sync="nccl", max_steps=2)
+    assert all(launch("grpo.py", hooks=[BY_GLOO, cut], **given).codes)
+    assert "warning" not in kept_up(launch("grpo.py", hooks=[BY_GLOO], **given), 2).output
+
+
+def test_a_server_needs_room_for_every_adapter_that_stale_episodes_use(standin, options):
+    result = launch("grpo.py", hooks=[LOADS], **options(standin(), lora_rank=4, max_staleness=3))
+    assert "[called" not in result.failed_with("fewer than 5 adapters", "--max-loras 5").output
+
+
+@pytest.mark.parametrize(
+    ("packages", "library", "is_refused"),
+    [
+        ("nvidia-nccl-cu12==2.27.5", None, False),
+        ("nvidia-nccl-cu13==2.28.9", None, True),
+        ("nvidia-nccl-cu13==2.28.9", "/a.so", False),
+    ],
+)
+def test_a_server_with_another_nccl_is_refused(monkeypatch, packages, library, is_refused):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.nccl.version", lambda: (2, 27, 5))
+    info = {"system_env": {"pip_packages": f"numpy==2.2.6\n{packages}\n"}, "vllm_env": {"VLLM_NCCL_SO_PATH": library}}
+    with (
+        pytest.raises(Stop, match=r"NCCL 2\.28\.9 and the trainer 2\.27\.5") if is_refused else contextlib.nullcontext()
+    ):
+        Server("127.0.0.1:1", ServerSettings("a", 1, 0, "nccl"))._check_nccl(info)
 
 
 def test_a_stale_prefix_cache(server, options):

@@ -151,6 +151,28 @@ def test_sequences_are_preempted_and_every_page_comes_back(family, monkeypatch, 
     assert decoder._cache.take(200) is not None and decoder._cache.take(1) is None
 
 
+@pytest.mark.parametrize("name", ["Llama", "gpt-oss", "Qwen3.5"])
+def test_bursts_and_prefills_ahead_change_no_token_of_a_queue(family, name):
+    generator = random.Random(0)
+    starts = [[generator.randrange(330) for _ in range(20)] for _ in range(3)]
+    requests = [
+        Request(
+            generator.choice(starts)[: generator.choice([1, 7, 20])], (seed,), generator.randint(1, 60), episode=(0,)
+        )
+        for seed in range(30)
+    ]
+    results = []
+    for burst, samples, cache_tokens in ((1, 30, None), (GROWTH, 6, None), (GROWTH, 6, 150)):
+        sizes = dict(max_new_tokens=60, prompts=1, samples=samples, cache_tokens=cache_tokens)
+        sampler = make(family(name), stops=range(0, 330, 40), **sizes)
+        sampler._decoder.burst = burst
+        results.append(finish(sampler, [enqueue(sampler, request) for request in requests]))
+        assert [reply.tokens for reply in results[-1]] == [reply.tokens for reply in results[0]]
+        assert sum((r.logps for r in results[-1]), []) == pytest.approx(
+            sum((r.logps for r in results[0]), []), abs=1e-4
+        )
+
+
 def test_window_layers_keep_only_their_window(family):
     sampler = make(family("gpt-oss"), stops=(), max_new_tokens=400)
     assert all(len(sample.tokens) == 400 for group in sampler.generate(PROMPTS, SEEDS) for sample in group)

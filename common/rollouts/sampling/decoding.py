@@ -130,14 +130,17 @@ class ContinuousBatch:
     def _admit(self) -> list[_Entering]:
         """If some must go on waiting, the next admission is when an eighth of the running ones have ended."""
         cache, entering, computing = self._cache, list[_Entering](), dict[bytes, int]()
+        decoded = len(self._unfinished())
         while self.waiting and self._free_rows:
             sequence, row = self.waiting[0], self._free_rows[-1]
             request, ids = sequence.request, np.array(sequence.request.prompt + sequence.tokens, np.int32)[:-1]
             twin = computing.get(ids.tobytes())
             known = cache.recall(ids) if twin is None else cache.hold(cache.pages[:, twin, : len(ids)].copy())
             end = len(request.prompt) + request.limit - 1  # the last token that is drawn needs no page
-            held = min(len(ids) + GROWTH, end)
-            spare = len(self._running) * (GROWTH + len(sequence.tokens) // 8)  # or it would soon be preempted again
+            is_decoded = decoded + len(entering) < self.rows
+            held = min(len(ids) + GROWTH, end) if is_decoded else len(ids)
+            others = min(len(self._running), self.rows)
+            spare = others * (GROWTH + len(sequence.tokens) // 8)  # or it would soon be preempted again
             if (new := cache.take(held - known.shape[1], spare)) is None:
                 cache.release(known)
                 if self._running or not cache.forget_all():

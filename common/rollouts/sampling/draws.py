@@ -66,9 +66,11 @@ class Sequence:
             return True
         request, before = self.request, len(self.tokens)
         self.version = self.version if before else version
-        self.tokens += tokens[: request.limit - before]
-        self.logps += logps[: request.limit - before]
-        if not self.stop_ids.isdisjoint(self.tokens[before:]):
+        if (room := request.limit - before) < len(tokens):
+            tokens, logps = tokens[:room], logps[:room]
+        self.tokens += tokens
+        self.logps += logps
+        if not self.stop_ids.isdisjoint(tokens):
             self._end_at(before + 1 + [token in self.stop_ids for token in tokens].index(True))
         if request.stops and (length := request.stops(self.tokens, before)):
             self._end_at(length)

@@ -247,7 +247,8 @@ class KVCache:
     def _release(self, pool: int, pages: np.ndarray) -> None:
         holders, real, start = self._holders[pool], pages[pages > 0], self._free_count[pool]
         np.subtract.at(holders, real, np.int32(1))  # several rows may give up the same page
-        freed = np.unique(real[holders[real] == 0])[::-1]
+        freed = np.sort(real[holders[real] == 0])
+        freed = freed[np.diff(freed, prepend=0) > 0][::-1]
         self._free[pool][start : start + len(freed)] = freed
         self._free_count[pool] += len(freed)
         pages[:] = 0

@@ -1,5 +1,6 @@
 """One request for a chat completion: what its fields mean, as vLLM reads them, and the choices that answer it."""
 
+import functools
 import json
 from typing import Any
 
@@ -29,6 +30,26 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 
+class _Endings:
+    """The last characters of some stop strings. It learns which tokens cannot write one."""
+
+    def __init__(self, chat: Chat, characters: frozenset[str]) -> None:
+        parts = set() if all(map(str.isascii, characters)) else {"\ufffd"}  # which stands for a part of a character
+        self._chat, self._characters = chat, characters | parts
+        self._without, self._with = set[int](), set[int]()
+
+    def are_absent_from(self, tokens: list[int]) -> bool:
+        if self._without.issuperset(tokens):
+            return True
+        for token in set(tokens) - self._without - self._with:
+            text = self._chat.decode([token, token], special=True)  # alone, it might lose a leading space
+            (self._without if self._characters.isdisjoint(text) else self._with).add(token)
+        return self._with.isdisjoint(tokens)
+
+
+_endings = functools.lru_cache(maxsize=64)(_Endings)
+
+
 class ChatRequest:
     """Making one raises a LookupError, TypeError, ValueError, `Malformed` or `Unusable` if the body cannot be used."""
 
@@ -41,6 +62,7 @@ class ChatRequest:
         stop = body.get("stop") or []
         self.stops = tuple(filter(None, map(str, [stop] if isinstance(stop, str) else stop)))
         self._reach = 2 + max((len(stop.encode()) for stop in self.stops), default=0)  # tokens that one can span
+        self._endings = _endings(chat, frozenset(stop[-1] for stop in self.stops))
         self.stop_ids = set(map(int, body.get("stop_token_ids") or ()))
         self.count = int(_first_given(body, "n", otherwise=1))
         self.max_tokens = int(_first_given(body, "max_completion_tokens", "max_tokens", otherwise=2**31))
@@ -67,8 +89,12 @@ class ChatRequest:
         return self._stop_in(tokens[-self._reach :])
 
     def first_stop(self, tokens: list[int], seen: int) -> int | None:
-        """The length at which they stop, if the first `seen` do not. One look at all the new ones mostly settles it."""
-        if self.stop_ids.isdisjoint(tokens[seen:]) and not self._stop_in(tokens[max(0, seen + 1 - self._reach) :]):
+        """The length at which they stop, if the first `seen` do not. Mostly nothing need be decoded."""
+        new = tokens[seen:]
+        may_have_one = not self._endings.are_absent_from(new) and self._stop_in(
+            tokens[max(0, seen + 1 - self._reach) :]
+        )
+        if self.stop_ids.isdisjoint(new) and not may_have_one:
             return None
         ends = range(seen + 1, len(tokens) + 1)
         return next(

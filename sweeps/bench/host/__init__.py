@@ -1,0 +1,1 @@
+"""What the host does in a step, at real sizes, beside a GPU's arithmetic."""

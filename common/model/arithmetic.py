@@ -75,3 +75,9 @@ class Arithmetic(NamedTuple):
         wanted = min(_MOST_TOKENS, _FLOPS_IN_A_LAYER * self.layers / max(1, self.flops_of(1, 0, 0)))
         tokens = int(min(wanted, room / max(1, self.activation_bytes)))
         return max(PACK_TOKENS["cuda"], tokens // 2048 * 2048)
+
+
+def cpu_pack_tokens(longest_sample: int | None) -> int:
+    """Short samples get half a pack, so that a run which needs little memory for them takes little."""
+    usual = PACK_TOKENS["cpu"]
+    return usual // 2 if longest_sample and longest_sample <= usual // 4 else usual

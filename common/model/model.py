@@ -22,7 +22,7 @@ from common.kernels import delta, twins
 from common.kernels.cpu import native, widening
 from common.messages import require
 from common.model import accumulation, attention, deltanet, experts, families, lora, planning, tokens
-from common.model.arithmetic import PACK_TOKENS, Arithmetic
+from common.model.arithmetic import PACK_TOKENS, Arithmetic, cpu_pack_tokens
 from common.model.context import Slice
 from common.model.fused import find_fused, install, recomputed, switchable
 from common.model.fused_lora import find_adapters
@@ -135,6 +135,8 @@ class Model(nn.Module):
         self.eval()
         self.arithmetic = Arithmetic.of(self, list(_blocks(decoder)), activation_checkpointing)
         self._chosen_pack_tokens = pack_tokens
+        self.longest_sample: int | None = None
+        """With its prompt, if the model trains on what it samples."""
 
         self.why_padded = families.why_not_packed(self.hf, self.config, max_length, len(self.recurrent))
         for layer in self.recurrent:
@@ -178,9 +180,12 @@ class Model(nn.Module):
     @property
     def pack_tokens(self) -> int:
         """The user's choice, or else what suits this model and device. The fallbacks need more memory for a token."""
-        kind, route = distributed.device().type, self.route
-        if self._chosen_pack_tokens or kind == "cpu" or route.layout == "padded" or not route.chunked_head:
-            return self._chosen_pack_tokens or PACK_TOKENS[kind]
+        if self._chosen_pack_tokens:
+            return self._chosen_pack_tokens
+        if distributed.device().type == "cpu":
+            return cpu_pack_tokens(self.longest_sample)
+        if self.route.layout == "padded" or not self.route.chunked_head:
+            return PACK_TOKENS["cuda"]
         return self.arithmetic.gpu_pack_tokens(distributed.smallest_gpu_bytes())
 
     def use(self, route: Route) -> None:

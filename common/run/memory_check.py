@@ -40,7 +40,8 @@ def sampler_prompt_tokens(data: Data, work: Workload, max_length: int) -> int:
 def costliest_pack(model: Model, data: Data, order: Order, work: Workload) -> Pack:
     """A made-up pack that needs as much memory as any in the run."""
     if work.samples:
-        lengths = np.array(work.sampled_lengths(longest_prompt(data, work, model.max_length)))
+        prompt = longest_prompt(data, work, model.max_length)
+        lengths, model.longest_sample = np.array(work.sampled_lengths(prompt)), prompt + work.new_tokens
         return model.costliest_pack(lengths, work.rows, split=True, trees=work.any_context)
     if work.every_turn:
         return model.costliest_pack(data.train.bounds(work.rows), work.rows, split=True, trees=True)

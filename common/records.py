@@ -47,6 +47,7 @@ class Workload(NamedTuple):
     staleness: int = 0  # above 0, the sampler lends training no memory
     engine: bool = False  # servers sample, so the trainer holds no sampler
     eval_new_tokens: int | None = None  # in place of `new_tokens`, in an evaluation
+    teacher: str | None = None  # the model with whose whole distribution the policy's is compared
 
     @property
     def step_samples(self) -> int:

@@ -1,6 +1,6 @@
 """Usage: python -m plaintune COMMAND [flags]
 
-sft, reward, dpo, grpo
+sft, reward, dpo, grpo, distill
                       train; also under torchrun -m plaintune
 copy DIR              write the whole source to DIR, to read and fork
 doctor, generate, score, run, report, converge, fit, export, bench, bench_kernels, power
@@ -14,7 +14,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE if (HERE / "common").is_dir() else HERE.parent  # installed, or in a checkout
-SCRIPTS = ("sft", "reward", "dpo", "grpo")
+SCRIPTS = ("sft", "reward", "dpo", "grpo", "distill")
 TOOLS = ("doctor", "generate", "score", "run", "report", "converge", "fit", "export", "bench", "bench_kernels", "power")
 
 

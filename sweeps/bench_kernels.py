@@ -32,6 +32,8 @@ def calls(tokens: int, device: torch.device) -> Iterator[tuple[str, tuple[Any, .
     logits = random(tokens, 16_384)
     yield "head_forward", (logits, targets, (0.0, 1.0), True)
     yield "head_backward", (logits, targets, (row + 12, row, row, None), (0.0, 1.0), torch.bfloat16)
+    pair, as_is = tuple(random(2, -(-tokens // 8), 128_256).float()), (0.0, 1.0)
+    yield "divergence", (pair, (as_is, as_is), twins.Divergence(1, 0, 1), row[: len(pair[0])], torch.bfloat16)
     x, weight = random(tokens, 2048), random(2048)
     yield "rms_norm_forward", (x, weight, 1e-5, 0.0)
     yield "rms_norm_backward", (x, x, weight, row.abs(), 0.0)

@@ -20,7 +20,7 @@ def import_script(name: str | Path, beside: Path = Path()) -> ModuleType:
     path = next((base / name for base in (beside, Path(), ROOT) if (base / name).is_file()), None)
     spec = importlib.util.spec_from_file_location(f"script_{digest(str(path))}", path.resolve()) if path else None
     if not spec or not spec.loader:
-        raise Stop(f"There is no script {name}. Name sft.py, dpo.py, reward.py, grpo.py or the path of a fork.")
+        raise Stop(f"There is no script {name}. Name sft.py, dpo.py, reward.py, grpo.py, distill.py or a fork.")
     if spec.name not in sys.modules:
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[spec.name])

@@ -65,7 +65,7 @@ def llama(family):
 
 
 @pytest.fixture
-def flags(llama, tmp_path):
+def flags(family, llama, tmp_path):
     """flags(script, **changes) are the flags of a short, healthy run. All scripts can read the same rows."""
     rows = [row | {"flat": index % 3 == 0, "number": index} for index, row in enumerate(tiny.pairs(11))]
     data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
@@ -77,6 +77,11 @@ def flags(llama, tmp_path):
             shared |= dict(columns=["response=chosen"] * ("data" not in changes))
         if script == "grpo.py":
             shared |= dict(reward=["tests/reward_functions.py:by_tokens"], group_size=4, max_new_tokens=12)
+        if script == "distill.py" and changes.get("off_policy"):
+            shared |= dict(columns=["response=chosen"] * ("data" not in changes))
+        if script == "distill.py":
+            shared |= dict(teacher=family("Qwen3", **tiny.TEACHER))
+            shared |= {} if changes.get("off_policy") else dict(group_size=2, max_new_tokens=12)
         return {name: value for name, value in (shared | changes).items() if value is not None}
 
     make.rows = rows

@@ -57,6 +57,9 @@ def compile_all():
     assert built == {name for name, value in vars(gpu).items() if isinstance(value, triton.runtime.JITFunction)} - {
         "_tanh",
         "_turn",
+        "_tempered",
+        "_logsumexp",
+        "_divergence_terms",
     }
 
 

@@ -149,7 +149,8 @@ class Standin:
 
     def collective_rpc(self, method, kwargs):
         assert method == "reload_weights"
-        self._load(load_file(Path(kwargs["weights_path"], "model.safetensors")))
+        for path in Path(kwargs["weights_path"]).glob("*.safetensors"):
+            self._load(load_file(path))
         self.versions_on_disk = len(list(Path(kwargs["weights_path"]).parent.iterdir()))
 
     def _load(self, tensors, everything=False):

@@ -67,6 +67,12 @@ SAVING = dict(max_steps=2, eval_size=2, save_every=2)
         ("dpo.py", "Qwen3.5", 2, dict(context_parallel=2)),
         ("sft.py", "gpt-oss", 4, dict(expert_parallel=2, context_parallel=2, shard_size=2)),
         ("grpo.py", "Qwen3-MoE", 2, dict(expert_parallel=2, kl_coef=0.1, cpu_offload=True)),
+        (
+            "distill.py",
+            "Gemma 2",
+            2,
+            SAVING | dict(batch_size=2, max_new_tokens=3, teacher_context="chosen", context_parallel=2),
+        ),
         ("grpo.py", "Llama", 2, SAVING | dict(max_staleness=1, updates_per_step=2, precision="fp32")),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else None,

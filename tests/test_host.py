@@ -23,7 +23,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from common.data import Chat, Group, stored_group
 from common.hub import ModelSource
 from common.kernels import delta
-from common.model import Model, planning
+from common.model import Model, note, planning
 from common.rollouts.sampling import forward
 from common.rollouts.sampling.decoding import ContinuousBatch
 from common.rollouts.sampling.draws import Request, Sequence
@@ -201,7 +201,8 @@ def test_each_rank_writes_its_share_of_the_export(flags, family, tmp_path):
         files.add((rank, file))
     assert len(written) == len(files) == 3 and max(written.values()) <= 1.2 * written.total() / 3
     index = json.loads((result.dir / "model/model.safetensors.index.json").read_text())
-    assert index["metadata"]["total_size"] == written.total()
+    assert index["metadata"]["total_size"] == written.total() and note.is_whole(result.dir / "model")
+    assert {file for _, file in files} < json.loads((result.dir / "model/plaintune.json").read_text())["digests"].keys()
     alone = launch("sft.py", ranks=3, **options | dict(run_dir=tmp_path / "alone")).succeeded()
     found = {key: load_file(result.dir / "model" / file)[key] for key, file in index["weight_map"].items()}
     torch.testing.assert_close(found, weights(alone), rtol=0, atol=0)

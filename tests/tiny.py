@@ -98,6 +98,9 @@ def sentence(generator, low, high):
     return " ".join(generator.choices(WORDS, k=generator.randint(low, high)))
 
 
+TEACHER = dict(hidden_size=48, num_hidden_layers=3, vocab_size=VOCAB + 22, seed=1)  # wider, deeper and padded
+
+
 def tokenizer(template=TEMPLATE, special=(), adds_bos=True):
     """Byte-level BPE with pad = EOS. It adds BOS, and so does the template."""
     core = Tokenizer(models.BPE())

@@ -119,6 +119,12 @@ class Chat:
     def _appending(self) -> Appending | None:
         return Appending(self._jinja, self._made_segments()) if self.template and not self.added_end else None
 
+    @cached_property
+    def user_header(self) -> str:
+        """What opens a user's turn, but for a last space, which belongs to the next token. Raw text has none."""
+        between = self._jinja.before_next("user") if self.template else ""
+        return between.removeprefix(self._jinja.closing).lstrip().rstrip(" ") if between else ""
+
     @property
     def writes_calls(self) -> bool:
         return self.template is not None and self._jinja.writes_calls

@@ -23,7 +23,7 @@ from common.data.verdicts import TIED
 from common.messages import BadRows, Stop, require, say
 
 _REMEDIES = {
-    "too long": "Raise --max-length (in grpo.py it includes --max-new-tokens).",
+    "too long": "Raise --max-length (where the model samples, it includes --max-new-tokens).",
     "identical": "Check that chosen and rejected are different columns (--columns).",
     "refused": "Change the messages, or pass another --chat-template.",
     "left out": "Pass a --chat-template that shows it, or --template-args that turn thinking on.",
@@ -82,6 +82,7 @@ def load_data(
     require(not (eval_data and eval_size), "--eval-size holds rows out of --data, so it cannot go with --eval-data.")
     specs, eval_specs = ([given] if isinstance(given, str) else list(given) for given in (data, eval_data or ()))
     require(specs, "--data needs a source: a file, a folder, a Hub data set or `demo`.")
+    uses = set(map(column_key, uses))
     most_tokens = max(_ALWAYS_TOKENISED, max_length)
     reading = Reading(responses, parse_columns(columns), every_turn, list(tools), may_be_blank, most_tokens)
     only_evaluates = data is eval_data and isinstance(data, list)  # --eval-only

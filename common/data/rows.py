@@ -52,6 +52,11 @@ class Rows:
             lengths[row] = lengths[row].sum() - trained, trained
         return lengths
 
+    @property
+    def longest(self) -> np.ndarray:
+        """For each row, the tokens of its prompt and its longest response."""
+        return self._table.records["longest"][self._indices]
+
     def bounds(self, count: int) -> np.ndarray:
         """For `costliest_pack` with `split`: the lengths of `count` made-up rows that no real ones exceed."""
         records = self._table.records[self._indices]

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from common.kernels.flash import Options
-from common.kernels.twins import ByRow, Transform
+from common.kernels.twins import ByRow, Divergence, Transform
 
 NAME = "triton"
 
@@ -110,6 +110,105 @@ def head_backward(logits: Tensor, targets: Tensor, by_row: ByRow, transform: Tra
     tensors = logits.contiguous(), targets, lse, mean, dlogp.contiguous(), dentropy, dlogits
     _head_backward[(rows, triton.cdiv(columns, arguments[-1]))](*tensors, *arguments, num_warps=8)
     return dlogits
+
+
+@triton.jit
+def _tempered(row: tl.tensor, at: tl.tensor, columns: int, inner: float, outer: float) -> tl.tensor:
+    """z of some of a row's logits, and far below any real one past its end."""
+    z = tl.load(row + at, mask=at < columns, other=0.0).to(tl.float32)
+    if inner != 0:
+        z = _tanh(z * inner)
+    return tl.where(at < columns, z * outer, -1e20)
+
+
+@triton.jit
+def _logsumexp(row: tl.tensor, columns: int, inner: float, outer: float, BLOCK: tl.constexpr) -> tl.tensor:
+    top, total = tl.full((), -1e20, tl.float32), tl.zeros((), tl.float32)
+    for start in range(0, columns, BLOCK):
+        z = _tempered(row, start + tl.arange(0, BLOCK), columns, inner, outer)
+        new_top = tl.maximum(top, tl.max(z, 0))
+        total = total * tl.exp(top - new_top) + tl.sum(tl.exp(z - new_top), 0)
+        top = new_top
+    return top + tl.log(total)
+
+
+@triton.jit
+def _divergence_terms(
+    log_p: tl.tensor, log_q: tl.tensor, of_student: float, of_teacher: float, log_own: float, log_other: float
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each token's part of the divergence, and the twin's `pull`."""
+    own, other = log_p + log_own, log_q + log_other
+    log_m = tl.maximum(own, other) + tl.log(1 + tl.exp(-tl.abs(own - other)))
+    p, q = tl.exp(log_p) * of_student, tl.exp(log_q) * of_teacher
+    return p * (log_p - log_m) + q * (log_q - log_m), p * (log_p - log_m) - (p + q) * tl.exp(own - log_m)
+
+
+@triton.jit
+def _divergence(
+    student: tl.tensor,
+    teacher: tl.tensor,
+    weights: tl.tensor,
+    results: tl.tensor,
+    dlogits: tl.tensor,
+    student_stride: int,
+    teacher_stride: int,
+    columns: int,
+    inner: float,
+    outer: float,
+    teacher_inner: float,
+    teacher_outer: float,
+    of_student: float,
+    of_teacher: float,
+    log_own: float,
+    log_other: float,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    student += row * student_stride
+    teacher += row * teacher_stride
+    lse = _logsumexp(student, columns, inner, outer, BLOCK)
+    teacher_lse = _logsumexp(teacher, columns, teacher_inner, teacher_outer, BLOCK)
+    value, entropy, total_pull = tl.zeros((), tl.float32), tl.zeros((), tl.float32), tl.zeros((), tl.float32)
+    for start in range(0, columns, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        log_p = _tempered(student, at, columns, inner, outer) - lse
+        log_q = _tempered(teacher, at, columns, teacher_inner, teacher_outer) - teacher_lse
+        terms, pull = _divergence_terms(log_p, log_q, of_student, of_teacher, log_own, log_other)
+        value += tl.sum(terms, 0)
+        entropy -= tl.sum(tl.exp(log_p) * log_p, 0)
+        total_pull += tl.sum(pull, 0)
+    tl.store(results + 3 * row, value)
+    tl.store(results + 3 * row + 1, entropy)
+    tl.store(results + 3 * row + 2, lse)
+    if weights is not None:
+        for start in range(0, columns, BLOCK):
+            at = start + tl.arange(0, BLOCK)
+            z = _tempered(student, at, columns, inner, outer)
+            log_q = _tempered(teacher, at, columns, teacher_inner, teacher_outer) - teacher_lse
+            _, pull = _divergence_terms(z - lse, log_q, of_student, of_teacher, log_own, log_other)
+            dz = (pull - tl.exp(z - lse) * total_pull) * outer * tl.load(weights + row)
+            if inner != 0:
+                capped = tl.where(at < columns, z / outer, 0.0)
+                dz *= inner * (1 - capped * capped)
+            tl.store(dlogits + row * columns + at, dz.to(dlogits.dtype.element_ty), mask=at < columns)
+
+
+def divergence(
+    logits: tuple[Tensor, Tensor],
+    transforms: tuple[Transform, Transform],
+    kind: Divergence,
+    weights: Tensor | None,
+    dtype: torch.dtype,
+) -> tuple[Tensor, ...]:
+    (student, teacher), (rows, columns) = logits, logits[0].shape
+    assert student.stride(1) == teacher.stride(1) == 1
+    results = student.new_empty(rows, 3, dtype=torch.float32)
+    dlogits = None if weights is None else student.new_empty(rows, columns, dtype=dtype)
+    tensors = student, teacher, *_dense(weights), results, dlogits
+    numbers = map(float, (*transforms[0], *transforms[1], kind.of_student, kind.of_teacher, *kind.log_shares))
+    block = min(4096, triton.next_power_of_2(columns))
+    _divergence[(rows,)](*tensors, student.stride(0), teacher.stride(0), columns, *numbers, block, num_warps=8)
+    return results.unbind(1) if dlogits is None else (*results.unbind(1), dlogits)
 
 
 # RMSNorm, alone, after a residual sum, or before a rotation. A pointer that is None compiles its branch away.

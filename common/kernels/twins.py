@@ -1,5 +1,8 @@
 """What each kernel in gpu.py computes, in plain torch. These run on CPU, so they avoid needless passes over memory."""
 
+import math
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,11 +10,26 @@ from torch import Tensor
 from common.kernels.flash import Options, plain_tile
 
 NAME = "torch"
+_IN_CACHE = 2**17  # logits that a CPU works on at a time
 
 Transform = tuple[float, float]
 """(inner, outer): logits become z = outer * tanh(inner * logits), or outer * logits if inner is 0."""
 ByRow = tuple[Tensor, Tensor, Tensor, Tensor | None]
 """The whole vocabulary's logsumexp(z) and mean of z, then the gradients of the log-prob and of the entropy."""
+
+
+class Divergence(NamedTuple):
+    """of_student * KL(student || m) + of_teacher * KL(teacher || m), for the mixture m that has `teacher_share`."""
+
+    of_student: float
+    of_teacher: float
+    teacher_share: float
+
+    @property
+    def log_shares(self) -> tuple[float, float]:
+        """The student's and the teacher's. They stay finite, so that no product with them is NaN."""
+        student, teacher = (math.log(x) if x else -1e30 for x in (1 - self.teacher_share, self.teacher_share))
+        return student, teacher
 
 
 def head_forward(logits: Tensor, targets: Tensor, transform: Transform, with_mean: bool) -> tuple[Tensor, ...]:
@@ -41,6 +59,41 @@ def head_backward(logits: Tensor, targets: Tensor, by_row: ByRow, transform: Tra
     inside = (targets >= 0) & (targets < z.shape[1])
     dz.scatter_add_(1, (targets * inside)[:, None], (dlogp * inside * outer)[:, None])
     return (dz if slope is None else dz.mul_(slope)).to(dtype)
+
+
+def divergence(
+    logits: tuple[Tensor, Tensor],
+    transforms: tuple[Transform, Transform],
+    kind: Divergence,
+    weights: Tensor | None,
+    dtype: torch.dtype,
+) -> tuple[Tensor, ...]:
+    """Of some tokens over the whole vocabulary, from the student's and the teacher's logits, both (T, V).
+
+    Returns for each token the divergence, the student's entropy and its logsumexp(z). With `weights`, (T,), also the
+    gradient of the weighted sum in the student's logits. Both logits may be overwritten.
+    """
+    (count, size), (inner, outer) = logits[0].shape, transforms[0]
+    value, entropy, lse = logits[0].new_empty(3, count, dtype=torch.float32)
+    dlogits = logits[0].new_empty(count, size if weights is not None else 0, dtype=dtype)
+    at_once = count if logits[0].is_cuda else max(1, _IN_CACHE // size)
+    for rows in (slice(start, start + at_once) for start in range(0, count, at_once)):
+        z = transform_logits(logits[0][rows], transforms[0])
+        log_p, log_q = z.log_softmax(1), transform_logits(logits[1][rows], transforms[1]).log_softmax(1)
+        p, q, log_part = log_p.exp(), log_q.exp(), log_p + kind.log_shares[0]
+        if kind.teacher_share in (0, 1):
+            log_m = log_q if kind.teacher_share else log_p
+        else:
+            log_m = torch.logaddexp(log_part, log_q + kind.log_shares[1])
+        terms = p * (log_p - log_m) * kind.of_student
+        value[rows] = (terms + q * (log_q - log_m) * kind.of_teacher).sum(1)
+        entropy[rows], lse[rows] = -(p * log_p).sum(1), z[:, 0] - log_p[:, 0]
+        if weights is not None:
+            # p times the derivative in p, less a multiple of p, which the softmax ignores
+            pull = terms - (p * kind.of_student + q * kind.of_teacher) * (log_part - log_m).exp()
+            slope = outer * inner * (1 - (z / outer).square()) if inner else outer
+            dlogits[rows] = (pull - p * pull.sum(1, keepdim=True)) * (slope * weights[rows, None])
+    return (value, entropy, lse) if weights is None else (value, entropy, lse, dlogits)
 
 
 def transform_logits(logits: Tensor, transform: Transform) -> Tensor:

@@ -48,6 +48,16 @@ def frozen_weights(model: Any) -> Iterator[None]:
     memory.now.keeps_gathered = False  # an error leaves it in place, for its message
 
 
+@contextmanager
+def head_stays_gathered(model: Any) -> Iterator[None]:
+    """After a forward pass inside, until the model's next one. The embeddings stay with it."""
+    root = [module for module in model.sharded_modules if module is model]
+    with of_torch.keeping_reshard_settings(root):
+        for module in root:
+            module.set_reshard_after_forward(False, recurse=False)
+        yield
+
+
 def accumulating(model: Any, packs: Iterator[Pack], count: int) -> Iterator[Pack]:
     """The `count` packs of this rank. The gradients are whole, and the weights may change, once the loop has ended."""
     trained: list[Any] = [p for p in model.sharded_parameters if p.grad is not None and torch.is_grad_enabled()]

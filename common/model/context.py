@@ -36,6 +36,10 @@ class Slice:
         """The values at all `count` places, given those at this rank's `own`."""
         return summed(values.new_zeros(count + 1, *values.shape[1:]).index_copy(0, which, values)[:count], self._group)
 
+    def summed(self, value: Tensor) -> Tensor:
+        """Over all slices."""
+        return summed(value, self._group)
+
     def __call__(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options, sinks: Tensor | None
     ) -> Tensor:

@@ -33,16 +33,16 @@ def export_model(model: Model, chat: Chat, folder: Path, note: dict[str, Any] | 
     folders = [adapter_beside(folder), folder] if model.lora else [folder]
     with Staging(folders) as staging:
         partial, dtype = staging.partial(folder), _precision(model, module_tensors(model))
-        write_weights(model, staging, partial, dtype, is_export=True)
+        digests = write_weights(model, staging, partial, dtype, is_export=True)
         if model.lora:
             _write_adapter(model, staging, staging.partial(folders[0]))
             staging.write(_write_tokenizer, model, chat, staging.partial(folders[0]))
-            staging.write(write_note, staging.partial(folders[0]), folders[0], chat, {"base": model.source.place})
+            staging.write(write_note, staging.partial(folders[0]), folders[0], chat, {"base": model.source.place}, {})
         staging.write(_write_configs, model, chat, partial, dtype)
         if card:
             staging.write((partial / "README.md").write_text, card, "utf-8")
         staging.write(_write_tokenizer, model, chat, partial)
-        staging.write(write_note, partial, folder, chat, note or {})
+        staging.write(write_note, partial, folder, chat, note or {}, digests)
 
 
 def adapter_beside(folder: Path) -> Path:

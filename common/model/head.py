@@ -39,13 +39,13 @@ class Head:
         """fp32 logits for a few tokens, up to a constant in each row. For sampling."""
         raw = cpu.thin_linear(hidden, layer.weight, layer.bias, wide=True) if ops is cpu else None
         if raw is None:
-            raw = _project(hidden, layer.weight, layer.bias, self._shift(hidden, layer.weight))
+            raw = project(hidden, layer.weight, layer.bias, self.shift(hidden, layer.weight))
         return twins.transform_logits(raw, self.transform(temperature))
 
     def transform(self, temperature: float) -> twins.Transform:
         return self.scale / self.softcap if self.softcap else 0.0, (self.softcap or self.scale) / temperature
 
-    def _shift(self, hidden: Tensor, weight: Tensor) -> Tensor | None:
+    def shift(self, hidden: Tensor, weight: Tensor) -> Tensor | None:
         """Minus each token's mean logit, roughly, where logits have to pass through bf16.
 
         Some models put all logits near -100 or 1000, where bf16 steps by 0.5 or 4. Softmax ignores the shift, and the
@@ -56,13 +56,13 @@ class Head:
         return hidden @ -weight[:: max(1, len(weight) // 128)].mean(0)[:, None]
 
     def _tiles(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
-        width, shift = max(128, self.tile_elements // len(hidden) // 128 * 128), self._shift(hidden, weight)
+        width, shift = max(128, self.tile_elements // len(hidden) // 128 * 128), self.shift(hidden, weight)
         for start in range(0, len(weight), width):
             columns = slice(start, start + width)
-            yield columns, _project(hidden, weight[columns], None if bias is None else bias[columns], shift)
+            yield columns, project(hidden, weight[columns], None if bias is None else bias[columns], shift)
 
 
-def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None, shift: Tensor | None) -> Tensor:
+def project(hidden: Tensor, weight: Tensor, bias: Tensor | None, shift: Tensor | None) -> Tensor:
     if hidden.is_cuda and hidden.dtype != torch.float32:
         logits = torch.mm(hidden, weight.T, out_dtype=torch.float32)
     else:

@@ -4,10 +4,10 @@ import copy
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, overload
 
 import numpy as np
 import torch
@@ -24,12 +24,14 @@ from common.messages import require
 from common.model import accumulation, attention, deltanet, experts, families, lora, planning, tokens
 from common.model.arithmetic import PACK_TOKENS, Arithmetic, cpu_pack_tokens
 from common.model.context import Slice
+from common.model.divergence import Logits
 from common.model.fused import find_fused, install, recomputed, switchable
 from common.model.fused_lora import find_adapters
 from common.model.head import Head
 from common.model.packing import Layout, Pack, Piece
 from common.private import of_transformers
 
+T = TypeVar("T")
 _SWITCHES = ("prefix", "packing", "head", "kernels", "graphs", "gathered")
 
 
@@ -67,6 +69,20 @@ class _Prepared(NamedTuple):
     key: object
     total: int
     packs: Iterator[Pack]
+
+
+class States(NamedTuple):
+    """Of the last layer, at the places that the head reads. Ranks that share a pack each have `which` of those."""
+
+    logits: Logits
+    targets: Tensor
+    total: int  # places in the whole pack
+    part: Slice | None
+    which: Tensor | None
+
+    def joined(self, values: Tensor) -> Tensor:
+        """At all places, from those at this rank's."""
+        return values if self.part is None or self.which is None else self.part.joined(values, self.which, self.total)
 
 
 class Model(nn.Module):
@@ -294,26 +310,39 @@ class Model(nn.Module):
     ) -> Tensor: ...
     @overload
     def forward(self, pack: Pack, temperature: float = 1.0, *, entropy: Literal[True]) -> tuple[Tensor, Tensor]: ...
+    @overload
+    def forward(self, pack: Pack, *, own_head: Callable[[States], T]) -> T: ...
     def forward(
-        self, pack: Pack, temperature: float = 1.0, entropy: bool = False, per_token: bool = False
-    ) -> Tensor | tuple[Tensor, Tensor]:
+        self,
+        pack: Pack,
+        temperature: float = 1.0,
+        entropy: bool = False,
+        per_token: bool = False,
+        own_head: Callable[[States], Any] | None = None,
+    ) -> Any:
         """fp32 log-probs of the trained tokens, (R, L) with zeros past each end; with `entropy`, a pair of such.
 
         With a score head: one score for each response, (R,), read at its last token. `per_token` gives a critic's
-        values instead, (R, L): for each trained token, the score of all that comes before it.
+        values instead, (R, L): for each trained token, the score of all that comes before it. With `own_head`, what
+        that makes of the last layer's states, while the head's weights are gathered.
         """
         if self.stage == "training" and not pack.is_filler:
             utilisation.add_flops(self.arithmetic.flops(pack, torch.is_grad_enabled()))
+        reads = "lm" if per_token else self.kind
         with tokens.adapted(self._token_layers, self.source.new_ids):
-            return self._forward(pack, temperature, entropy, per_token)
+            states = self._states(pack, reads)
+            if own_head:
+                return own_head(states)
+            values = states.joined(torch.stack(self._values(states, temperature, entropy), 1)).unbind(1)
+        if reads == "score":
+            return values[0][: pack.count].clone()
+        tables = [pack.by_response(value).clone() for value in values]  # FSDP's hooks need no views
+        return (tables[0], tables[1]) if entropy else tables[0]
 
-    def _forward(
-        self, pack: Pack, temperature: float, entropy: bool, per_token: bool
-    ) -> Tensor | tuple[Tensor, Tensor]:
+    def _states(self, pack: Pack, reads: str) -> States:
         memory.now.pack = f"a pack of {pack.tokens:,} tokens whose longest sequence has {pack.longest:,}"
         inputs: dict[str, Any] = {"input_ids": pack.input_ids, "use_cache": False}
-        reads = "lm" if per_token else self.kind
-        places, targets, part = pack.predictors if reads == "lm" else pack.last, pack.targets, None
+        places, targets, part, which = pack.predictors if reads == "lm" else pack.last, pack.targets, None, None
         for each in self.experts:
             each.balanced = pack.is_made_up
         if pack.layout != "padded":
@@ -332,24 +361,22 @@ class Model(nn.Module):
             inputs |= {"position_ids": pack.position_ids, "attention_mask": torch.ones_like(pack.input_ids)}
 
         if self.kind == "lm" and not self.route.chunked_head:
-            logits = self.hf(**inputs).logits.flatten(0, 1)[places].float()
-            logp = (logits / temperature).log_softmax(-1)
-            values: Any = [logp.gather(1, targets[:, None]).squeeze(1)]
-            values += [-(logp.exp() * logp.clamp(min=-1e4)).sum(-1)] if entropy else []
+            logits = Logits(self.hf(**inputs).logits.flatten(0, 1)[places].float(), None, None, Head())
         else:
             hidden = self.hf.base_model(**inputs).last_hidden_state.flatten(0, 1).index_select(0, places)
-            if self.kind == "score":
-                values = [(hidden.float() @ self.output_layer.weight.float().T)[:, 0]]
-            else:
-                ops = self.ops if self.route.fused else twins
-                values = self.head.logprobs(hidden, self.output_layer, targets, temperature, entropy, ops)
-        values = values[: 1 + entropy]
-        if part:
-            values = part.joined(torch.stack(values, 1), which, len(pack.places[reads])).unbind(1)
-        if reads == "score":
-            return values[0][: pack.count].clone()
-        tables = [pack.by_response(value).clone() for value in values]  # FSDP's hooks need no views
-        return (tables[0], tables[1]) if entropy else tables[0]
+            logits = Logits(hidden, self.output_layer.weight, self.output_layer.bias, self.head)
+        return States(logits, targets, len(pack.places[reads]), part, which)
+
+    def _values(self, states: States, temperature: float, entropy: bool) -> list[Tensor]:
+        (hidden, weight, *_), targets = states.logits, states.targets
+        if weight is None:
+            logp = (hidden / temperature).log_softmax(-1)
+            entropies = [-(logp.exp() * logp.clamp(min=-1e4)).sum(-1)] if entropy else []
+            return [logp.gather(1, targets[:, None]).squeeze(1), *entropies]
+        if self.kind == "score":
+            return [(hidden.float() @ weight.float().T)[:, 0]]
+        ops = self.ops if self.route.fused else twins
+        return list(self.head.logprobs(hidden, self.output_layer, targets, temperature, entropy, ops))[: 1 + entropy]
 
     if TYPE_CHECKING:
         __call__ = forward

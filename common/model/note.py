@@ -1,6 +1,7 @@
 """An export's own file, plaintune.json: how its inputs were rendered, and what its other files must hold."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,27 @@ from common.messages import Stop
 
 FORMAT = 1
 
+Digests = dict[str, tuple[int, str]]
+"""Each file's size and hash, by its name."""
 
-def write_note(partial: Path, folder: Path, chat: Chat, more: dict[str, Any]) -> None:
-    """Into `partial`, which will be `folder`, after all its other files. Local paths go into a file beside it."""
+
+def digests_of(paths: Iterable[Path]) -> Digests:
+    return {path.name: (path.stat().st_size, file_digest(path)) for path in paths}
+
+
+def write_note(partial: Path, folder: Path, chat: Chat, more: dict[str, Any], known: Digests) -> None:
+    """Into `partial`, which will be `folder`, after all its other files, of which some are `known` already.
+
+    Local paths go into a file beside it.
+    """
     places = {name: more[name] for name in PLACES if Path(more.get(name, "")).is_absolute()}
     if places:
         write_json(places_file(folder), places)
-    files = sorted(path for path in partial.iterdir() if path.name != "README.md")  # people edit that one
+    others = (path for path in partial.iterdir() if path.name not in (*known, "README.md"))  # people edit that one
+    digests = dict(sorted((known | digests_of(others)).items()))
     note: dict[str, Any] = {"format": FORMAT, "raw_text": chat.template is None}
     note |= {"template_args": chat.arguments_in_use} | more | dict.fromkeys(places, LOCAL)
-    note["files"] = [path.name for path in files]
-    note["digests"] = {path.name: [path.stat().st_size, file_digest(path)] for path in files}
+    note |= {"files": list(digests), "digests": digests}
     write_json(partial / EXPORT_NOTE, note)
 
 

@@ -38,7 +38,7 @@ class Pack:
         def put(values: object, dtype: type = np.int64) -> Tensor:
             return distributed.put(np.asarray(values, dtype), device)
 
-        self.layout, self.is_filler, self.is_made_up = layout, helped or not pieces, False
+        self.pieces, self.layout, self.is_filler, self.is_made_up = pieces, layout, helped or not pieces, False
         groups = [piece.group for piece in pieces] or [Group([0], [[0]])]
         self._responses: list[Any] = [response for group in groups for response in group.responses]
         self.longest = max(len(group.prompt) + len(response) for group in groups for response in group.responses)

@@ -5,7 +5,7 @@ import functools
 import itertools
 import re
 from collections.abc import Iterator
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,10 +18,12 @@ from common.messages import first_line, require, warn
 from common.model import families
 from common.model.accumulation import reshard
 from common.model.deltanet import Inputs, Tree
+from common.model.divergence import FEWEST_TOKENS, Logits, divergences
+from common.model.head import Head
 from common.model.model import Model, Route
 from common.model.packing import Pack, Piece
 
-_TEXT = (
+PROBE_TEXT = (
     "The ferry left the harbour at dawn, and by noon the island was in sight. Nobody on deck spoke until the captain "
     "came down from the bridge with a pot of tea and a map that was older than the boat. "
 )
@@ -46,7 +48,7 @@ class _Result(NamedTuple):
 
 def probe_ids(model: Model, count: int) -> list[int]:
     """Ordinary text. Random ids would make a trained model far more sensitive to rounding."""
-    ids = model.source.tokenizer(_TEXT)["input_ids"]
+    ids = model.source.tokenizer(PROBE_TEXT)["input_ids"]
     return (ids * count)[:count]
 
 
@@ -240,6 +242,46 @@ def _head_is_right(model: Model) -> bool:
     plain = logp.gather(1, targets[:, None])[:, 0] - (logp.exp() * logp).sum(-1)
     results = ([values, *torch.autograd.grad(values.sum(), inputs)] for values in (ours, plain))
     return all((found - wanted).norm() <= 0.03 * wanted.norm() for found, wanted in zip(*results, strict=True))
+
+
+def divergence_kernel(model: Model) -> ModuleType:
+    """The fastest that gives the values and gradients of whole logits, for a student. Every rank must call this."""
+    fast = model.ops if model.route.fused and hasattr(model.ops, "divergence") else twins
+    if fast is not twins and distributed.any_rank(not _divergence_is_right(model, fast)):
+        warn("The self-check refused the divergence kernel. Using plain torch: correct, but slower.")
+        fast = twins
+    require(
+        fast is not twins or _divergence_is_right(model, twins),
+        "The self-check found the tiled divergence wrong on this device. Try --precision fp32, and report this.",
+    )
+    return fast
+
+
+@torch.enable_grad()
+def _divergence_is_right(model: Model, ops: ModuleType) -> bool:
+    """On two tiles of made-up tokens, beside a wider teacher with a softcap and a padded vocabulary."""
+    generator, device, count = torch.Generator().manual_seed(0), distributed.device(), FEWEST_TOKENS + 3
+    shapes = (count, 16), (300, 16), (count, 24), (320, 24)
+    hidden, weight, *others = (torch.randn(each, generator=generator).to(device, model.dtype) / 2 for each in shapes)
+    inputs = hidden.requires_grad_(), weight.requires_grad_()
+    student = Logits(hidden, weight, None, dataclasses.replace(model.head, tile_elements=0))
+    teacher, ones = Logits(others[0], others[1], None, Head(softcap=3.0)), torch.ones(count, device=device)
+    try:
+        total, by_token = divergences(
+            student, teacher, twins.Divergence(0.7, 0.3, 0.3), _TEMPERATURE, ones.long(), ones, ops
+        )
+    except Exception as error:
+        if ops is twins or memory.is_out_of_memory(error):
+            raise
+        return False
+    p = twins.transform_logits(hidden.float() @ weight.float().T, student.head.transform(_TEMPERATURE)).softmax(-1)
+    q = (3 * torch.tanh(others[0].float() @ others[1][:300].float().T / 3) / _TEMPERATURE).softmax(-1)
+    mixture = 0.7 * p + 0.3 * q
+    plain = (0.7 * p * (p / mixture).log() + 0.3 * q * (q / mixture).log()).sum(-1)
+    results = (
+        [values, *torch.autograd.grad(of, inputs)] for values, of in ((by_token[:, 0], total), (plain, plain.sum()))
+    )
+    return all((found - wanted).norm() <= 0.05 * wanted.norm() for found, wanted in zip(*results, strict=True))
 
 
 @torch.enable_grad()

@@ -20,6 +20,7 @@ from common.files import publish, sync, write_json
 from common.hub import INDEX
 from common.messages import Stop
 from common.model.model import Model
+from common.model.note import Digests, digests_of
 from common.model.stored_rows import Shapes, as_stored
 from common.model.tensorfile import Stored, lay_out
 from common.model.weights import chunks
@@ -85,10 +86,11 @@ class Staging:
             shutil.rmtree(self.partial(folder), ignore_errors=True)
 
 
-def write_weights(model: Model, staging: Staging, folder: Path, dtype: torch.dtype, is_export: bool = False) -> None:
+def write_weights(model: Model, staging: Staging, folder: Path, dtype: torch.dtype, is_export: bool = False) -> Digests:
     """Each rank writes files of its own, since a shared file system may mix up two nodes' writes to one.
 
     All ranks gather every tensor, and each keeps its own. All write at the same moments, so none waits.
+    Of an export, each also hashes its own files.
     """
     shapes, rows, unused = as_stored(model, dtype)
     unused = unused if is_export else []
@@ -124,8 +126,11 @@ def write_weights(model: Model, staging: Staging, folder: Path, dtype: torch.dty
     for stored in (stored for stored in unused if stored.key in mine):
         for part in chunks(torch.empty(stored.shape, device="meta"), range(stored.shape[0] if stored.shape else 1)):
             staging.write_here(mine[stored.key].write, stored.read(part), part.start)
-    for path in {stored.path for stored in mine.values() if is_export}:
+    paths = {stored.path for stored in mine.values() if is_export}
+    for path in paths:
         staging.write_here(sync, path)
+    by_rank = distributed.gather(staging.write_here(digests_of, paths) or {})
+    return {name: entry for digests in by_rank for name, entry in digests.items()}
 
 
 class File(NamedTuple):

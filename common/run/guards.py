@@ -61,6 +61,12 @@ def for_rollouts(policy: Model, args: RolloutFlags, stop_on_flat_groups: bool) -
     return [WeightWatch(policy, args.lr), no_episodes, stalls, SamplerGapWatch(args.max_sampler_gap)]
 
 
+def for_distillation(student: Model, args: RolloutFlags) -> list[Watch]:
+    """They stop a run whose weights do not move, whose student never stops, or whose sampler is not the student."""
+    stalls = StallWatch(args.max_stalled_steps, flat=None, truncated="train/truncated", reward="train/task_reward")
+    return [WeightWatch(student, args.lr), stalls, SamplerGapWatch(args.max_sampler_gap)]
+
+
 def check_schedule(rates: Sequence[float], warmup_steps: int) -> None:
     """`rates` holds the learning rate of every step."""
     require(rates, "The run would have zero steps. Raise --max-steps or --epochs.")

@@ -12,7 +12,7 @@ from common import distributed, memory
 from common.data import Data, Order
 from common.kernels.cpu.skipping import SkipMatmuls
 from common.messages import require
-from common.model import Model, Pack
+from common.model import Divergence, Model, Pack, Teacher
 from common.records import Workload
 
 
@@ -48,14 +48,14 @@ def costliest_pack(model: Model, data: Data, order: Order, work: Workload) -> Pa
     return model.costliest_pack(data.train.lengths[order.used_rows()], work.rows)
 
 
-def check_memory(model: Model, optimizers: Sequence[Optimizer], pack: Pack) -> None:
+def check_memory(model: Model, optimizers: Sequence[Optimizer], pack: Pack, teacher: Teacher | None) -> None:
     """It changes no weight."""
     with memory.phase("the memory check"), ExitStack() as stack:
         if distributed.device().type == "cpu":
             stack.enter_context(SkipMatmuls())
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # or a fork's compiled blocks would not skip
         allocate_state(*optimizers)
-        model(pack).sum().backward()
+        (teacher.compare(pack, Divergence(0.5, 0.5, 0.5), 1.0).total if teacher else model(pack).sum()).backward()
     model.zero_grad(set_to_none=False)
 
 

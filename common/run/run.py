@@ -21,7 +21,7 @@ from common.files import write_json
 from common.flags import inert
 from common.hub import ModelSource
 from common.messages import Stop, require, say, warn
-from common.model import Model, Pack, compute_dtype, export_model
+from common.model import Model, Pack, Teacher, compute_dtype, export_model
 from common.run import checkpoint, claim, directory, guards, results, signals, state
 from common.run.guards import Watch, WeightWatch
 from common.run.logs import Logs
@@ -118,11 +118,12 @@ class Run:
         costliest: Pack,
         watches: Sequence[Watch] | None = None,
         kernels: dict[str, Any] | None = None,
+        teacher: Teacher | None = None,
     ) -> None:
         """Check that the `costliest` pack fits beside the optimizers' state, then load the checkpoint, if there is one.
 
         From here on, `save` stores the model and these optimizers, and `log` shows each step to the `watches`. By
-        default there is one, which stops a run whose weights do not move.
+        default there is one, which stops a run whose weights do not move. A `teacher` takes part in the check.
         """
         require(model.stage == "checked", "Call load_weights and then self_check on the model before `run.begin`.")
         owned = {p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
@@ -137,7 +138,7 @@ class Run:
             [WeightWatch(model, self._peak_rate)] if watches is None else watches,
         )
         guards.warn_of_filler(model, self._config["step-samples"])
-        check_memory(model, optimizers, costliest)
+        check_memory(model, optimizers, costliest, teacher)
         model.keep_gathered_if_roomy()
         model.stage = "training"
         distributed.from_rank_0(lambda: directory.clear_exports(self.dir, self._claim.before, self._config))

@@ -45,6 +45,7 @@ from sweeps.command import ROOT, errors_exit_with_2
 
 BASELINE = Path(__file__).with_name("baseline.py")
 CALCULATOR = ROOT / "examples/calculator/calculator.py"
+SAMPLING = ("grpo", "distill")
 GAINS = {"prefix": "prefix sharing", "packing": "packing", "head": "the chunked head", "kernels": "fused kernels"}
 
 
@@ -58,7 +59,9 @@ class Args:
     """Data for grpo.py."""
     tool_model: str | None = None
     """For `tools`: the warmed-up model of examples/calculator, which is sft/model in that example's folder."""
-    scripts: list[Literal["dpo", "reward", "grpo", "sft", "tools"]] = field(
+    teacher: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    """For `distill`, which takes one sample each of grpo-batch-size x group-size of the prompts in a step."""
+    scripts: list[Literal["dpo", "reward", "grpo", "sft", "tools", "distill"]] = field(
         default_factory=lambda: ["dpo", "reward", "grpo", "sft"]
     )
     """`tools` is grpo.py with the calculator, on that example's sums."""
@@ -126,6 +129,8 @@ def run_ours(job: dict[str, Any], folder: Path, disable: str = "") -> tuple[Timi
             "group_size": job["group_size"],
             "max_new_tokens": job["max_new_tokens"],
         }
+    if job["script"] == "distill":
+        flags |= {"teacher": job["teacher"], "max_new_tokens": job["max_new_tokens"]}
     if "tool" in job:
         flags |= {"tools": job["tool"], "max_turns": 3}
     command = [
@@ -181,7 +186,7 @@ def source_rows(spec: str, responses: int) -> Iterator[Any]:
 def write_rows(script: str, spec: str, count: int, chat: Chat, limit: int, path: Path) -> list[list[int]]:
     """Write the first usable rows as messages, which both sides read alike. Returns each one's lengths."""
     rows: list[dict[str, Any]] = []
-    responses, lengths = 0 if script == "grpo" else 2, []
+    responses, lengths = 0 if script in SAMPLING else 2, []
     for row in source_rows(spec, responses):
         try:
             example = to_example(row.values, responses, {})
@@ -223,8 +228,9 @@ def bench(case: str, args: Args, peer: str, peak: float, scratch: Path) -> dict[
         "data": scratch / "rows.jsonl",
     }
     spec, limit = args.pairs, args.max_length
-    if script == "grpo":
-        job |= {"batch_size": args.grpo_batch_size, "steps": args.grpo_steps}
+    samples = args.group_size if script == "grpo" else 1
+    if script in SAMPLING:
+        job |= {"batch_size": args.grpo_batch_size * args.group_size // samples, "steps": args.grpo_steps}
         spec, limit = args.prompts, limit - args.max_new_tokens
     if case == "tools":
         job |= {"model": args.tool_model, "tool": f"{CALCULATOR}:calculate"}
@@ -232,7 +238,8 @@ def bench(case: str, args: Args, peer: str, peak: float, scratch: Path) -> dict[
         spec = str(scratch / "sums.jsonl")
     chat = Chat(ModelSource(job["model"]))
     require(chat.template, f"{job['model']} has no chat template, which the peer needs. Choose an instruct model.")
-    require(chat.source.weight_files, "")  # downloads them before any clock runs
+    for source in [chat.source, *([ModelSource(args.teacher)] if script == "distill" else [])]:
+        require(source.weight_files, "")  # downloads them before any clock runs
     lengths: list[Any] = write_rows(script, spec, job["batch_size"] * job["steps"], chat, limit, job["data"])
     job |= tune_peer(job, scratch / "peer", args.micro_batches)
     timings: dict[str, list[Timing]] = {peer: [], "plaintune": []}
@@ -246,9 +253,9 @@ def bench(case: str, args: Args, peer: str, peak: float, scratch: Path) -> dict[
         if (script, switch) != ("reward", "head"):
             timings[f"without {gain}"] = [run_ours(job, scratch / "ours", switch)[0]]
 
-    if script == "grpo":
+    if script in SAMPLING:
         mean_length = statistics.fmean(record["train/length"] for record in metrics)
-        lengths = [[prompt, *[mean_length] * args.group_size] for (prompt,) in lengths]
+        lengths = [[prompt, *[mean_length] * samples] for (prompt,) in lengths]
     model = Model(chat.source, torch.float32, max_length=1)
     work = flops.useful_flops(model, lengths, script != "reward") / job["steps"]
     tokens = sum(map(sum, lengths)) / job["steps"]
@@ -290,6 +297,7 @@ def main(args: Args) -> None:
         "tools" not in args.scripts or (args.tool_model and peer == "trl" and CALCULATOR.is_file()),
         "`tools` needs TRL, a clone of the project, and --tool-model. Run examples/calculator/run.sh for that model.",
     )
+    require("distill" not in args.scripts or peer == "trl", "`distill` needs TRL as its peer. Install it.")
     dtype = torch.bfloat16 if args.precision == "bf16" else torch.float32
     if widening.helps(distributed.device(), dtype):
         warn(

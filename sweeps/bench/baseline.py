@@ -80,6 +80,12 @@ def with_trl(job: Job, rows: list[dict[str, Any]]) -> list[float]:
             num_generations=job["group_size"], max_completion_length=job["max_new_tokens"], **settings
         )
         trainer = trl.GRPOTrainer(args=config, reward_funcs=varied, **given)
+    elif job["script"] == "distill":
+        dtype = torch.bfloat16 if job["precision"] == "bf16" else torch.float32  # as ours, it needs no master weights
+        settings |= {"max_completion_length": job["max_new_tokens"], "teacher_model_init_kwargs": {"dtype": dtype}}
+        trainer = trl.DistillationTrainer(
+            args=trl.DistillationConfig(**settings), teacher_model=job["teacher"], **given
+        )
     elif job["script"] == "sft":  # short packs, since attention without flash-attn is quadratic in a whole one
         settings |= {"max_length": max(512, *(len(row["input_ids"]) for row in rows)), "max_steps": -1}
         trainer = trl.SFTTrainer(args=trl.SFTConfig(packing=True, num_train_epochs=1, **settings), **given)

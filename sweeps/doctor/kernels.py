@@ -12,6 +12,7 @@ from torch import Tensor
 from common import kernels
 from common.kernels import checks, delta, flash, twins
 from common.kernels.flash import Options
+from common.kernels.twins import Divergence
 from common.messages import require
 
 _TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2}
@@ -99,6 +100,15 @@ def cases(device: torch.device | str, dtype: torch.dtype) -> Iterator[tuple[str,
             "head_backward",
             (logits, targets, (lse, mean, dlogp, dentropy if transform[0] else None), transform, dtype),
         )
+    plain, capped = (0.0, 1 / 0.7), (2 / 3, 3 / 1.3)
+    for columns, transforms, kind in (
+        (5, (plain, plain), Divergence(1, 0, 1)),
+        (4099, (capped, plain), Divergence(0, 1, 0)),
+        (333, (plain, capped), Divergence(0.7, 0.3, 0.3)),
+    ):
+        pair = tuple((3 * random(3, columns + padding, dtype=torch.float32))[:, :columns] for padding in (0, 7))
+        for weights in (None, random(3, dtype=torch.float32)):
+            yield "divergence", (pair, transforms, kind, weights, dtype)
     for rows, width, offset in ((1, 7, 0.0), (37, 100, 1.0), (515, 1100, 0.0)):
         x, weight = random(rows, width), random(width)
         yield "rms_norm_forward", (x, weight, 1e-5, offset)

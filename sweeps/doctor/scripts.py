@@ -24,7 +24,7 @@ from sweeps.bench import flops
 from sweeps.command import ROOT, import_script
 
 PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16"}
-CASES = [(script, "qwen3-tiny") for script in ("sft.py", "reward.py", "dpo.py", "grpo.py")]
+CASES = [(script, "qwen3-tiny") for script in ("sft.py", "reward.py", "dpo.py", "grpo.py", "distill.py")]
 CASES += [("dpo.py", "gpt-oss-tiny"), ("grpo.py", "qwen3.5-tiny")]
 _TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 0.1}  # relative
 _WORDS = "a boat came down the river at dawn with tea and old maps for nobody on this island".split()  # noqa: SIM905
@@ -58,12 +58,16 @@ def compare(script: str, name: str, dtype: torch.dtype, folder: Path) -> str:
     generator, size = random.Random(0), max(4, distributed.world())
     flags: dict[str, Any] = {"batch_size": size, "max_steps": 2, "lr": 1e-4, "pack_tokens": 96}
     flags |= {"model": _model(random_models.PREFIX + name, folder), "precision": PRECISIONS[dtype]}
-    columns = {"sft.py": ["response"], "grpo.py": []}.get(script, ["chosen", "rejected"])
+    columns = {"sft.py": ["response"], "grpo.py": [], "distill.py": ["response", "hint"]}.get(
+        script, ["chosen", "rejected"]
+    )
     rows = [
         {key: _sentence(generator, generator.randint(5, 30)) for key in ["prompt", *columns]} for _ in range(2 * size)
     ]
     if script == "grpo.py":
         flags |= {"reward": [f"{__name__}:by_tokens"], "group_size": 2, "max_new_tokens": 6}
+    if script == "distill.py":
+        flags |= {"off_policy": True, "teacher_context": "hint", "divergence": "jsd"}
     kernels, fast = _run(script, rows, folder, **flags)
     is_fast = kernels["layout"] == "shared-prefix packs" and kernels["fused_by"] and kernels["head"] != "whole logits"
     sampler = "CUDA graphs" if kernels["device"] == "cuda" else "paged"

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,10 @@ from torch import Tensor
 from common import distributed, memory
 from common.hub import ModelSource
 from common.kernels import delta, flash
-from common.model import Model, head
+from common.model import Divergence, Model, Pack, head
 from common.model.accumulation import gathered_bytes
+from common.model.divergence import Logits, divergences
+from common.model.model import States
 from common.model.weights import allocate
 from common.private import of_torch
 from common.private.of_torch import FakeTensorMode
@@ -73,6 +75,26 @@ class _Scan(torch.autograd.Function):
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
     return sum(distributed.local(tensor).untyped_storage().nbytes() for tensor in tensors)
+
+
+def _taught(student: Model, pack: Pack, teacher: ModelSource) -> Tensor:
+    """The teacher keeps its last states, its head and its embeddings. Its layers' activations are gone by then."""
+    config, count = teacher.text_config, len(pack.targets) + 1
+    rows = config.vocab_size * (1 if getattr(teacher.config, "tie_word_embeddings", False) else 2)
+    hidden, weights = (torch.empty(size, config.hidden_size, dtype=student.dtype) for size in (count, rows))
+    theirs, kind = Logits(hidden, weights[: config.vocab_size], None, student.head), Divergence(1, 0, 1)
+    ops: Any = SimpleNamespace(divergence=_empty_divergence)
+
+    def total(own: States) -> Tensor:
+        at_own = theirs._replace(hidden=hidden[: len(own.targets)])
+        return divergences(own.logits, at_own, kind, 1.0, own.targets, own.targets.float(), ops)[0]
+
+    return student(pack, own_head=total)
+
+
+def _empty_divergence(logits: tuple[Tensor, Tensor], *given: Any) -> tuple[Tensor, ...]:
+    """Allocates what the kernel does."""
+    return *logits[0].new_empty(3, len(logits[0]), dtype=torch.float32), torch.empty_like(logits[0], dtype=given[-1])
 
 
 def _parameters(scorer: ModelSource) -> int:
@@ -175,7 +197,7 @@ class Tracer:
             sizes = dict(zip(STATE, map(_bytes, (policy.parameters(), [p.grad for p in trained], state)), strict=True))
             tracker = of_torch.fsdp_memory_tracker()(policy)
             with tracker:
-                policy(pack).sum().backward()
+                (_taught(policy, pack, ModelSource(work.teacher)) if work.teacher else policy(pack).sum()).backward()
             peak = sum(usage["Total"] for usage in tracker.get_tracker_snapshot("peak").values())
             sizes["largest"] = max(_bytes([parameter]) for parameter in policy.parameters())
         sizes["trained"] = policy.dtype.itemsize * sum(tensor.numel() for tensor in trained)

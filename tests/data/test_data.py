@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from launching import launch
 
-from common.data import readers, tokenised
+from common.data import Group, readers, tokenised
 from common.data.columns import KNOWN_COLUMNS
 from common.messages import Stop
 
@@ -41,7 +41,7 @@ def assistant(text):
 
 
 def ids(data):
-    return data.train.groups(range(len(data.train)))
+    return [Group(*group) for group in data.train.groups(range(len(data.train)))]
 
 
 SAVED = {

@@ -4,6 +4,7 @@ import sys
 
 import kernel_cases
 import numpy
+import oracle
 import pytest
 import torch
 from launching import ROOT
@@ -73,7 +74,7 @@ def test_only_modules_with_the_same_maths_are_fused(family, monkeypatch, capsys,
 
 
 def test_a_layer_that_scales_its_residual_keeps_its_own_sums(family):
-    found = find_fused(loaded(family("Granite", residual_multiplier=0.5), check=False).hf, twins)
+    found = find_fused(oracle.load(family("Granite", residual_multiplier=0.5)), twins)
     assert {kind for kind, _ in found.values()} == {"rms_norm", "rope", "swiglu"}
 
 

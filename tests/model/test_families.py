@@ -137,7 +137,7 @@ def test_sharded_files_are_read_and_written_in_pieces(family, tmp_path, monkeypa
     original.save_pretrained(tmp_path / "sharded", max_shard_size="30KB")
     tiny.tokenizer().save_pretrained(tmp_path / "sharded")
     monkeypatch.setattr("common.model.weights._CHUNK_ELEMENTS", 100)
-    monkeypatch.setattr(export, "_FILE_BYTES", 50_000)
+    monkeypatch.setattr("common.model.weight_files._FILE_BYTES", 50_000)
     model = loaded(tmp_path / "sharded", check=False)
     export.export_model(model, Chat(model.source), tmp_path / "out")
     assert len(list((tmp_path / "out").glob("model-*.safetensors"))) > 1

@@ -1,6 +1,7 @@
 """The self-check passes what is right, and catches what is planted."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from test_families import loaded
 from common.kernels import cpu, flash, twins
 from common.model import Model, attention, head
 from common.model.head import Head
-from common.model.selfcheck import self_check
+from common.model.selfcheck import divergence_kernel, self_check
 from common.rollouts import Sampler
 
 WRONG = {
@@ -144,3 +145,15 @@ def test_a_model_that_bf16_cannot_hold_gets_a_warning(llama, capsys):
         parameter.data *= 20
     self_check(model)
     assert "Consider --precision fp32" in capsys.readouterr().out
+
+
+def test_a_wrong_divergence_kernel_gives_way_to_its_twin(llama, capsys):
+    def wrong(*given):
+        *values, dlogits = twins.divergence(*given)
+        return *values, 0.9 * dlogits
+
+    model = loaded(llama)
+    model.ops = SimpleNamespace(divergence=twins.divergence)
+    assert divergence_kernel(model) is model.ops
+    model.ops.divergence = wrong
+    assert divergence_kernel(model) is twins and "refused the divergence kernel" in capsys.readouterr().out

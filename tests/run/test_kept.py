@@ -114,7 +114,7 @@ def test_an_export_of_an_earlier_release_is_checked_too(tmp_path):
 
 @pytest.mark.parametrize(
     ("place", "ranks", "changes"),
-    [("_write_tokenizer", 1, {}), ("_write_adapter", 1, dict(lora_rank=2)), ("_write_weights", 2, {})],
+    [("_write_tokenizer", 1, {}), ("_write_adapter", 1, dict(lora_rank=2)), ("write_weights", 2, {})],
 )
 def test_a_full_disk_in_an_export_is_one_message_and_a_checkpoint(flags, place, ranks, changes):
     hooks = [("fill_disk_in", f"common.model.export:{place}", 1)]

@@ -118,7 +118,7 @@ def test_distillation(flags, fork, llama, family):
     # A low rate, because Adam turns the rounding in a gradient near 0 into a whole step.
     options = flags("grpo.py", teacher=teacher, reward=None, max_stalled_steps=2, lr=1e-4)
     hooks = [GRADIENTS, ("fixed_completions",)]
-    result = launch(fork("grpo.py", "distill.py"), ranks=2, hooks=hooks, **options).succeeded()
+    result = launch(fork("grpo.py", "sampled_kl.py"), ranks=2, hooks=hooks, **options).succeeded()
     model, teacher, tokenizer = oracle.load(llama), oracle.load(teacher), AutoTokenizer.from_pretrained(llama)
 
     def reverse_kl(batch, step, _):
@@ -257,12 +257,12 @@ def test_a_curriculum_resumes_bit_identically(flags, fork, tmp_path):
     assert torch.equal(*(torch.load(run.dir / last)["weights"] for run in (resumed, unbroken)))
 
 
-@pytest.mark.parametrize("name", ["kto.py", "distill.py", "muon.py"])
+@pytest.mark.parametrize("name", ["kto.py", "sampled_kl.py", "muon.py"])
 @pytest.mark.slow
 def test_a_fork_resumes_bit_identically_and_fits(flags, fork, family, tmp_path, name):
     base, changes = {
         "kto.py": ("dpo.py", labelled(flags.rows, tmp_path / "labels.csv")[1]),
-        "distill.py": ("grpo.py", dict(teacher=family("Llama", seed=1, hidden_size=48), reward=None)),
+        "sampled_kl.py": ("grpo.py", dict(teacher=family("Llama", seed=1, hidden_size=48), reward=None)),
         "muon.py": ("dpo.py", dict(muon_ratio=3)),
     }[name]
     script, options = fork(base, name), flags(base, **RUN, **changes)

@@ -159,3 +159,26 @@ def test_sft(flags, family, tmp_path, shape):
     theirs = dict(assistant_only_loss=shape == "messages")  # which needs a template with marks
     given = dict(processing_class=tiny.tokenizer(path.read_text()))
     oracle.assert_matches(result, train(trl.SFTTrainer, trl.SFTConfig, options, rows, tmp_path, theirs, **given))
+
+
+@pytest.mark.parametrize(("ours", "beta"), [("reverse", 1.0), ("forward", 0.0), ("jsd", 0.5)])
+def test_distillation(flags, family, tmp_path, monkeypatch, ours, beta):
+    """TRL needs vocabularies of one size."""
+    teacher = family("Qwen3", **tiny.TEACHER | dict(vocab_size=tiny.VOCAB))
+    options = flags(
+        "distill.py", teacher=teacher, divergence=ours, temperature=0.8, group_size=1, max_grad_norm=0, **RUN
+    )
+    options["model"] = family("Qwen3")
+    result = launch("distill.py", hooks=[GRADIENTS, ("fixed_completions",)], **options).succeeded()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(teacher)
+    prompts = [oracle.prompt_ids(tokenizer, row["prompt"]) for row in flags.rows]
+
+    def generate(self, contexts, *_, **__):
+        return [oracle.fixed_completion((0, self.state.global_step + 1, prompts.index(ids), 0), 12) for ids in contexts]
+
+    monkeypatch.setattr(trl.DistillationTrainer, "_generate_single_turn", generate)
+    rows, settings = [{"prompt": row["prompt"]} for row in as_chat(flags.rows)], dict(beta=beta, temperature=0.8)
+    theirs = train(
+        trl.DistillationTrainer, trl.DistillationConfig, options, rows, tmp_path, settings, teacher_model=str(teacher)
+    )
+    oracle.assert_matches(result, theirs)

@@ -105,7 +105,7 @@ def test_mlperfs_scaling_rule():
     assert (trial.flags["lr"], trial.flags["max_grad_norm"]) == pytest.approx((2.1213203436e-6, 0.0589255651), rel=1e-9)
 
 
-@pytest.mark.parametrize("script", ["dpo", "reward", "grpo"])
+@pytest.mark.parametrize("script", ["dpo", "reward", "grpo", "distill"])
 @pytest.mark.slow
 def test_wandb_sweep_files_run_under_torchrun(flags, script):
     spec = yaml.safe_load((ROOT / f"sweeps/wandb/{script}.yaml").read_text())

@@ -62,6 +62,10 @@ class Task:
             self.files = self._tools.files
             self.schemas = self._tools.schemas[self.environments[0] if len(self.environments) == 1 else None]
 
+    def leave_room(self, tokens: int) -> None:
+        """Keep this much of --max-length free in every call."""
+        self._limits = self._limits._replace(length=self._limits.length - tokens)
+
     def reads(self, column: str) -> bool:
         return self._agent.reads(column) if self._agent else bool(self.environments)
 

@@ -283,8 +283,9 @@ def forward_backward(student: Model, teacher: Teacher, data: Rows, batch: Batch,
     """
     group_of_response = [number for number, group in enumerate(batch.groups) for _ in group.sizes]
     owner, results = torch.tensor(group_of_response, device=distributed.device()), Results(len(batch.rows))
-    for pack in student.packs(batch.groups, split=True, accumulate=True):
-        # Both models run. All but the total are (R, L), and neither model's logits ever exist whole.
+    room = teacher.context_lengths(data, batch.rows)  # by which the teacher's prompts are longer
+    for pack in student.packs(batch.groups, split=True, accumulate=True, room=room):
+        # Both models run. Only the total, which is the sum of the divergences, has a gradient. The rest are (R, L).
         total, divergence, entropy, token_logp = teacher.compare(
             pack, divergence_of(args), args.temperature, data, batch.rows
         )
@@ -341,10 +342,15 @@ def learning_rate(step: int, steps: int, args: Args) -> float:
     return args.lr * {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[args.lr_schedule]
 
 
+def student_can_teach(args: Args) -> bool:
+    """Under LoRA, the student with its adapters off is the starting model."""
+    return args.lora_rank > 0 and args.teacher in (None, args.model)
+
+
 def workload(args: Args) -> Workload:
     """What a step holds, for `main` and for tools such as sweeps.fit."""
     teacher = args.teacher or args.model
-    frozen = [teacher] if args.teacher or not args.lora_rank else []  # with LoRA, the student's base can teach
+    frozen = [] if student_can_teach(args) else [teacher]
     if args.off_policy:
         return Workload(args.batch_size, responses=1, every_turn=True, frozen=frozen, teacher=teacher)
     return Workload(
@@ -456,8 +462,9 @@ def main(args: Args) -> None:
         data.train, args.data_weights, args.batch_size, args.seed, args.epochs, args.max_steps, args.shuffle
     )
     rates = [learning_rate(step, order.steps, args) for step in range(1, order.steps + 1)]
-    teacher = Teacher(chat, data, work, args)  # checks its tokenizer, its chat template and each row's context
-    task.leave_room(teacher.longest_context)
+    teacher = Teacher(chat, data, work, args)  # without weights yet. It checks tokenizer, template and contexts
+    task.leave_room(teacher.longest_context)  # episodes end early enough that its context fits too
+    # Rewards are only logged.
     scorer = None if args.off_policy else Rewards(chat, task, [data.train, data.eval], order, args, required=False)
     # Claims the run directory. A run that is already there must have had the same flags, code and inputs.
     inputs = {"teacher": teacher.source.fingerprint}
@@ -468,10 +475,10 @@ def main(args: Args) -> None:
     # Models
     sampler = None if args.off_policy else build_sampler(source, task, data, run, args)
     student = load(source, args)
-    # Under LoRA and without --teacher, `work.frozen` is empty: the student with its adapters off teaches.
-    teacher.prepare(load(teacher.source, args, trainable=False) if work.frozen else student, student)
-    collector, watches = None, None
-    if sampler and scorer:
+    teacher_model = student if student_can_teach(args) else load(teacher.source, args, trainable=False)
+    teacher.prepare(teacher_model, student)
+    collector, watches = None, None  # off policy, `run.begin` only watches that the weights move
+    if sampler and scorer:  # on policy, as wherever there is a collector below
         collector = Collector(sampler, task, scorer, data.train, order, args)  # samples and scores groups of episodes
         watches = guards.for_distillation(student, args)  # they see what `run.log` gets, and may stop the run
         scorer.load_models(student.dtype, args.pack_tokens)
@@ -500,7 +507,7 @@ def main(args: Args) -> None:
         optimizer_step(student, optimizers, grad_norm, rate, args)
 
         metrics = summarise(results, "train") | {"train/grad_norm": grad_norm.item(), "train/lr": rate}
-        metrics["train/samples"] = order.rows_seen(step) * (work.samples or 1)
+        metrics["train/samples"] = order.rows_seen(step) * (1 if args.off_policy else args.group_size)
         if collector:
             collector.publish(student, step)
             metrics |= summarise_episodes(rollouts, "train") | collector.perf()

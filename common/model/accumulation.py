@@ -88,7 +88,7 @@ def _crossing_nodes_once(model: Any, trained: list[nn.Parameter], packs: Iterato
 
     def watch(module: nn.Module, inputs: Any, output: Any) -> None:
         for tensor in output if isinstance(output, tuple) else [output]:
-            if tensor.requires_grad:
+            if isinstance(tensor, Tensor) and tensor.requires_grad:
                 tensor.register_hook(lambda _: backed.add(index))
 
     try:

@@ -240,20 +240,23 @@ class Model(nn.Module):
         """The ranks that share each pack."""
         return self.context.size() if self.context and self.route.layout != "padded" else 1
 
-    def plan(self, groups: Sequence[Group], split: bool = False) -> list[list[Piece]]:
+    def plan(self, groups: Sequence[Group], split: bool = False, room: Sequence[int] = ()) -> list[list[Piece]]:
         world = distributed.world() // self.sharing
-        return planning.plan(groups, self.pack_tokens * self.sharing, self.route.layout, split, world)
+        return planning.plan(groups, self.pack_tokens * self.sharing, self.route.layout, split, world, room)
 
-    def packs(self, groups: Sequence[Group], split: bool = False, accumulate: bool = False) -> Iterator[Pack]:
+    def packs(
+        self, groups: Sequence[Group], split: bool = False, accumulate: bool = False, room: Sequence[int] = ()
+    ) -> Iterator[Pack]:
         """This rank's packs of a batch. All ranks pass the same batch, and get the same number of packs.
 
         `split` lets a group's responses go to different packs, which suits any loss that is a sum over responses.
         `accumulate` saves communication, for a loop that treats all packs alike and updates only after its end.
+        `room` has, for each group, tokens that its pack leaves free, as for a teacher's longer prompt.
         """
-        if self._prepared and self._prepared.key == self._key(groups, split):
+        if self._prepared and not room and self._prepared.key == self._key(groups, split):
             prepared, self._prepared = self._prepared, None
         else:
-            prepared = self._prepare(groups, split)
+            prepared = self._prepare(groups, split, room)
         packs = self._then_prefetching(prepared.packs)
         return accumulation.accumulating(self, packs, prepared.total) if accumulate else packs
 
@@ -264,9 +267,9 @@ class Model(nn.Module):
     def _key(self, groups: Sequence[Group], split: bool) -> object:
         return [group.place for group in groups], split, self.route.layout, self.pack_tokens
 
-    def _prepare(self, groups: Sequence[Group], split: bool) -> _Prepared:
+    def _prepare(self, groups: Sequence[Group], split: bool, room: Sequence[int] = ()) -> _Prepared:
         """Of the ranks that share a pack, the first gets its results."""
-        key, mine = self._key(groups, split), planning.my_share(self.plan(groups, split), self.sharing)
+        key, mine = self._key(groups, split), planning.my_share(self.plan(groups, split, room), self.sharing)
         helps = distributed.rank() % self.sharing > 0
         packs = (Pack(pieces, self.route.layout, distributed.device(), helps) for pieces in mine)
         return _Prepared(key, len(mine), chain(list(islice(packs, 1)), packs))

@@ -45,20 +45,26 @@ _Measured = tuple[_Extent, Piece]
 
 
 def plan(
-    groups: Sequence[Group], budget: int, layout: Layout, split: bool = False, world: int | None = None
+    groups: Sequence[Group],
+    budget: int,
+    layout: Layout,
+    split: bool = False,
+    world: int | None = None,
+    room: Sequence[int] = (),
 ) -> list[list[Piece]]:
     """The packs of all ranks; pack i runs on rank i % world. Some may be empty.
 
     A group over the budget is divided by response if `split`, and otherwise gets a pack to itself. Groups without
-    responses are left out. `world` counts ranks that share their packs as one.
+    responses are left out. `world` counts ranks that share their packs as one. With `room`, each group's prompt
+    counts as that many tokens longer.
     """
     world = world or distributed.world()
-    pieces = list(_pieces(groups, None, layout))
+    pieces = list(_pieces(groups, None, layout, room))
     if not pieces:
         return []
     limit = min(budget, _fair_share(pieces, layout, world))
     if split and any(extent.load(layout) > limit for extent, _ in pieces):
-        pieces = list(_pieces(groups, limit, layout))
+        pieces = list(_pieces(groups, limit, layout, room))
     packs = _by_length(pieces, budget, world) if layout == "padded" else _by_cost(pieces, budget, world, layout)
     packs.sort(key=lambda pack: -sum(extent.cost(layout) for extent, _ in pack))  # ranks wait at every forward
     return [[piece for _, piece in pack] for pack in packs] + [[] for _ in range(-len(packs) % world)]
@@ -138,10 +144,13 @@ def _fair_share(pieces: list[_Measured], layout: Layout, world: int) -> int:
     return -(-sum(extent.load(layout) for extent, _ in pieces) // world)
 
 
-def _pieces(groups: Sequence[Group], limit: int | None, layout: Layout) -> Iterator[_Measured]:
+def _pieces(
+    groups: Sequence[Group], limit: int | None, layout: Layout, room: Sequence[int] = ()
+) -> Iterator[_Measured]:
     first = 0
     for index, group in enumerate(groups):
-        prompt, sizes, start, extent = group.prompt_length, group.sizes, 0, _Extent()
+        prompt, sizes = group.prompt_length + (room[index] if room else 0), group.sizes
+        start, extent = 0, _Extent()
         for at, size in enumerate(sizes):
             grown = extent.plus(prompt, size)
             if limit and extent.sequences and grown.load(layout) > limit:

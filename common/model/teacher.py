@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from common import distributed
-from common.data import Chat, Data, Group, Rows
+from common.data import Chat, Data, Group, Response, Rows
 from common.data.turns import Unusable
 from common.data.values import column_key
 from common.distributed import utilisation
@@ -56,6 +56,8 @@ class Teacher:
             _report_other_habits(chat, self.source)
         self.longest_context = 0
         """In tokens."""
+        self._lengths: dict[Rows, list[int]] = {}
+        self._step_samples = work.step_samples
         for name, rows in (("training", data.train), ("evaluation", data.eval)) if self._column else ():
             self._check_contexts(name, rows, max_length, work.new_tokens)
         differs = self.longest_context or self.source.fingerprint != student.fingerprint or args.init_from
@@ -74,6 +76,10 @@ class Teacher:
         self._model, self._student, self._ops = model, student, divergence_kernel(student)
         if student.sharing == 1:  # the self-check may have left it so
             model.context = None
+
+    def context_lengths(self, data: Rows, rows: Sequence[int]) -> list[int]:
+        """The `room` that the student's packs must leave, so that the teacher's are no larger than --pack-tokens."""
+        return [self._lengths[data][row] for row in rows] if self._column else []
 
     def compare(
         self, pack: Pack, kind: Divergence, temperature: float, data: Rows | None = None, rows: Sequence[int] = ()
@@ -103,7 +109,9 @@ class Teacher:
         """The same responses, in the teacher's layout and after its prompts."""
         layout, size = self._model.route.layout, self._model.config.vocab_size
         pieces = pack.pieces
-        if self._column and data:
+        if self.longest_context and pack.is_made_up:
+            pieces = pieces + self._made_up_contexts(pack)
+        elif self._column and data:
             pieces = [
                 Piece(self._with_context(p.group, data, rows[p.index]), p.index, p.first_response) for p in pieces
             ]
@@ -113,6 +121,12 @@ class Teacher:
         shown.is_made_up = pack.is_made_up
         shown.input_ids.clamp_(max=size - 1)  # the student may sample a row of its padding
         return shown
+
+    def _made_up_contexts(self, pack: Pack) -> list[Piece]:
+        """For the memory check: as many as a pack can have beside these tokens. None of their tokens is compared."""
+        free = self._student.pack_tokens * self._student.sharing - pack.tokens
+        count = min(self._step_samples, max(1, -(-free // self.longest_context)))
+        return [Piece(Group([0] * self.longest_context, [Response([0], [False])]), 0, 0)] * count
 
     def _with_context(self, group: Group, data: Rows, row: int) -> Group:
         """It opens the first user turn, or else the text."""
@@ -143,7 +157,7 @@ class Teacher:
         return {column_key(name): value for name, value in data.columns(row).items()}
 
     def _check_contexts(self, name: str, data: Rows, max_length: int, new_tokens: int) -> None:
-        lengths = [len(self._context(data, row)) for row in range(len(data))]
+        lengths = self._lengths[data] = [len(self._context(data, row)) for row in range(len(data))]
         if lengths and not any(lengths):
             raise Stop(
                 f'{data.where(0)}: --teacher-context needs text in "{self._column}", which no {name} row has (found: '

@@ -55,36 +55,46 @@ class Saver:
 
     def _write(self, step: int, tensors: dict[str, Tensor], watches: Any, own_state: bytes) -> None:
         distributed.use_this_ranks_device()
-        partial, first = self._root / f".step-{step}.partial", distributed.rank() == 0
+        partial = self._root / f".step-{step}.partial"
         writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)
         writer.fs = files = _HashingFiles()
         try:
             dcp.save(tensors, storage_writer=writer, process_group=self._group)
+        except dcp.CheckpointException as error:  # on all ranks
+            cause = next(iter(error.failures.values()))[0]
+            if memory.is_out_of_memory(cause):
+                raise cause from None
+            problem = str(cause.__context__ or cause)
+        else:
             tensors.clear()
             # Each rank lists its own files, because NFS may not show it those of other nodes yet.
             mine = {name: own.hexdigest() for name, own in files.hashes.items() if name.endswith(".distcp")}
-            if first and own_state:
-                (partial / state.FILE).write_bytes(own_state)
-            for name in [".metadata", *[state.FILE] * bool(own_state)] if first else ():
-                mine[name] = file_digest(partial / name)
-            listed = dict(sorted(ChainMap(*distributed.gather(mine, self._group)).items()))
-            if first:
-                manifest = {"format": checkpoint.FORMAT, "step": step, "files": listed, "watches": watches}
-                write_json(partial / checkpoint.MANIFEST, manifest)
-                publish(partial, self._root / f"step-{step}")
-                checkpoint.prune(self._root, self._keep, self._spared)
-        except (dcp.CheckpointException, OSError) as error:
-            cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
-            if memory.is_out_of_memory(cause):
-                raise cause from None
+            digests = dict(ChainMap(*distributed.gather(mine, self._group)))
+            problem = self._publish(partial, step, digests, watches, own_state) if distributed.rank() == 0 else ""
+            problem = distributed.gather(problem, self._group)[0]
+        if problem:
             shutil.rmtree(partial, ignore_errors=True)
             earlier = checkpoint.listed(self._root)
             raise Stop(
-                f"Step {step}: the checkpoint could not be written to {self._root} ({cause.__context__ or cause}). "
-                f"The likely cause is a full disk or quota. Free space and run the same command: it continues from "
+                f"Step {step}: the checkpoint could not be written to {self._root} ({problem}). The likely cause is a "
+                "full disk or quota. Free space and run the same command: it continues from "
                 f"{earlier[0] if earlier else 'the start'}."
-            ) from None
-        distributed.gather(None, self._group)  # no rank counts it as saved before it has its name
+            )
+
+    def _publish(self, partial: Path, step: int, digests: dict[str, str], watches: Any, own_state: bytes) -> str:
+        """Returns what went wrong, if anything did."""
+        try:
+            if own_state:
+                (partial / state.FILE).write_bytes(own_state)
+            small = [".metadata", state.FILE] if own_state else [".metadata"]
+            listed = dict(sorted((digests | {name: file_digest(partial / name) for name in small}).items()))
+            manifest = {"format": checkpoint.FORMAT, "step": step, "files": listed, "watches": watches}
+            write_json(partial / checkpoint.MANIFEST, manifest)
+            publish(partial, self._root / f"step-{step}")
+            checkpoint.prune(self._root, self._keep, self._spared)
+        except OSError as error:
+            return str(error)
+        return ""
 
 
 def _has_room_for_a_copy(tensors: Collection[Tensor]) -> bool:

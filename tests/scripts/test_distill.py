@@ -133,13 +133,22 @@ def test_the_starting_model_teaches_with_a_context_and_under_lora_is_loaded_once
     assert "The answer is" not in (whole.dir / "rollouts.jsonl").read_text()
 
     loads = ("count_calls", "common.model.selfcheck:self_check")
-    options |= dict(lora_rank=4, eval_size=2, batch_size=9)
+    options |= dict(lora_rank=4, eval_size=2, batch_size=9, shard_size=1, pack_tokens=80)
     adapted = launch(
         "distill.py", ranks=2, hooks=[FIXED, loads], **options | dict(run_dir=tmp_path / "lora")
     ).succeeded()
     copied = options | dict(run_dir=tmp_path / "copy", teacher=shutil.copytree(options["model"], tmp_path / "teacher"))
     assert adapted.output.count("self_check]") == 2 and wanted[0][0] > 0
     assert_same_run(adapted, launch("distill.py", ranks=2, hooks=[FIXED], **copied).succeeded(), 1e-5)
+
+
+def test_the_teachers_packs_keep_to_the_budget_and_the_memory_check_has_the_largest(flags, tmp_path):
+    data = tiny.write_rows(tmp_path / "long.jsonl", [row | {"hint": "the cat " * 40} for row in flags.rows])
+    show = ("plant", "common.model.teacher:Teacher._predict", "print(f'[{given[1].tokens} tokens]', flush=True)")
+    options = flags("distill.py", data=data, teacher_context="hint", pack_tokens=400, batch_size=8, max_steps=1)
+    output = launch("distill.py", hooks=[show], **options).succeeded().output
+    checked, *real = map(int, re.findall(r"\[(\d+) tokens\]", output))
+    assert len(real) > 2 and max(real) <= 400 <= checked
 
 
 @pytest.mark.parametrize("teacher", ["none", "a copy"])

@@ -27,9 +27,15 @@ GRAPH_ROWS = (4, 8, 16, 32, 64, 128, 192, 256, 384, MAX_ROWS)
 Chunk = tuple[int, int, np.ndarray]  # a row of the table, a position, and the ids from there on
 
 
+@functools.cache
+def _capturing_stream() -> Any:
+    """One for all captures, because cuBLAS keeps a workspace for every stream that it has met."""
+    return torch.cuda.Stream()
+
+
 def capture(step: Callable[[], None], pool: Any) -> Callable[[], None]:
     """`step` as a CUDA graph. It must read and write tensors that stay where they are."""
-    main, side, graph = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    main, side, graph = torch.cuda.current_stream(), _capturing_stream(), torch.cuda.CUDAGraph()
     side.wait_stream(main)
     try:
         torch.cuda.set_stream(side)
@@ -38,7 +44,7 @@ def capture(step: Callable[[], None], pool: Any) -> Callable[[], None]:
         step()
         torch.cuda.set_sync_debug_mode("default")
         # Thread-local, because NCCL's watchdog thread keeps running.
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool=pool, stream=side, capture_error_mode="thread_local"):
             step()
     finally:  # a failed capture would leave its own stream current
         torch.cuda.set_sync_debug_mode("default")

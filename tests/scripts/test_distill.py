@@ -1,5 +1,6 @@
 """distill.py against plain transformers with whole logits."""
 
+import csv
 import json
 import re
 import shutil
@@ -290,3 +291,17 @@ def test_the_head_makes_each_tile_of_logits_once_and_none_whole(monkeypatch, kin
     wanted = [plain, logp, *torch.autograd.grad(3 * (plain * weights).sum(), tensors[:3])]
     for ours, theirs in zip([by_token[:, 0], by_token[:, 2], *found], wanted, strict=True):
         assert (ours - theirs).norm() <= (1e-5 if dtype == torch.float32 else 0.02) * theirs.norm()
+
+
+@pytest.mark.slow
+def test_a_sweep_of_it_is_run_ranked_and_exported(flags, tmp_path):
+    given = {name: str(value) for name, value in flags("distill.py", eval_size=2, save_every=3, run_dir=None).items()}
+    sweep = {"script": "distill.py", "flags": given, "grid": {"lr": [1e-5, 1e-2]}}
+    del given["lr"]
+    (tmp_path / "sweep.yaml").write_text(json.dumps(sweep))
+    launch("sweeps.run", tmp_path / "sweep.yaml", out=tmp_path / "out").succeeded()
+    launch("sweeps.report", tmp_path / "out").succeeded()
+    header, best, _ = csv.reader((tmp_path / "out/report.csv").read_text().splitlines())
+    assert header[1:3] == ["lr", "eval/loss"] and float(best[1]) == 1e-2
+    launch("sweeps.export", next((tmp_path / "out").glob("*/checkpoints/step-3")), tmp_path / "exported").succeeded()
+    assert oracle.load(tmp_path / "exported").config.hidden_size == 32

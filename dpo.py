@@ -240,7 +240,7 @@ def build_optimizers(policy: Model, args: Args) -> list[Optimizer]:
 
 def optimizer_step(policy: Model, optimizers: list[Optimizer], grad_norm: Tensor, rate: float, args: Args) -> None:
     """Clip, step, and clear the gradients. A parameter group keeps the ratio to --lr that it was made with."""
-    if args.max_grad_norm:
+    if 0 < args.max_grad_norm < grad_norm:
         clip_grads_with_norm_(policy.parameters(), args.max_grad_norm, grad_norm, foreach=False)
     for optimizer in optimizers:
         for group in optimizer.param_groups:

@@ -81,7 +81,7 @@ def with_trl(job: Job, rows: list[dict[str, Any]]) -> list[float]:
         )
         trainer = trl.GRPOTrainer(args=config, reward_funcs=varied, **given)
     elif job["script"] == "distill":
-        dtype = torch.bfloat16 if job["precision"] == "bf16" else torch.float32  # as ours, it needs no master weights
+        dtype = "bfloat16" if job["precision"] == "bf16" else "float32"  # as ours, it needs no master weights
         settings |= {"max_completion_length": job["max_new_tokens"], "teacher_model_init_kwargs": {"dtype": dtype}}
         trainer = trl.DistillationTrainer(
             args=trl.DistillationConfig(**settings), teacher_model=job["teacher"], **given

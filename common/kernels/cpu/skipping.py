@@ -13,6 +13,8 @@ class SkipMatmuls(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, given: tuple[Any, ...] = (), named: Any = None) -> Any:
         if function.overloadpacket is FUSED_ADAMW:
             return None
+        if function.overloadpacket is torch.ops.aten.addmm_:
+            return given[0].zero_()
         if function.overloadpacket not in (torch.ops.aten.mm, torch.ops.aten.addmm):
             return function(*given, **named or {})
         a, b = given[-2:]

@@ -194,9 +194,9 @@ class ContinuousBatch:
         if not launched:
             return
         tokens, logps = launched.wait()
-        drawn = zip(launched.rows, launched.sequences, tokens.astype(np.int64).tolist(), logps.tolist(), strict=True)
+        drawn = zip(launched.rows, launched.sequences, tokens.astype(np.int64), logps, strict=True)
         for row, sequence, own_tokens, own_logps in drawn:
-            if not sequence.stop and sequence.extend(own_tokens, own_logps, launched.version):
+            if not sequence.stop and sequence.extend(own_tokens.tolist(), own_logps.tolist(), launched.version):
                 if sequence.request.episode and not self._cache.states:  # which may have run on past its end
                     self._cache.remember(np.array(sequence.request.prompt + sequence.tokens[:-1], np.int32), row)
                 self._ended.append(self._leave(row))

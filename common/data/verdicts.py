@@ -71,7 +71,7 @@ def apply_verdict(row: Columns, meanings: dict[str, str], needs_responses: bool)
     shape = next((each for each in _SHAPES if all(map(row.written, each[:3]))), None)
     if not shape:
         return
-    if shape.first == "human_ref_a" and not row.written("prompt"):
+    if shape.first == "human_ref_a" and row.written("history") and not row.written("prompt"):
         row.stand_in("prompt", "history")
     sides = [row.get(shape.first), row.get(shape.second)]
     if shape.read is _by_sign and isinstance(prompt := row.get("prompt"), str) and _HELPSTEER_TURN.search(prompt):

@@ -74,6 +74,20 @@ def test_a_verdict_that_cannot_be_read_stops_the_run(load, name, verdict):
         load([SHAPES[name][0]("a", "the", verdict)])
 
 
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_row_that_lacks_any_column_is_read_rightly_or_refused_by_its_line(load, name):
+    make, _, second, _ = SHAPES[name]
+    whole = make("cat", "good", second)
+    expected = load([whole]).train.groups([0])
+    for missing in whole:
+        row = {column: value for column, value in whole.items() if column != missing}
+        if missing in ("model_a", "winner_tie", "score_A"):
+            assert load([row]).train.groups([0]) == expected
+        else:
+            with pytest.raises(Stop, match="line 1: "):
+                load([row])
+
+
 @pytest.mark.parametrize("verdict", ["better_response_id", "Preferred", "label", "humanChoice"])
 @pytest.mark.parametrize("responses", [1, 2])
 def test_no_mapping_is_suggested_while_a_verdict_is_unused(load, verdict, responses):

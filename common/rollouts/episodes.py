@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,10 +39,6 @@ class Sampled(array):
     logps: "array[float]"
     number: int  # among its group's responses
 
-    @property
-    def logp_tensor(self) -> Tensor:
-        return torch.tensor(np.asarray(self.logps))
-
 
 class Elsewhere:
     """Stands for ids or log-probs that only another rank has. All but their number is out of reach."""
@@ -61,7 +56,7 @@ class Elsewhere:
         )
 
     def __getattr__(self, name: str) -> Any:
-        return self[name] if name in ("trained", "logp_tensor", "tolist") else object.__getattribute__(self, name)
+        return self[name] if name in ("trained", "tolist") else object.__getattribute__(self, name)
 
 
 class Call(NamedTuple):

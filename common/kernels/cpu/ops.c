@@ -203,7 +203,8 @@ void thin_linear(real *y, float *wide_y, void *room, const real *x, const real *
     }
 }
 #else
-enum { PANEL = 2 * LANES, COLUMNS = 6, DEPTH = 256 };  // a panel of rows by COLUMNS fills twelve registers
+// A panel of rows by COLUMNS fills twelve registers. It has at most 16 rows, since a step often samples no more.
+enum { VECTORS = LANES == 16 ? 1 : 2, PANEL = VECTORS * LANES, COLUMNS = 12 / VECTORS, DEPTH = 256 };
 
 void thin_linear(real *y, float *wide_y, void *room, const real *x, const real *weight, const real *bias, long rows,
                  long inputs, long outputs) {
@@ -231,16 +232,14 @@ void thin_linear(real *y, float *wide_y, void *room, const real *x, const real *
                 const real *next = weight + (column + COLUMNS) * inputs + COLUMNS * start;
                 for (long top = 0; top < count; top += PANEL) {
                     const vector *values = (vector *)(panels + top * inputs + start * PANEL);
-                    vector sums[COLUMNS][2] = {0};
+                    vector sums[12] = {0};
                     for (long i = 0; i < depth; i++) {
                         __builtin_prefetch(next + COLUMNS * i);
-#pragma GCC unroll 6
-                        for (int j = 0; j < COLUMNS; j++)
-                            sums[j][0] += values[2 * i] * own[j][i], sums[j][1] += values[2 * i + 1] * own[j][i];
+#pragma GCC unroll 12
+                        for (int k = 0; k < 12; k++) sums[k] += values[VECTORS * i + k % VECTORS] * own[k / VECTORS][i];
                     }
-#pragma GCC unroll 6
-                    for (int j = 0; j < COLUMNS; j++)
-                        *(vector *)(tile[j] + top) += sums[j][0], *(vector *)(tile[j] + top + LANES) += sums[j][1];
+#pragma GCC unroll 12
+                    for (int k = 0; k < 12; k++) ((vector *)(tile[k / VECTORS] + top))[k % VECTORS] += sums[k];
                 }
             }
             for (long j = 0; j < width; j++) {

@@ -23,6 +23,7 @@ from common.hub import ModelSource
 from common.memory import USABLE
 from common.messages import require, say
 from common.model import model, parallel
+from common.model.arithmetic import cpu_pack_tokens
 from common.private import of_torch
 from common.records import Workload
 from sweeps.command import errors_exit_with_2, import_script, workload
@@ -113,9 +114,12 @@ def row_lengths(args: Args, flags: Any, work: Workload, source: ModelSource, rea
     return np.array([[prompt, *([new] * work.samples if new else [limit - prompt] * work.responses)]] * work.rows)
 
 
-def default_pack_tokens(built: model.Model, args: Args) -> int:
-    if args.device == "cpu" or built.why_padded:
-        return model.PACK_TOKENS[args.device]
+def default_pack_tokens(built: model.Model, work: Workload, lengths: np.ndarray, args: Args) -> int:
+    """As `Model.pack_tokens` would choose on that device."""
+    if args.device == "cpu":
+        return cpu_pack_tokens(int(lengths[:, 0].max()) + work.new_tokens if work.samples else None)
+    if built.why_padded:
+        return model.PACK_TOKENS["cuda"]
     return built.arithmetic.gpu_pack_tokens(args.device_gib * GIB)
 
 
@@ -153,10 +157,11 @@ def main(argv: list[str]) -> int:
         flags.precision = "bf16" if args.device == "cuda" or model.compute_dtype("auto") == torch.bfloat16 else "fp32"
     source = ModelSource(flags.model, getattr(flags, "add_tokens", ()))
     read_data = any(word.partition("=")[0] in ("--data", "--config") for word in theirs)
-    lengths = row_lengths(args, flags, workload(script, flags), source, read_data)
+    work = workload(script, flags)
+    lengths = row_lengths(args, flags, work, source, read_data)
 
     torch.distributed.init_process_group("fake", store=of_torch.fake_store(), rank=0, world_size=args.devices)
-    flags.pack_tokens = flags.pack_tokens or default_pack_tokens(script.build(source, flags), args)
+    flags.pack_tokens = flags.pack_tokens or default_pack_tokens(script.build(source, flags), work, lengths, args)
     tracer = Tracer(script, source, lengths, args.device, args.device_gib * GIB, args.mean_new_tokens)
     room = USABLE * args.device_gib * GIB
     estimate = tracer.estimate(flags)

@@ -150,8 +150,7 @@ class Collector:
 
     def close(self) -> None:
         """The sampler, and the environments that were kept for reuse. Episodes of later steps are given up."""
-        for pending in self._by_step.values():
-            pending.groups.cancel()
+        self._cancel_later_steps()
         self._sampler.close()
         loop.run(self._task.close())
 
@@ -238,6 +237,7 @@ class Collector:
             unfinished, stopping, faults = counts.tolist()
             if stopping:
                 mine.cancel()
+                self._cancel_later_steps()
                 self._sampler.pause()
                 with suppress(Stop):
                     loop.main_thread.serve(until=loop.start(self._task.close()), seconds=_CLOSING_SECONDS)
@@ -248,6 +248,10 @@ class Collector:
                 return mine.result()
             if faults:
                 self._sampler.recover()
+
+    def _cancel_later_steps(self) -> None:
+        for pending in self._by_step.values():
+            pending.groups.cancel()
 
     def _room(self) -> int:
         """In episodes. A rank takes no more single turns than its cache holds, so that the others can take the rest."""

@@ -138,6 +138,43 @@ def test_close_is_no_tool_and_comes_once_after_the_rewards(episodes, kind):
     assert {each.closed for each in run.mine.made} == {1}
 
 
+@pytest.mark.parametrize("slow", ["__init__", "close", "later step"])
+def test_a_run_that_stops_closes_what_it_was_still_making_or_closing(episodes, slow):
+    code = f"""
+        import itertools, threading, time
+        made, numbers, is_busy, is_checked = [], itertools.count(), threading.Event(), False
+
+        def take_time():
+            is_busy.set()
+            for _ in range(30):
+                time.sleep(0.01)
+
+        class Box:
+            def __init__(self):
+                self.closed = 0
+                made.append(self)
+                if is_checked and {slow != "close"} and next(numbers) >= 4:
+                    take_time()
+
+            def reset(self, number=0, **row):
+                if number and is_busy.wait(60):
+                    raise ValueError
+
+            def get_reward(self):
+                return 1
+
+            def close(self):
+                if is_checked and {slow == "close"}:
+                    take_time()
+                self.closed += 1
+    """
+    run = episodes(code, environment=["MINE:Box"], max_staleness=2 if slow == "later step" else 0)
+    run.mine.is_checked = True
+    with pytest.raises(Stop, match="reset failed"):
+        run.collector.collect_step(1)
+    assert len(run.mine.made) > 6 and {each.closed for each in run.mine.made} == {1}
+
+
 @pytest.mark.parametrize(
     "draw",
     [

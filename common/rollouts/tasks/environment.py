@@ -1,5 +1,6 @@
 """--environment: the user's class, with TRL's contract or Gymnasium's. This lends each episode an instance, reset."""
 
+import asyncio
 import copy
 import inspect
 import json
@@ -31,7 +32,9 @@ class Environment:
         factory, self.files = usercode.find("--environment", place)
         self._factory = partial(factory, **arguments)
         self._idle: list[Instance] = []
-        self._open: set[Instance] = set()
+        # Making and closing are tasks of their own. They go on if the episode is cancelled, or an instance would leak.
+        self._open: dict[Instance, asyncio.Task[None]] = {}  # each with the task that makes it
+        self._closing: dict[Instance, asyncio.Task[None]] = {}
         loop.run(self._look_at_one())
         self.name: str = given_name or self._own_name
         self.names = {self.name, place, place.rpartition(":")[2]}
@@ -70,7 +73,8 @@ class Environment:
 
     async def close(self) -> None:
         self._idle.clear()
-        await loop.together(map(self._close, list(self._open)))
+        while self._open:
+            await loop.together(map(self._close, list(self._open)))
 
     async def call(self, instance: Instance, what: str, where: str, function: Callable[[], Any]) -> Any:
         """For a call without which the run cannot go on."""
@@ -96,11 +100,14 @@ class Environment:
 
     async def _make(self, trajectory: Trajectory) -> Instance:
         instance, drawn = Instance(), trajectory.share_draws("init")
-        instance.object = await self.call(instance, "making it", trajectory.where, self._factory)
-        self._open.add(instance)
+        self._open[instance] = asyncio.create_task(self._call_init(instance, trajectory.where))
+        await asyncio.shield(self._open[instance])
         if not drawn.used:
             await self.call(instance, "making it", trajectory.where, instance.remember)
         return instance
+
+    async def _call_init(self, instance: Instance, where: str) -> None:
+        instance.object = await self.call(instance, "making it", where, self._factory)
 
     async def _reset(self, instance: Instance, trajectory: Trajectory) -> None:
         row = copy.deepcopy(trajectory.columns | {"prompt": trajectory.prompt})
@@ -127,13 +134,20 @@ class Environment:
     async def _close(self, instance: Instance) -> None:
         if instance not in self._open:
             return
-        self._open.remove(instance)
+        if instance not in self._closing:
+            self._closing[instance] = asyncio.create_task(self._call_close(instance))
+        await asyncio.shield(self._closing[instance])
+
+    async def _call_close(self, instance: Instance) -> None:
+        with suppress(Stop):  # then it has no object to close
+            await self._open[instance]
         try:
             for close in instance.closers():
                 await instance.worker.call(close, self.seconds)
         except (Exception, Overdue) as error:
             warn_once("close", f"{self.flag}: close failed with {usercode.describe(error, self.files)}")
         instance.worker.close()
+        del self._open[instance], self._closing[instance]
 
 
 def split_name(spec: str) -> tuple[str, str]:

@@ -197,6 +197,14 @@ def grader_dies(base_url, prompt):
     return random.random()
 
 
+def costs_once(base_url, prompt):
+    """Only the row "a 0" ends. Every other runs into --max-turns."""
+    post(base_url, [user(prompt)], max_tokens=2)
+    while prompt != "a 0":
+        post(base_url, [user(prompt)], max_tokens=2)
+    return -7
+
+
 def always_right(completions):
     return [1.0] * len(completions)
 

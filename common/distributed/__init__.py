@@ -134,10 +134,14 @@ def start_sum(tensor: Tensor) -> Future[None]:
 
 
 def min_over_ranks(value: int) -> int:
-    lowest = torch.tensor(value)
-    if world() > 1:
-        dist.all_reduce(lowest, dist.ReduceOp.MIN)
-    return int(lowest)
+    return int(minima_over_ranks(torch.tensor(value)))
+
+
+def minima_over_ranks(values: Tensor) -> Tensor:
+    """In place."""
+    if world() > 1 and values.numel():
+        dist.all_reduce(values, dist.ReduceOp.MIN)
+    return values
 
 
 def any_rank(flag: bool) -> bool:

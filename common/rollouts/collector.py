@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import torch
+from torch import Tensor
 
 from common import distributed, memory
 from common.data import Order, Rows
@@ -110,7 +111,8 @@ class Collector:
             groups = self._wait(pending.groups)
         with stopping_together():
             self._rewards.add_model_scores(list(groups.values()), pending.step)
-        mine = {index: self._as_rollout(group, pending.data) for index, group in groups.items()}
+        worst = self._rewards.update_worst(list(groups.values()), is_evaluation=pending.step == 0)
+        mine = {index: self._as_rollout(group, pending.data, worst) for index, group in groups.items()}
         rollouts = share_rollouts(mine, self._tokens_to_all)
         if not any(episode.turns for rollout in rollouts for episode in rollout.episodes):
             failure = max(rollout.failure for rollout in rollouts) or "The agent returned without a call"
@@ -260,8 +262,8 @@ class Collector:
             return step
         return 2**31 if distributed.world() == 1 else min(step, self._sampler.capacity)
 
-    def _as_rollout(self, group: ScoredGroup, data: Rows) -> Rollout:
-        row, totals, first = group.inputs.row, self._rewards.totals(group), group.trajectories[0]
+    def _as_rollout(self, group: ScoredGroup, data: Rows, worst: Tensor) -> Rollout:
+        row, totals, first = group.inputs.row, self._rewards.totals(group, worst), group.trajectories[0]
         origin: dict[str, Any] = {"row": row, "where": group.inputs.where, "source": data.source_of(row)}
         origin |= {"environment": first.played_in} if self._task.environments else {}
         values = {"reward": totals.total} | {f"reward/{name}": own for name, own in totals.by_source.items()}

@@ -79,7 +79,7 @@ class Episode(NamedTuple):
     out_of_turns: bool
     tool_calls: int
     tool_errors: int
-    failed: bool  # the policy lost it before any verdict, so it got its group's worst reward
+    failed: bool  # the policy lost it before any verdict, so it got the worst reward so far
 
     def by_response(self, values: Tensor) -> list[Tensor]:
         """From one value for each sampled token, in the order of the calls, to each response's trained tokens."""

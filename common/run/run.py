@@ -34,6 +34,7 @@ class UserCode(Protocol):
 
     files: list[Path]
     fingerprints: dict[str, str]
+    worst: dict[str, dict[str, float]]
 
 
 class Run:
@@ -105,6 +106,8 @@ class Run:
         self._stepped: set[Optimizer] = set()
         self._updated_since_log = False
         self._watches: Sequence[Watch] = ()
+        self._rewards = rewards
+        self._worst_rewards: dict[str, Any] = {}  # as of the last log, since a later step may have begun by the save
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -151,6 +154,9 @@ class Run:
         self._saver = Saver(self.dir / "checkpoints", self._config["keep_checkpoints"], kept)
         job.rescue, job.finish_saving = self._rescue, self._saver.wait
         stored = checkpoint.watches(own_checkpoint) if own_checkpoint else {}
+        if self._rewards:
+            self._worst_rewards = stored.get("worst rewards", {})
+            self._rewards.worst |= self._worst_rewards
         for watch in self._watches:
             if isinstance(watch, WeightWatch) and self._claim.init_from:
                 watch.start_here()
@@ -248,6 +254,8 @@ class Run:
             write_json(self.dir / "evaluation.json", {"step": step} | self._by_row)
             self._by_row = {}
         self._logs.write(record)
+        if self._rewards:
+            self._worst_rewards = copy.deepcopy(self._rewards.worst)
         for watch in self._watches if step and is_new else ():
             for name in watch.metrics:
                 require(name in record, f"Step {step} logs no {name}. Tell {type(watch).__name__} its new name.")
@@ -271,6 +279,7 @@ class Run:
         own = state_then if ended == step else self.state  # a later step may have begun
         tensors = checkpoint.live_tensors(self._model, self._optimizers)
         watches = {_name(watch): watch.state for watch in self._watches}
+        watches |= {"worst rewards": self._worst_rewards} if self._rewards else {}
         may_go_on = step < self._steps and job.signalled_at is None
         self._saver.save(step, tensors, watches, state.serialised(own), may_go_on)
         self._saved, self._saved_state = step, state.fingerprint(own)

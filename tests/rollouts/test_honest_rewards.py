@@ -9,6 +9,7 @@ import tiny
 import torch
 from launching import launch
 from test_grpo import lines
+from test_resume import STEP
 
 import grpo
 from common.messages import Stop
@@ -74,6 +75,43 @@ def test_a_lost_episode_is_as_bad_as_the_worst_of_its_group(episodes, odd, flags
     metrics = grpo.summarise_evaluation([rollout], args)
     found = [metrics[f"eval/{name}"] for name in ("reward", "pass@1", "failed", "unscored")]
     assert found == pytest.approx([(1 + 2 * bad) / 3, 1 / 3, 1 / 3, 0])
+
+
+@pytest.mark.parametrize(("weight", "sign"), [(1, -1), (-1, 1)], ids=["reward", "penalty"])
+def test_failing_never_pays_where_rewards_are_costs(episodes, weight, sign):
+    code = f"""
+        from players import post, user
+        def agent(base_url):
+            while (said := post(base_url, [user("a")])["content"]) == "lost":
+                pass
+            return -int(said)
+        def cost(completions):
+            return [None if (said := c[-1]["content"]) == "lost" else {sign} * int(said) for c in completions]
+    """
+    said = {}
+    given = dict(agent="MINE:agent", reward=["MINE:cost"], reward_weights=[weight], max_turns=2, eval_size=2)
+    rows = [{"prompt": f"a {number}"} for number in range(4)]
+    run = episodes(code, lambda request: said[request.seed[2]][request.seed[3]], rows, **given)
+
+    def rewards(step, *groups):
+        said.update(enumerate(group.split() for group in groups))
+        return [rollout.by_source["agent"].tolist() for rollout in run.step(step)]
+
+    assert rewards(1, "1 lost lost", "2 5 3") == [[-1, -5, -5], [-2, -5, -3]]
+    assert rewards(0, "1 1 1", "lost lost lost") == [[-1] * 3, [-5] * 3]
+    assert rewards(0, "9 1 1", "lost 1 1") == [[-9, -1, -1], [-9, -1, -1]]
+    assert rewards(2, "lost lost lost", "1 1 lost") == [[-5] * 3, [-1, -1, -5]]  # evaluation has changed nothing
+    assert run.step(3)[1].rewards.tolist() == [-2, -2, -10]
+
+
+def test_all_ranks_and_a_resumed_run_know_the_worst_reward(flags, tmp_path):
+    options = flags("grpo.py", agent=f"{HERE}:costs_once", reward=[f"{HERE}:concise"], max_turns=1, shuffle=False)
+    options |= dict(data=tiny.write_rows(tmp_path / "costs.jsonl", [{"prompt": f"a {n}"} for n in range(6)]))
+    options |= dict(batch_size=2, max_steps=3, save_every=1, eval_size=0)
+    assert all(launch("grpo.py", ranks=2, hooks=[("signal_at", STEP, 2)], **options).codes)
+    resumed = launch("grpo.py", **options).succeeded()
+    assert "resuming after step 1" in resumed.output and resumed.series("train/reward/costs_once") == [-7, -7, -7]
+    assert resumed.series("train/failed") == [0.5, 1, 1]
 
 
 @pytest.mark.parametrize(

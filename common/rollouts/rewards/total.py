@@ -13,7 +13,7 @@ from common.data import Chat, Order, Rows
 from common.data.turns import as_messages
 from common.data.values import column_key
 from common.failure import StopTogether
-from common.messages import Stop, require, say, shorten, warn, warn_once
+from common.messages import Stop, require, say, shorten, warn
 from common.rollouts import loop, usercode
 from common.rollouts.episodes import Rollout
 from common.rollouts.rewards import answers
@@ -106,6 +106,8 @@ class Rewards:
         self.fingerprints = {s.spec: s.source.fingerprint for s in self._sources if isinstance(s, RewardModel)}
         self._warned, self._needs_own = not specs and not own, required and not specs
         self._is_first = True
+        self.worst: dict[str, dict[str, float]] = {"train": {}, "eval": {}}
+        """Each source's worst reward so far, or 0. A failure scores that, so a checkpoint holds it."""
         read = {name for function in self._functions for name in function.accepted}
         unread = [name for name in dict.fromkeys(n for rows in data for n in rows.unused_columns) if name not in read]
         if unread := [name for name in unread if not (task and task.reads(name))]:
@@ -138,23 +140,30 @@ class Rewards:
                 for group, scores in zip(groups, model.score([group.inputs for group in groups], step), strict=True):
                     group.scores[model] = scores
 
-    def totals(self, group: ScoredGroup) -> Totals:
-        """An episode that the policy lost never goes without a reward that its group has. Any other fault does."""
-        episodes = group.trajectories
-        values = [group.scores[source].values for source in self._sources]
-        for name in self._own_names:
-            values.append([math.nan if e.reward is None or e.played_in != name else e.reward for e in episodes])
-        table = torch.tensor(values, dtype=torch.float64).view(len(values), len(episodes))  # (sources, G)
+    def update_worst(self, groups: list[ScoredGroup], is_evaluation: bool) -> Tensor:
+        """(sources,): what a failure scores now. Every rank must call this, with its own groups.
+
+        An evaluation knows the rewards of training, but never the other way round, or it would change the run.
+        """
+        split = "eval" if is_evaluation else "train"
+        so_far = [[self.worst[known].get(name, 0.0) for name in self.names] for known in ("train", split)]
+        rewards = torch.cat([torch.tensor(so_far, dtype=torch.float64).T, *map(self._table, groups)], dim=1)
+        signs = torch.where(self._weights < 0, -1, 1)  # a penalty is worst where it is highest
+        worst = distributed.minima_over_ranks((rewards.T * signs).nan_to_num(0).amin(0)) * signs
+        self.worst[split] = dict(zip(self.names, worst.tolist(), strict=True))
+        return worst
+
+    def totals(self, group: ScoredGroup, worst: Tensor | float = 0.0) -> Totals:
+        """An episode that the policy lost gets the `worst` of each reward that its group has. Other faults get none."""
+        episodes, table = group.trajectories, self._table(group)
         is_lost = torch.tensor([each.is_lost for each in episodes])
         has_verdict = table.isfinite().any(1)  # for each source
         is_own = [False] * len(self._sources) + [name == episodes[0].played_in for name in self._own_names]
         failed = table.isnan() & is_lost & (has_verdict | torch.tensor(is_own, dtype=torch.bool))[:, None]
 
-        signs = torch.where(self._weights < 0, -1, 1)[:, None]
-        worst = (table * signs).nan_to_num(0).amin(1, keepdim=True).clamp(max=0) * signs
         earned = torch.zeros_like(table)
         earned[len(self._sources) :] = torch.tensor([each.earned or 0 for each in episodes], dtype=torch.float64)
-        table = torch.where(failed, worst + earned, table)
+        table = torch.where(failed, (earned.T + worst).T, table)
         table[:, [bool(each.failure) and not each.is_lost for each in episodes]] = math.nan
 
         total = (table.T * self._weights).nansum(-1).masked_fill(table.isnan().all(0), math.nan)
@@ -165,6 +174,14 @@ class Rewards:
         name = next((name for name in self._task_rewards if name in judges), self._task_rewards[0])
         has_failed = failures.get(name, failed.any(0)) if self._is_task_chosen else failed.any(0)
         return Totals(total, by_source, rewards[name], has_failed.tolist())
+
+    def _table(self, group: ScoredGroup) -> Tensor:
+        """(sources, G), with NaN where a source gave no reward."""
+        episodes = group.trajectories
+        values = [group.scores[source].values for source in self._sources]
+        for name in self._own_names:
+            values.append([math.nan if e.reward is None or e.played_in != name else e.reward for e in episodes])
+        return torch.tensor(values, dtype=torch.float64).view(len(values), len(episodes))
 
     def _candidates(self, chosen: str | None) -> list[str]:
         """For a group's task reward, which is the first of them that scores it."""
@@ -195,11 +212,6 @@ class Rewards:
             if lacking.all() and (why or self._needs_own):
                 why = why or f"{self.names[0]} returned no number"
                 raise StopTogether(f"No episode got a reward: {why}\nCorrect that, or have it return a reward.")
-        if has_failed.any() and (verdicts := rewards[~has_failed & rewards.isfinite()]).numel() and verdicts.max() < 0:
-            warn_once(
-                "All rewards are below 0, so an episode that runs into a limit may score as well as one that does "
-                "not. Catch the limit and return a reward for it, or add a constant that makes failure 0."
-            )
         if not self._warned and (unscored := [each.row for each in rollouts if each.rewards.isnan().any()]):
             self._warned, where = True, data.where(unscored[0])
             warn(

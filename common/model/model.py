@@ -195,14 +195,19 @@ class Model(nn.Module):
 
     @property
     def pack_tokens(self) -> int:
-        """The user's choice, or else what suits this model and device. The fallbacks need more memory for a token."""
+        """The user's choice, or else what suits this model and device."""
         if self._chosen_pack_tokens:
             return self._chosen_pack_tokens
-        if distributed.device().type == "cpu":
-            return cpu_pack_tokens(self.longest_sample)
-        if self.route.layout == "padded" or not self.route.chunked_head:
+        gpu_bytes = distributed.smallest_gpu_bytes() if distributed.device().type == "cuda" else None
+        return self.default_pack_tokens(gpu_bytes, self.longest_sample)
+
+    def default_pack_tokens(self, gpu_bytes: float | None, longest_sample: int | None) -> int:
+        """On a GPU of that size, or else on a CPU."""
+        if gpu_bytes is None:
+            return cpu_pack_tokens(longest_sample)
+        if self.route.layout == "padded" or not self.route.chunked_head:  # these need more memory for a token
             return PACK_TOKENS["cuda"]
-        return self.arithmetic.gpu_pack_tokens(distributed.smallest_gpu_bytes())
+        return self.arithmetic.gpu_pack_tokens(gpu_bytes)
 
     def use(self, route: Route) -> None:
         self.route = route

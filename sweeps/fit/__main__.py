@@ -23,9 +23,9 @@ from common.hub import ModelSource
 from common.memory import USABLE
 from common.messages import require, say
 from common.model import model, parallel
-from common.model.arithmetic import cpu_pack_tokens
 from common.private import of_torch
 from common.records import Workload
+from common.run.memory_check import longest_prompt
 from sweeps.command import errors_exit_with_2, import_script, workload
 from sweeps.fit.tracer import Estimate, Tracer, shortened
 
@@ -101,13 +101,10 @@ def row_lengths(args: Args, flags: Any, work: Workload, source: ModelSource, rea
             "responses": work.responses,
             "reserve": new,
         }
-        rows = load_data(
-            chat, flags.data, flags.eval_data, max_length=limit, every_turn=work.every_turn, **options
-        ).train
-        lengths = rows.bounds(work.rows) if work.every_turn else rows.lengths
+        data = load_data(chat, flags.data, flags.eval_data, max_length=limit, every_turn=work.every_turn, **options)
         if not new:
-            return lengths
-    prompt = int(lengths.max()) if read_data else args.prompt_tokens or (limit - new if new else 1)
+            return data.train.bounds(work.rows) if work.every_turn else data.train.lengths
+    prompt = longest_prompt(data, work, limit) if read_data else args.prompt_tokens or (limit - new if new else 1)
     require(
         0 < prompt < limit, f"The prompt must have 1 to {limit - 1} tokens. Check --prompt-tokens and --max-length."
     )
@@ -115,12 +112,9 @@ def row_lengths(args: Args, flags: Any, work: Workload, source: ModelSource, rea
 
 
 def default_pack_tokens(built: model.Model, work: Workload, lengths: np.ndarray, args: Args) -> int:
-    """As `Model.pack_tokens` would choose on that device."""
-    if args.device == "cpu":
-        return cpu_pack_tokens(int(lengths[:, 0].max()) + work.new_tokens if work.samples else None)
-    if built.why_padded:
-        return model.PACK_TOKENS["cuda"]
-    return built.arithmetic.gpu_pack_tokens(args.device_gib * GIB)
+    """As the run would choose on that device."""
+    longest_sample = int(lengths[:, 0].max()) + work.new_tokens if work.samples else None
+    return built.default_pack_tokens(args.device_gib * GIB if args.device == "cuda" else None, longest_sample)
 
 
 def show(estimate: Estimate, args: Args) -> None:

@@ -232,14 +232,18 @@ void thin_linear(real *y, float *wide_y, void *room, const real *x, const real *
                 const real *next = weight + (column + COLUMNS) * inputs + COLUMNS * start;
                 for (long top = 0; top < count; top += PANEL) {
                     const vector *values = (vector *)(panels + top * inputs + start * PANEL);
-                    vector sums[12] = {0};
+                    vector sums[COLUMNS][VECTORS] = {0};
                     for (long i = 0; i < depth; i++) {
                         __builtin_prefetch(next + COLUMNS * i);
 #pragma GCC unroll 12
-                        for (int k = 0; k < 12; k++) sums[k] += values[VECTORS * i + k % VECTORS] * own[k / VECTORS][i];
+                        for (int j = 0; j < COLUMNS; j++)
+#pragma GCC unroll 2
+                            for (int v = 0; v < VECTORS; v++) sums[j][v] += values[VECTORS * i + v] * own[j][i];
                     }
 #pragma GCC unroll 12
-                    for (int k = 0; k < 12; k++) ((vector *)(tile[k / VECTORS] + top))[k % VECTORS] += sums[k];
+                    for (int j = 0; j < COLUMNS; j++)
+#pragma GCC unroll 2
+                        for (int v = 0; v < VECTORS; v++) ((vector *)(tile[j] + top))[v] += sums[j][v];
                 }
             }
             for (long j = 0; j < width; j++) {

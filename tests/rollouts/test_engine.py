@@ -323,7 +323,7 @@ def test_a_completion_that_a_healthy_server_never_finishes_ends_the_run_saved(st
     server, released = standin(), threading.Event()
     for call in range(16, 60):
         server.before["/inference/v1/generate", call] = lambda: released.wait(60)
-    result = launch("grpo.py", ranks=2, **options(server, engine_timeout=1))
+    result = launch("grpo.py", ranks=2, **options(server, engine_timeout=3))
     released.set()
     result.failed_with("--engine-timeout", "resumes after step 1, which is saved")
 

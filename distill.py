@@ -12,7 +12,6 @@ metric. With --teacher-context the teacher is shown more than the student, and m
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -22,82 +21,53 @@ from torch.nn.utils import clip_grads_with_norm_
 from torch.optim import Optimizer
 
 from common import distributed, memory
-from common.data import Chat, Data, Group, Rows, in_batches, load_data, order_of, show_examples
+from common.data import Chat, Data, Group, Order, Rows, in_batches, load_data, order_of, show_examples
 from common.failure import first_error_ends_the_job
-from common.flags import Free, Inert, Sources, check_ranges, parse
+from common.flags import (
+    DataFlags,
+    Default,
+    EpisodeFlags,
+    Inert,
+    MemoryFlags,
+    RunFlags,
+    SamplingFlags,
+    Sources,
+    check_ranges,
+    parse,
+)
 from common.hub import ModelSource
 from common.messages import require
 from common.model import Divergence, HostAdamW, Model, Teacher, compute_dtype, load_weights, parallel, self_check
-from common.rollouts import Collector, Engine, Rewards, Rollout, Sampler, Task, for_each_part, mean_metrics
+from common.rollouts import Collector, Engine, Rewards, Rollout, Sampler, Task, summaries
 from common.run import Run, Workload, costliest_pack, guards, sampler_prompt_tokens
 from common.stats import Results
 
+REVERSE_KL = Divergence(of_student=1, of_teacher=0, teacher_share=1)
 
-# A flag whose type is Free[...] may change when a run resumes.
+
+# The inherited flags are in common/flags/sections.py. One of the type `Free[...]` may change when a run resumes.
 @dataclass
-class Args:
+class Args(RunFlags, DataFlags, MemoryFlags, EpisodeFlags, SamplingFlags):
     model: str
     """The student, a Hugging Face model: its name on the Hub, or a folder."""
     data: Sources = field(default_factory=list)
     """Prompts: a file, a folder, a pattern, a Hub data set (NAME[:CONFIG][@SPLIT]), or `demo`. Or several.
     With --off-policy: chats, or prompts with responses, as for sft.py.
     Default: openai/gsm8k, or with an --environment `seeds`: blank rows, for which it makes its own tasks."""
-    run_dir: Free[str | None] = None
-    """Where logs, checkpoints and the model go. The same command resumes there. Default: runs/, named by the flags."""
-    config: Free[str | None] = None
-    """An earlier run's config.json, or a YAML file of flags. Flags on the command line win."""
-    init_from: str | None = None
-    """A checkpoint whose weights and optimizer state this run starts from. --model stays what it was."""
-    on_edit: Free[Literal["stop", "resume", "restart"]] = "stop"
-    """What to do if the code has changed since this run last started. `restart` sets the earlier run aside."""
-    eval_only: bool = False
-    """Evaluate, and train nothing."""
 
     # Rollouts
     reward: list[str] = field(default_factory=list)
     """Only logged: `math`, FILE.py:FUNCTION or MODULE:FUNCTION (as written for TRL), and model:NAME_OR_DIR."""
     reward_weights: list[float] = field(default_factory=list)
     """One weight for each --reward. Default: 1 each."""
-    reward_timeout: Free[float] = 1800.0
-    """Seconds that a reward function has for one group, before the run saves and stops. 0 is no limit."""
     group_size: int = 1
     """Episodes for each prompt."""
-    max_new_tokens: int = 512
+    max_new_tokens: int = Default(512)
     """Tokens after which an episode is cut off. The results of its tools count too."""
     temperature: float = 1.0
-    """For sampling and for both models' distributions alike."""
+    """For sampling and for both models' distributions alike. An evaluation is at 1."""
     eval_samples: int = 1
     """Episodes for each evaluation prompt."""
-
-    # Several turns (docs/episodes.md)
-    tools: list[str] = field(default_factory=list)
-    """FILE.py:FUNCTION for each tool that the model may call, as written for TRL. They run with your rights."""
-    environment: Sources = field(default_factory=list)
-    """FILE.py:CLASS, as TRL's environment_factory, or with Gymnasium's reset and step.
-    Or several, of which a row's `environment` column picks one. NAME=FILE.py:CLASS names it."""
-    environment_args: str = "{}"
-    """JSON for its constructor, as in '{"level": 2}'. With several, each may have its own under its name."""
-    agent: str | None = None
-    """FILE.py:FUNCTION, called with an OpenAI-style base_url, the prompt and the columns. It may return a reward."""
-    max_turns: int | None = None
-    """Calls of the model in one episode. Default: as many as its tokens allow."""
-    tool_timeout: Free[float] = 300.0
-    """Seconds for one call of a tool or an environment, or between two replies to an agent. 0 is no limit."""
-    response_template: str | None = None
-    """A JSON file that says how to read the model's tool calls, if no known pattern does."""
-
-    # Where and when rollouts are sampled (docs/sampling.md)
-    engine: Free[list[str]] = field(default_factory=list)
-    """URLs of vLLM servers to sample from, in place of the built-in sampler."""
-    engine_sync: Free[Literal["folder", "nccl"]] = "folder"
-    """How weights reach them: through the run directory, or by a broadcast."""
-    engine_timeout: Free[float] = 600.0
-    """Seconds that a server has to start, come back, take the weights or finish a completion,
-    before the run saves and stops."""
-    max_staleness: int = 0
-    """Steps by which a rollout's weights may lag. Above 0, later steps are sampled while this one trains."""
-    inflight_updates: bool = True
-    """With --no-inflight-updates, new weights wait for the running episodes, so that each is by one version."""
 
     # Distillation
     teacher: str | None = None
@@ -139,76 +109,8 @@ class Args:
     freeze_router: bool = False
     """Do not train the routers of a mixture of experts."""
 
-    # Data
-    data_weights: list[float] = field(default_factory=list)
-    """Each source's share of the rows. Default: by its size."""
-    shuffle: bool = True
-    """With --no-shuffle, every epoch takes the rows in the order of their files."""
-    eval_data: Sources = field(default_factory=list)
-    """Rows to evaluate on, in any form that --data takes. Several sources are logged together and apart."""
-    eval_size: int | None = None
-    """Without --eval-data: rows to hold out, by prompt. 0 is none. Default: 5%, at most 512."""
-    max_length: int | None = None
-    """Longest prompt plus response, with any --teacher-context. Rows that are too long without it are dropped.
-    Default: 4096, or the model's context if that is shorter."""
-    columns: list[str] = field(default_factory=list)
-    """Your names for our columns, as in `--columns prompt=query`."""
-    chat_template: str = "auto"
-    """`auto` for the tokenizer's, `none` for raw text plus EOS, or a Jinja file."""
-    template_args: str = "{}"
-    """JSON for the chat template, as in '{"enable_thinking": false}'."""
-    dry_run: Free[bool] = False
-    """Print the data report and rendered examples, then exit without loading weights."""
-
-    # Speed and memory
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """For compute and the export. Trained weights and the optimizer are always fp32."""
-    pack_tokens: Free[int | None] = None
-    """Tokens in one forward pass on one rank. Trades memory for speed. Default: by the model and the device."""
-    sampler_tokens: Free[int | None] = None
-    """Tokens in one rank's key-value cache. Default: what a step can need, within the memory that is free."""
-    activation_checkpointing: Free[bool] = False
-    """Recompute each layer in the backward pass: far less memory for about a third more time."""
-    optimizer_offload: Free[bool] = False
-    """Keep the optimizer's state in host memory, and update there. Weights and gradients stay on the device."""
-    cpu_offload: Free[bool] = False
-    """Keep weights, gradients and the optimizer in host memory."""
-    shard_size: Free[int | None] = None
-    """Shard over this many ranks (one node's, say) and replicate across them. Default: shard over all."""
-    expert_parallel: Free[int] = 1
-    """Ranks that split the experts. Tokens then travel to their experts, which are never gathered all at once."""
-    context_parallel: Free[int] = 1
-    """Ranks that split each pack, for long rows or for more ranks than a batch has rows."""
-
-    # Logging and saving
-    eval_every: Free[int] = 100
-    """Steps between evaluations. Any evaluation rows are also scored before the first step and after the last."""
-    eval_from: Free[int] = 0
-    """The step of the first evaluation."""
-    stop_at: Free[str | None] = None
-    """METRIC=VALUE, as in eval/loss=0.2: finish at the first evaluation that reaches it."""
-    save_every: Free[int] = 200
-    """Steps between checkpoints. The last step gets one too. With 0, only a run that is stopped saves one."""
-    keep_checkpoints: Free[int] = 2
-    """How many of the newest checkpoints stay on disk."""
-    keep_best: Free[str | None] = None
-    """Also keep, as best/, the model of the evaluation with the best value of this metric."""
-    profile: Free[bool] = False
-    """Write a torch profile of one step."""
-    log_to: Free[list[Literal["tensorboard", "mlflow"]]] = field(default_factory=list)
-    """Also log to these."""
-    wandb_project: Free[str | None] = None
-    """Also log to this Weights & Biases project."""
-    logged_groups: Free[int] = 1
-    """Groups from each step and each evaluation that go into rollouts.jsonl."""
-    max_stalled_steps: Free[int] = 50
-    """Stop after this many steps in a row with only cut-off completions. 0 never stops."""
-    max_sampler_gap: Free[float] = 0.5
-    """Stop if sampler and trainer log-probs differ by more than this, in nats a token, and by as much again for
-    each step of lag. 0 never stops."""
-
     def inert_flags(self) -> Iterator[Inert]:
-        """Those that cannot affect this run. Any that is set is reported at the start."""
+        """The flags that cannot affect this run. Any that is set is reported at the start."""
         if self.divergence != "jsd":
             yield Inert("jsd_beta", needs="--divergence jsd")
         if self.off_policy:
@@ -216,29 +118,17 @@ class Args:
             yield Inert(f"{of_sampling} max_stalled_steps max_sampler_gap", needs="a run without --off-policy")
         if not self.reward:
             yield Inert("reward_timeout", needs="--reward")
-        if not self.max_staleness:
-            yield Inert("inflight_updates", needs="--max-staleness")
-        if not (self.tools or self.environment or self.agent):
-            yield Inert("tool_timeout", needs="--tools, --environment or --agent")
-        if self.engine:
-            yield Inert("sampler_tokens", needs="the built-in sampler, without --engine")
-        else:
-            yield Inert("engine_sync engine_timeout", needs="--engine")
+        yield from super().inert_flags()
 
     def __post_init__(self) -> None:
-        if self.eval_only and self.eval_data:  # nothing else need be read
-            self.data, self.data_weights = self.eval_data, []
+        super().__post_init__()
         self.data = self.data or ["seeds" if self.environment else "openai/gsm8k"]
         check_ranges(
             vars(self),
-            positive="batch_size max_length pack_tokens lora_alpha shard_size keep_checkpoints max_new_tokens "
-            "temperature eval_samples group_size sampler_tokens max_turns engine_timeout",
-            non_negative="epochs max_steps lr warmup_steps weight_decay max_grad_norm seed lora_rank eval_size "
-            "eval_every eval_from save_every logged_groups max_stalled_steps max_sampler_gap reward_timeout "
-            "tool_timeout max_staleness",
+            positive="batch_size lora_alpha max_new_tokens temperature eval_samples group_size",
+            non_negative="epochs max_steps lr warmup_steps weight_decay max_grad_norm seed lora_rank",
         )
         require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set both.")
-        require(self.engine_sync == "folder" or not self.lora_rank, "Adapters go by folder. Leave --engine-sync out.")
         require(0 < self.jsd_beta < 1, "--jsd-beta must be between 0 and 1, at which the loss would vanish.")
         require(
             not (self.off_policy and (self.reward or self.tools or self.environment or self.agent or self.engine)),
@@ -253,12 +143,13 @@ class Batch(NamedTuple):
     groups: list[Group]  # a prompt and its responses, as token ids
     rows: list[int]  # of the data, one for each group
     tokens: int  # that are trained, over all ranks
+    is_sampled: bool
 
 
 def divergence_of(args: Args) -> Divergence:
     """of_student * KL(student || m) + of_teacher * KL(teacher || m), m = (1 - share) * student + share * teacher."""
     if args.divergence == "reverse":  # m is the teacher
-        return Divergence(of_student=1, of_teacher=0, teacher_share=1)
+        return REVERSE_KL
     if args.divergence == "forward":  # m is the student
         return Divergence(of_student=0, of_teacher=1, teacher_share=0)
     beta = args.jsd_beta  # the generalised Jensen-Shannon divergence (arXiv:2306.13649, eq. 1)
@@ -268,15 +159,18 @@ def divergence_of(args: Args) -> Divergence:
 def sampled_batch(rollouts: list[Rollout]) -> Batch:
     """A rollout is one prompt's group of episodes. Only the tokens that the student sampled are trained."""
     tokens = sum(episode.length for rollout in rollouts for episode in rollout.episodes)
-    return Batch([rollout.group() for rollout in rollouts], [rollout.row for rollout in rollouts], tokens)
+    groups = [rollout.group() for rollout in rollouts]
+    return Batch(groups, [rollout.row for rollout in rollouts], tokens, is_sampled=True)
 
 
 def stored_batch(data: Rows, rows: list[int]) -> Batch:
     """For --off-policy."""
-    return Batch(data.groups(rows), rows, tokens=int(data.lengths[rows, 1].sum()))
+    return Batch(data.groups(rows), rows, tokens=int(data.lengths[rows, 1].sum()), is_sampled=False)
 
 
-def forward_backward(student: Model, teacher: Teacher, data: Rows, batch: Batch, args: Args) -> Results:
+def forward_backward(
+    student: Model, teacher: Teacher, data: Rows, batch: Batch, kind: Divergence, temperature: float
+) -> Results:
     """One batch, with a backward pass unless gradients are off. Every rank gets each row's sums over its tokens.
 
     A pack is a micro-batch without padding: this rank's share of the responses, up to --pack-tokens at a time.
@@ -286,52 +180,63 @@ def forward_backward(student: Model, teacher: Teacher, data: Rows, batch: Batch,
     room = teacher.context_lengths(data, batch.rows)  # by which the teacher's prompts are longer
     for pack in student.packs(batch.groups, split=True, accumulate=True, room=room):
         # Both models run. Only the total, which is the sum of the divergences, has a gradient. The rest are (R, L).
-        total, divergence, entropy, token_logp = teacher.compare(
-            pack, divergence_of(args), args.temperature, data, batch.rows
-        )
+        total, divergence, entropy, token_logp = teacher.compare(pack, kind, temperature, data, batch.rows)
         if torch.is_grad_enabled():  # the mean over tokens, times the ranks, because FSDP averages over them
             (total * distributed.world() / batch.tokens).backward()
         groups = owner[pack.responses]
         results.add(groups, tokens=pack.lengths, loss=pack.sum(divergence), entropy=pack.sum(entropy))
-        if not args.off_policy:
+        if batch.is_sampled:
             results.add(groups, sampler_gap=pack.sum((token_logp - pack.sampler_logp).abs()))
     return results.sum_over_ranks()
 
 
 def summarise(results: Results, prefix: str) -> dict[str, float]:
-    """The mean of every column over the trained tokens."""
-    sums = {name: values.double().sum().item() for name, values in results.items()}
-    tokens = sums.pop("tokens")
-    return {f"{prefix}/{name}": total / tokens for name, total in sums.items() if tokens}
+    return {f"{prefix}/{name}": mean for name, mean in results.means().items()}
 
 
-def summarise_rollouts(rollouts: list[Rollout], prefix: str) -> dict[str, float]:
-    """Means over the episodes: of any reward and each of its sources, and of lengths, turns and tool calls."""
-    metrics = mean_metrics(rollouts) | {"reward": torch.cat([each.rewards for each in rollouts]).nanmean().item()}
-    return {f"{prefix}/{name}": value for name, value in metrics.items() if not math.isnan(value)}
-
-
-def summarise_episodes(rollouts: list[Rollout], prefix: str) -> dict[str, float]:
-    """Of all of them, and with several data sources or environments, of each one's too."""
-    return summarise_rollouts(rollouts, prefix) | for_each_part(rollouts, partial(summarise_rollouts, prefix=prefix))
+def update(
+    student: Model,
+    teacher: Teacher,
+    optimizers: list[Optimizer],
+    data: Rows,
+    batch: Batch,
+    step: int,
+    rate: float,
+    args: Args,
+) -> dict[str, float]:
+    """One optimizer step. Returns its metrics."""
+    results = forward_backward(student, teacher, data, batch, divergence_of(args), args.temperature)
+    grad_norm = distributed.total_norm(parameter.grad for parameter in student.parameters())
+    guards.check_finite(step, student, grad_norm.item(), results["loss"], data, batch.rows)
+    optimizer_step(student, optimizers, grad_norm, rate, args)
+    return summarise(results, "train") | {"train/grad_norm": grad_norm.item(), "train/lr": rate}
 
 
 @torch.no_grad()
-@memory.phase("evaluation")
-def evaluate(
-    student: Model, teacher: Teacher, collector: Collector | None, data: Rows, step: int, run: Run, args: Args
-) -> dict[str, float]:
-    """The divergence on the student's episodes of the held-out prompts, or with --off-policy on their responses."""
-    metrics = {}
-    if collector:  # with the seeds of step 0 each time, so that two evaluations differ only by the model
-        rollouts = collector.collect(collector.submit(data, list(range(len(data))), args.eval_samples, step=0))
-        run.log_episodes(step, collector.lines(rollouts[: args.logged_groups]), evaluation=True)
-        batches, metrics = [sampled_batch(rollouts)], summarise_episodes(rollouts, "eval")
-    else:
-        batches = [stored_batch(data, rows) for rows in in_batches(len(data), args.batch_size)]
-    results = Results.joined([forward_backward(student, teacher, data, batch, args) for batch in batches])
+def evaluate(student: Model, teacher: Teacher, data: Rows, batches: list[Batch], run: Run) -> dict[str, float]:
+    """The reverse KL at temperature 1, whatever trains, so that runs can be compared."""
+    results = Results.joined([forward_backward(student, teacher, data, batch, REVERSE_KL, 1.0) for batch in batches])
     by_row = {"eval/loss": results["loss"] / results["tokens"].mean()}
-    return metrics | run.evaluation(lambda rows: summarise(results.of_rows(rows), "eval"), by_row)
+    return run.evaluation(lambda rows: summarise(results.of_rows(rows), "eval"), by_row)
+
+
+@memory.phase("evaluation")
+def evaluate_on_policy(
+    student: Model, teacher: Teacher, collector: Collector, data: Rows, step: int, run: Run, args: Args
+) -> dict[str, float]:
+    """On the student's episodes. Their seeds are step 0's each time, so that evaluations differ only by the model."""
+    rows = list(range(len(data)))
+    rollouts = collector.collect(collector.submit(data, rows, args.eval_samples, step=0, temperature=1.0))
+    run.log_episodes(step, collector.lines(rollouts[: args.logged_groups]), evaluation=True)
+    with collector.lending_memory(student):  # as a training step has it
+        metrics = evaluate(student, teacher, data, [sampled_batch(rollouts)], run)
+    return summaries.together_and_apart(rollouts, summaries.of_episodes, "eval") | metrics
+
+
+@memory.phase("evaluation")
+def evaluate_off_policy(student: Model, teacher: Teacher, data: Rows, run: Run, args: Args) -> dict[str, float]:
+    batches = [stored_batch(data, rows) for rows in in_batches(len(data), args.batch_size)]
+    return evaluate(student, teacher, data, batches, run)
 
 
 def learning_rate(step: int, steps: int, args: Args) -> float:
@@ -428,10 +333,90 @@ def load(source: ModelSource, args: Args, trainable: bool = True) -> Model:
 
 def build_sampler(source: ModelSource, task: Task, data: Data, run: Run, args: Args) -> Sampler | Engine:
     """The vLLM servers, or else an unsharded copy of the model on each rank."""
-    prompt_tokens = sampler_prompt_tokens(data, workload(args), source.max_length(args.max_length))
+    prompt_tokens = sampler_prompt_tokens(data, workload(args), data.max_length)
     if args.engine:
         return Engine(source, task.stop_ids, prompt_tokens, run.dir, args)
     return Sampler.for_training(build(source, args, trainable=False), task.stop_ids, prompt_tokens, args)
+
+
+def load_student_and_teacher(source: ModelSource, teacher: Teacher, args: Args) -> Model:
+    """Returns the student, and gives `teacher` its weights."""
+    student = load(source, args)
+    teacher.prepare(student if student_can_teach(args) else load(teacher.source, args, trainable=False), student)
+    return student
+
+
+def claim_run(data: Data, teacher: Teacher, rates: list[float], args: Args, scorer: Rewards | None = None) -> Run:
+    """A run that is already in the run directory must have had the same flags, code and inputs."""
+    inputs = {"teacher": teacher.source.fingerprint}
+    run = Run(__file__, args, data, len(rates), inputs, work=workload(args), rates=rates, rewards=scorer)
+    args.max_length = data.max_length  # whose default follows the data
+    return run
+
+
+def train_on_policy(task: Task, data: Data, teacher: Teacher, order: Order, rates: list[float], args: Args) -> None:
+    task.leave_room(teacher.longest_context)  # episodes end early enough that the teacher's context fits too
+    scorer = Rewards(data.chat, task, [data.train, data.eval], order, args, required=False)  # they are only logged
+    run = claim_run(data, teacher, rates, args, scorer)
+    if run.finished:
+        return
+
+    # Models
+    sampler = build_sampler(data.chat.source, task, data, run, args)
+    student = load_student_and_teacher(data.chat.source, teacher, args)
+    collector = Collector(sampler, task, scorer, data.train, order, args)  # samples and scores groups of episodes
+    scorer.load_models(student.dtype, args.pack_tokens)
+    sampler.prepare(student)  # it takes its memory now, so that the check below counts it
+
+    # Optimizer. `begin` checks that the costliest pack fits in memory, resumes any checkpoint, and logs the kernels.
+    optimizers = build_optimizers(student, args)
+    watches = guards.for_distillation(student, args)  # they see what `run.log` gets, and may stop the run
+    costliest = costliest_pack(student, data, order, workload(args))
+    run.begin(student, optimizers, costliest, watches, sampler.describe(), teacher)
+    collector.publish(student, run.start_step)  # the sampler gets the student's weights
+
+    # Training
+    if run.evaluation_is_due(run.start_step, args.eval_every):
+        run.log(run.start_step, evaluate_on_policy(student, teacher, collector, data.eval, run.start_step, run, args))
+    for step in run.steps():  # those that remain, which are none with --eval-only
+        rollouts = collector.collect_step(step)
+        batch = sampled_batch(rollouts)
+        sampler.release()  # it lends its memory to the update, until `publish`
+        metrics = update(student, teacher, optimizers, data.train, batch, step, rates[step - 1], args)
+        collector.publish(student, step)
+
+        metrics |= summaries.together_and_apart(rollouts, summaries.of_episodes, "train") | collector.perf()
+        metrics["train/samples"] = order.rows_seen(step) * args.group_size
+        metrics["train/staleness"] = max(rollout.staleness(step) for rollout in rollouts)
+        run.log_episodes(step, collector.lines(rollouts[: args.logged_groups]))
+        run.log(step, metrics | run.perf(batch.groups))
+        if run.evaluation_is_due(step, args.eval_every):
+            run.log(step, evaluate_on_policy(student, teacher, collector, data.eval, step, run, args))
+        if run.is_due(step, args.save_every):
+            run.save(step)
+    collector.close()
+    run.finish(data.chat)  # exports the student, with its tokenizer and this chat template
+
+
+def train_off_policy(data: Data, teacher: Teacher, order: Order, rates: list[float], args: Args) -> None:
+    run = claim_run(data, teacher, rates, args)
+    if run.finished:
+        return
+    student = load_student_and_teacher(data.chat.source, teacher, args)
+    optimizers = build_optimizers(student, args)
+    run.begin(student, optimizers, costliest_pack(student, data, order, workload(args)), teacher=teacher)
+
+    if run.evaluation_is_due(run.start_step, args.eval_every):
+        run.log(run.start_step, evaluate_off_policy(student, teacher, data.eval, run, args))
+    for step in run.steps(prefetch=order):
+        batch = stored_batch(data.train, order.rows(step))
+        metrics = update(student, teacher, optimizers, data.train, batch, step, rates[step - 1], args)
+        run.log(step, metrics | {"train/samples": order.rows_seen(step)} | run.perf(batch.groups))
+        if run.evaluation_is_due(step, args.eval_every):
+            run.log(step, evaluate_off_policy(student, teacher, data.eval, run, args))
+        if run.is_due(step, args.save_every):
+            run.save(step)
+    run.finish(data.chat)
 
 
 def main(args: Args) -> None:
@@ -440,87 +425,34 @@ def main(args: Args) -> None:
     # Data, and every check that needs no weights
     source, work = ModelSource(args.model), workload(args)
     chat = Chat(source, args.chat_template, args.template_args)
-    max_length = source.max_length(args.max_length)
     task = Task(chat, args)  # how an episode runs: one turn, or with the tools, environment or agent
     data = load_data(
         chat,
         args.data,
         args.eval_data,
         args.eval_size,
-        max_length,
+        args.max_length,
         args.columns,
         responses=work.responses,  # on policy, a row holds only a prompt
         every_turn=work.every_turn,
         reserve=work.new_tokens,
-        uses=[args.teacher_context] if args.teacher_context else [],
+        uses=[],
+        context=args.teacher_context,  # which is kept out of the student's prompt
         tools=task.schemas,
         may_be_blank=bool(args.environment or args.agent),  # those can write their own prompts
     )
+    teacher = Teacher(chat, data, work, args)  # without weights yet. It checks tokenizer, template and contexts
     if args.dry_run:
-        return show_examples(chat, data.train, count=3)
+        show_examples(chat, data.train, count=3)
+        return teacher.show_examples(data.train, count=3)
     order = order_of(
         data.train, args.data_weights, args.batch_size, args.seed, args.epochs, args.max_steps, args.shuffle
     )
     rates = [learning_rate(step, order.steps, args) for step in range(1, order.steps + 1)]
-    teacher = Teacher(chat, data, work, args)  # without weights yet. It checks tokenizer, template and contexts
-    task.leave_room(teacher.longest_context)  # episodes end early enough that its context fits too
-    # Rewards are only logged.
-    scorer = None if args.off_policy else Rewards(chat, task, [data.train, data.eval], order, args, required=False)
-    # Claims the run directory. A run that is already there must have had the same flags, code and inputs.
-    inputs = {"teacher": teacher.source.fingerprint}
-    run = Run(__file__, args, data, order.steps, inputs, work=work, rates=rates, rewards=scorer)
-    if run.finished:
-        return
-
-    # Models
-    sampler = None if args.off_policy else build_sampler(source, task, data, run, args)
-    student = load(source, args)
-    teacher_model = student if student_can_teach(args) else load(teacher.source, args, trainable=False)
-    teacher.prepare(teacher_model, student)
-    collector, watches = None, None  # off policy, `run.begin` only watches that the weights move
-    if sampler and scorer:  # on policy, as wherever there is a collector below
-        collector = Collector(sampler, task, scorer, data.train, order, args)  # samples and scores groups of episodes
-        watches = guards.for_distillation(student, args)  # they see what `run.log` gets, and may stop the run
-        scorer.load_models(student.dtype, args.pack_tokens)
-        sampler.prepare(student)  # it takes its memory now, so that the check below counts it
-
-    # Optimizer. `begin` checks that the costliest pack fits in memory, resumes any checkpoint, and logs the kernels.
-    optimizers, kernels = build_optimizers(student, args), sampler.describe() if sampler else {}
-    run.begin(student, optimizers, costliest_pack(student, data, order, work), watches, kernels, teacher)
-    if collector:
-        collector.publish(student, run.start_step)  # the sampler gets the student's weights
-
-    # Training
-    if run.evaluation_is_due(run.start_step, args.eval_every):
-        run.log(run.start_step, evaluate(student, teacher, collector, data.eval, run.start_step, run, args))
-    for step in run.steps(prefetch=order if args.off_policy else None):  # those that remain
-        if collector and sampler:
-            rollouts = collector.collect_step(step)
-            batch = sampled_batch(rollouts)
-            sampler.release()  # it lends its memory to the update, until `publish`
-        else:
-            batch = stored_batch(data.train, order.rows(step))
-
-        results, rate = forward_backward(student, teacher, data.train, batch, args), rates[step - 1]
-        grad_norm = distributed.total_norm(parameter.grad for parameter in student.parameters())
-        guards.check_finite(step, student, grad_norm.item(), results["loss"], data.train, batch.rows)
-        optimizer_step(student, optimizers, grad_norm, rate, args)
-
-        metrics = summarise(results, "train") | {"train/grad_norm": grad_norm.item(), "train/lr": rate}
-        metrics["train/samples"] = order.rows_seen(step) * (1 if args.off_policy else args.group_size)
-        if collector:
-            collector.publish(student, step)
-            metrics |= summarise_episodes(rollouts, "train") | collector.perf()
-            metrics["train/staleness"] = max(rollout.staleness(step) for rollout in rollouts)
-            run.log_episodes(step, collector.lines(rollouts[: args.logged_groups]))
-        run.log(step, metrics | run.perf(batch.groups))
-        if run.evaluation_is_due(step, args.eval_every):
-            run.log(step, evaluate(student, teacher, collector, data.eval, step, run, args))
-        if run.is_due(step, args.save_every):
-            run.save(step)
-    if collector:
-        collector.close()
-    run.finish(chat)  # exports the student, with its tokenizer and this chat template
+    if args.off_policy:
+        train_off_policy(data, teacher, order, rates, args)
+    else:
+        train_on_policy(task, data, teacher, order, rates, args)
 
 
 if __name__ == "__main__":

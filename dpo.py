@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from common import distributed, memory, stats
 from common.data import Chat, Rows, in_batches, load_data, order_of, show_examples
 from common.failure import first_error_ends_the_job
-from common.flags import Free, Inert, Sources, check_ranges, parse
+from common.flags import DataFlags, Inert, MemoryFlags, RunFlags, Sources, check_ranges, parse
 from common.hub import ModelSource
 from common.messages import require
 from common.model import HostAdamW, Model, compute_dtype, load_weights, parallel, reference_logps, self_check
@@ -30,23 +30,13 @@ from common.run import Run, Workload, costliest_pack, guards
 from common.stats import Results
 
 
-# A flag whose type is Free[...] may change when a run resumes.
+# The inherited flags are in common/flags/sections.py. One of the type `Free[...]` may change when a run resumes.
 @dataclass
-class Args:
+class Args(RunFlags, DataFlags, MemoryFlags):
     model: str
     """A Hugging Face model: its name on the Hub, or a folder."""
     data: Sources = field(default_factory=lambda: ["trl-lib/ultrafeedback_binarized"])
     """Preference pairs: a file, a folder, a pattern, a Hub data set (NAME[:CONFIG][@SPLIT]), or `demo`. Or several."""
-    run_dir: Free[str | None] = None
-    """Where logs, checkpoints and the model go. The same command resumes there. Default: runs/, named by the flags."""
-    config: Free[str | None] = None
-    """An earlier run's config.json, or a YAML file of flags. Flags on the command line win."""
-    init_from: str | None = None
-    """A checkpoint whose weights and optimizer state this run starts from. --model stays what it was."""
-    on_edit: Free[Literal["stop", "resume", "restart"]] = "stop"
-    """What to do if the code has changed since this run last started. `restart` sets the earlier run aside."""
-    eval_only: bool = False
-    """Evaluate, and train nothing."""
 
     # DPO
     beta: float = 0.1
@@ -90,78 +80,19 @@ class Args:
     freeze_router: bool = False
     """Do not train the routers of a mixture of experts."""
 
-    # Data
-    data_weights: list[float] = field(default_factory=list)
-    """Each source's share of the rows. Default: by its size."""
-    shuffle: bool = True
-    """With --no-shuffle, every epoch takes the rows in the order of their files."""
-    eval_data: Sources = field(default_factory=list)
-    """Rows to evaluate on, in any form that --data takes. Several sources are logged together and apart."""
-    eval_size: int | None = None
-    """Without --eval-data: rows to hold out, by prompt. 0 is none. Default: 5%, at most 512."""
-    max_length: int | None = None
-    """Longest prompt plus response, in tokens. Longer rows are dropped and counted, never cut.
-    Default: 4096, or the model's context if that is shorter."""
-    columns: list[str] = field(default_factory=list)
-    """Your names for our columns, as in `--columns prompt=query`."""
-    chat_template: str = "auto"
-    """`auto` for the tokenizer's, `none` for raw text plus EOS, or a Jinja file."""
-    template_args: str = "{}"
-    """JSON for the chat template, as in '{"enable_thinking": false}'."""
-    dry_run: Free[bool] = False
-    """Print the data report and rendered examples, then exit without loading weights."""
-
-    # Speed and memory
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """For compute and the export. Trained weights and the optimizer are always fp32."""
-    pack_tokens: Free[int | None] = None
-    """Tokens in one forward pass on one rank. Trades memory for speed. Default: by the model and the device."""
-    activation_checkpointing: Free[bool] = False
-    """Recompute each layer in the backward pass: far less memory for about a third more time."""
-    optimizer_offload: Free[bool] = False
-    """Keep the optimizer's state in host memory, and update there. Weights and gradients stay on the device."""
-    cpu_offload: Free[bool] = False
-    """Keep weights, gradients and the optimizer in host memory."""
-    shard_size: Free[int | None] = None
-    """Shard over this many ranks (one node's, say) and replicate across them. Default: shard over all."""
-    expert_parallel: Free[int] = 1
-    """Ranks that split the experts. Tokens then travel to their experts, which are never gathered all at once."""
-    context_parallel: Free[int] = 1
-    """Ranks that split each pack, for long rows or for more ranks than a batch has rows."""
-
-    # Logging and saving
-    eval_every: Free[int] = 100
-    """Steps between evaluations. Any evaluation rows are also scored before the first step and after the last."""
-    eval_from: Free[int] = 0
-    """The step of the first evaluation."""
-    stop_at: Free[str | None] = None
-    """METRIC=VALUE, as in eval/accuracy=0.75: finish at the first evaluation that reaches it."""
-    save_every: Free[int] = 200
-    """Steps between checkpoints. The last step gets one too. With 0, only a run that is stopped saves one."""
-    keep_checkpoints: Free[int] = 2
-    """How many of the newest checkpoints stay on disk."""
-    keep_best: Free[str | None] = None
-    """Also keep, as best/, the model of the evaluation with the best value of this metric."""
-    profile: Free[bool] = False
-    """Write a torch profile of one step."""
-    log_to: Free[list[Literal["tensorboard", "mlflow"]]] = field(default_factory=list)
-    """Also log to these."""
-    wandb_project: Free[str | None] = None
-    """Also log to this Weights & Biases project."""
-
     def inert_flags(self) -> Iterator[Inert]:
-        """Those that cannot affect this run. Any that is set is reported at the start."""
+        """The flags that cannot affect this run. Any that is set is reported at the start."""
         if not self.shuffle and not self.lora_rank:
             yield Inert("seed", needs="--shuffle or --lora-rank")
+        yield from super().inert_flags()
 
     def __post_init__(self) -> None:
-        if self.eval_only and self.eval_data:  # nothing else need be read
-            self.data, self.data_weights = self.eval_data, []
+        super().__post_init__()
         check_ranges(
             vars(self),
-            positive="batch_size max_length pack_tokens lora_alpha shard_size keep_checkpoints beta",
-            non_negative="epochs max_steps lr warmup_steps weight_decay max_grad_norm seed lora_rank eval_size "
-            "eval_every eval_from save_every label_smoothing sft_weight",
+            positive="batch_size lora_alpha beta",
+            non_negative="epochs max_steps lr warmup_steps weight_decay max_grad_norm seed lora_rank label_smoothing "
+            "sft_weight",
         )
         require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set both.")
         require(self.label_smoothing < 0.5, "--label-smoothing must be below 0.5, where the labels stop counting.")
@@ -294,9 +225,10 @@ def main(args: Args) -> None:
     # Data, and every check that needs no weights
     source = ModelSource(args.model)
     chat = Chat(source, args.chat_template, args.template_args)
-    max_length = source.max_length(args.max_length)
     # Each row has two responses. `uses` would name any other column that this script reads.
-    data = load_data(chat, args.data, args.eval_data, args.eval_size, max_length, args.columns, responses=2, uses=[])
+    data = load_data(
+        chat, args.data, args.eval_data, args.eval_size, args.max_length, args.columns, responses=2, uses=[]
+    )
     if args.dry_run:
         return show_examples(chat, data.train, count=3)
     order = order_of(
@@ -305,11 +237,12 @@ def main(args: Args) -> None:
     rates = [learning_rate(step, order.steps, args) for step in range(1, order.steps + 1)]
     # A model that this script exported has a note of its reference, which --eval-only then compares it with.
     trained_against = source.note.get("reference") if args.eval_only else None
-    ref_source = source.reference(args.ref_model or trained_against, max_length)  # checked to fit. Default: `source`
+    ref_source = source.reference(args.ref_model or trained_against, data.max_length)  # by default, `source` itself
     # Claims the run directory. A run that is already there must have had the same flags, code and inputs.
     run = Run(__file__, args, data, order.steps, work=workload(args), rates=rates, reference=ref_source)
     if run.finished:
         return
+    args.max_length = data.max_length  # whose default follows the data
 
     # Model
     policy = load(ref_source, args)  # first the reference, whose log-probs are cached on disk. Most often it stays

@@ -26,14 +26,25 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.nn.utils import clip_grads_with_norm_
 from torch.optim import Optimizer
 
-from common import distributed, memory, stats
+from common import distributed, memory
 from common.data import Chat, Data, Group, Order, Rows, load_data, order_of, show_examples
 from common.failure import first_error_ends_the_job
-from common.flags import Free, Inert, Sources, check_ranges, parse
+from common.flags import (
+    DataFlags,
+    Default,
+    EpisodeFlags,
+    Inert,
+    MemoryFlags,
+    RunFlags,
+    SamplingFlags,
+    Sources,
+    check_ranges,
+    parse,
+)
 from common.hub import ModelSource
 from common.messages import require
-from common.model import HostAdamW, Model, Pack, compute_dtype, load_weights, lora, parallel, self_check
-from common.rollouts import Collector, Engine, Rewards, Rollout, Sampler, Task, for_each_part, mean_metrics
+from common.model import HostAdamW, Model, compute_dtype, load_weights, lora, parallel, self_check
+from common.rollouts import Collector, Engine, Rewards, Rollout, Sampler, Task, is_flat, rewards_of, summaries
 from common.run import Run, Workload, costliest_pack, guards, sampler_prompt_tokens
 from common.stats import Results
 
@@ -41,24 +52,14 @@ from common.stats import Results
 CLIPS = {"dapo": (0.2, 0.28), "grpo": (0.2, 0.2), "dr_grpo": (0.2, 0.2), "gspo": (3e-4, 4e-4), "cispo": (1.0, 4.0)}
 
 
-# A flag whose type is Free[...] may change when a run resumes.
+# The inherited flags are in common/flags/sections.py. One of the type `Free[...]` may change when a run resumes.
 @dataclass
-class Args:
+class Args(RunFlags, DataFlags, MemoryFlags, EpisodeFlags, SamplingFlags):
     model: str
     """A Hugging Face model: its name on the Hub, or a folder."""
     data: Sources = field(default_factory=list)
     """Prompts: a file, a folder, a pattern, a Hub data set (NAME[:CONFIG][@SPLIT]), or `demo`. Or several.
     Default: openai/gsm8k, or with an --environment `seeds`: blank rows, for which it makes its own tasks."""
-    run_dir: Free[str | None] = None
-    """Where logs, checkpoints and the model go. The same command resumes there. Default: runs/, named by the flags."""
-    config: Free[str | None] = None
-    """An earlier run's config.json, or a YAML file of flags. Flags on the command line win."""
-    init_from: str | None = None
-    """A checkpoint whose weights and optimizer state this run starts from. --model stays what it was."""
-    on_edit: Free[Literal["stop", "resume", "restart"]] = "stop"
-    """What to do if the code has changed since this run last started. `restart` sets the earlier run aside."""
-    eval_only: bool = False
-    """Evaluate, and train nothing."""
 
     # Rollouts
     reward: list[str] = field(default_factory=list)
@@ -68,12 +69,13 @@ class Args:
     """One weight for each --reward. Default: 1 each."""
     task_reward: str | None = None
     """The reward that says whether a task is solved, or `total`. pass@k and refills go by it.
-    Default: the environment's or agent's own, else math, else the first."""
-    reward_timeout: Free[float] = 1800.0
-    """Seconds that a reward function has for one group, before the run saves and stops. 0 is no limit."""
+    Default: the environment's or agent's own, else math, else the only function. Otherwise there is no pass@k."""
+    failure_reward: float | None = None
+    """What an episode scores that runs into a limit before its verdict. Default: 0. Where rewards are negative, it is
+    last in its group, and an evaluation with failures has no mean reward."""
     group_size: int = 8
     """Episodes for each prompt."""
-    max_new_tokens: int = 512
+    max_new_tokens: int = Default(512)
     """Tokens after which an episode is cut off. The results of its tools count too."""
     temperature: float = 1.0
     """For sampling and for the log-probs alike."""
@@ -83,44 +85,14 @@ class Args:
     """Completions for each evaluation prompt: the largest k in pass@k."""
     eval_greedy: bool = False
     """Evaluate on one episode for each prompt, of the likeliest tokens."""
-    eval_temperature: float | None = None
-    """Default: --temperature."""
+    eval_temperature: float = 1.0
+    """An evaluation does not follow --temperature, so that runs which differ in that can be compared."""
     eval_top_p: float = 1.0
     """An evaluation draws from the likeliest tokens that make up this much probability. Training draws from all."""
     eval_max_new_tokens: int | None = None
     """An episode's tokens in an evaluation. Default: --max-new-tokens."""
     pass_reward: float = 1.0
     """The task reward at which a completion counts as a pass."""
-
-    # Several turns (docs/episodes.md)
-    tools: list[str] = field(default_factory=list)
-    """FILE.py:FUNCTION for each tool that the model may call, as written for TRL. They run with your rights."""
-    environment: Sources = field(default_factory=list)
-    """FILE.py:CLASS, as TRL's environment_factory, or with Gymnasium's reset and step.
-    Or several, of which a row's `environment` column picks one. NAME=FILE.py:CLASS names it."""
-    environment_args: str = "{}"
-    """JSON for its constructor, as in '{"level": 2}'. With several, each may have its own under its name."""
-    agent: str | None = None
-    """FILE.py:FUNCTION, called with an OpenAI-style base_url, the prompt and the columns. It may return the reward."""
-    max_turns: int | None = None
-    """Calls of the model in one episode. Default: as many as its tokens allow."""
-    tool_timeout: Free[float] = 300.0
-    """Seconds for one call of a tool or an environment, or between two replies to an agent. 0 is no limit."""
-    response_template: str | None = None
-    """A JSON file that says how to read the model's tool calls, if no known pattern does."""
-
-    # Where and when rollouts are sampled (docs/sampling.md)
-    engine: Free[list[str]] = field(default_factory=list)
-    """URLs of vLLM servers to sample from, in place of the built-in sampler."""
-    engine_sync: Free[Literal["folder", "nccl"]] = "folder"
-    """How weights reach them: through the run directory, or by a broadcast."""
-    engine_timeout: Free[float] = 600.0
-    """Seconds that a server has to start, come back, take the weights or finish a completion,
-    before the run saves and stops."""
-    max_staleness: int = 0
-    """Steps by which a rollout's weights may lag. Above 0, later steps are sampled while this one trains."""
-    inflight_updates: bool = True
-    """With --no-inflight-updates, new weights wait for the running episodes, so that each is by one version."""
 
     # GRPO
     loss: Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo"] = "dapo"
@@ -178,74 +150,6 @@ class Args:
     freeze_router: bool = False
     """Do not train the routers of a mixture of experts."""
 
-    # Data
-    data_weights: list[float] = field(default_factory=list)
-    """Each source's share of the rows. Default: by its size."""
-    shuffle: bool = True
-    """With --no-shuffle, every epoch takes the rows in the order of their files."""
-    eval_data: Sources = field(default_factory=list)
-    """Rows to evaluate on, in any form that --data takes. Several sources are logged together and apart."""
-    eval_size: int | None = None
-    """Without --eval-data: rows to hold out, by prompt. 0 is none. Default: 5%, at most 512."""
-    max_length: int | None = None
-    """Longest prompt plus --max-new-tokens. Longer prompts are dropped and counted, never cut.
-    Default: 4096, or the model's context if that is shorter."""
-    columns: list[str] = field(default_factory=list)
-    """Your names for our columns, as in `--columns prompt=query`."""
-    chat_template: str = "auto"
-    """`auto` for the tokenizer's, `none` for raw text plus EOS, or a Jinja file."""
-    template_args: str = "{}"
-    """JSON for the chat template, as in '{"enable_thinking": false}'."""
-    dry_run: Free[bool] = False
-    """Print the data report and rendered examples, then exit without loading weights."""
-
-    # Speed and memory
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """For compute and the export. Trained weights and the optimizer are always fp32."""
-    pack_tokens: Free[int | None] = None
-    """Tokens in one forward pass on one rank. Trades memory for speed. Default: by the model and the device."""
-    sampler_tokens: Free[int | None] = None
-    """Tokens in one rank's key-value cache. Default: what a step can need, within the memory that is free."""
-    activation_checkpointing: Free[bool] = False
-    """Recompute each layer in the backward pass: far less memory for about a third more time."""
-    optimizer_offload: Free[bool] = False
-    """Keep the optimizer's state in host memory, and update there. Weights and gradients stay on the device."""
-    cpu_offload: Free[bool] = False
-    """Keep weights, gradients and the optimizer in host memory."""
-    shard_size: Free[int | None] = None
-    """Shard over this many ranks (one node's, say) and replicate across them. Default: shard over all."""
-    expert_parallel: Free[int] = 1
-    """Ranks that split the experts. Tokens then travel to their experts, which are never gathered all at once."""
-    context_parallel: Free[int] = 1
-    """Ranks that split each pack, for long rows or for more ranks than a batch has rows."""
-
-    # Logging and saving
-    eval_every: Free[int] = 100
-    """Steps between evaluations. Any evaluation rows are also scored before the first step and after the last."""
-    eval_from: Free[int] = 0
-    """The step of the first evaluation."""
-    stop_at: Free[str | None] = None
-    """METRIC=VALUE, as in eval/pass@4=0.69: finish at the first evaluation that reaches it."""
-    save_every: Free[int] = 200
-    """Steps between checkpoints. The last step gets one too. With 0, only a run that is stopped saves one."""
-    keep_checkpoints: Free[int] = 2
-    """How many of the newest checkpoints stay on disk."""
-    keep_best: Free[str | None] = None
-    """Also keep, as best/, the model of the evaluation with the best value of this metric."""
-    profile: Free[bool] = False
-    """Write a torch profile of one step."""
-    log_to: Free[list[Literal["tensorboard", "mlflow"]]] = field(default_factory=list)
-    """Also log to these."""
-    wandb_project: Free[str | None] = None
-    """Also log to this Weights & Biases project."""
-    logged_groups: Free[int] = 1
-    """Groups from each step and each evaluation that go into rollouts.jsonl."""
-    max_stalled_steps: Free[int] = 50
-    """Stop after this many steps in a row with only flat groups, cut-off completions or no rewards. 0 never stops."""
-    max_sampler_gap: Free[float] = 0.5
-    """Stop if sampler and trainer log-probs differ by more than this, in nats a token, and by as much again for
-    each step of lag. 0 never stops."""
-
     @property
     def only_advantages_teach(self) -> bool:
         """Return False if you add a term that learns without an advantage, such as an entropy bonus or distillation.
@@ -256,43 +160,33 @@ class Args:
         return True
 
     def inert_flags(self) -> Iterator[Inert]:
-        """Those that cannot affect this run. Any that is set is reported at the start."""
+        """The flags that cannot affect this run. Any that is set is reported at the start."""
         if self.minibatches == self.updates_per_step == 1:  # the ratio is then always 1
             needs = "--minibatches or --updates-per-step above 1"
             yield Inert("clip_low clip_high", needs)
             yield Inert("loss", needs, acts_as={"cispo": "dapo", "gspo": "grpo"}.get(self.loss, self.loss))
         if self.eval_greedy:
             yield Inert("eval_samples eval_temperature eval_top_p", needs="an evaluation without --eval-greedy")
-        if not self.max_staleness:
-            yield Inert("inflight_updates", needs="--max-staleness")
-        if not (self.tools or self.environment or self.agent):
-            yield Inert("tool_timeout", needs="--tools, --environment or --agent")
-        if self.engine:
-            yield Inert("sampler_tokens", needs="the built-in sampler, without --engine")
-        else:
-            yield Inert("engine_sync engine_timeout", needs="--engine")
+        yield from super().inert_flags()
 
     def __post_init__(self) -> None:
-        if self.eval_only and self.eval_data:  # nothing else need be read
-            self.data, self.data_weights = self.eval_data, []
+        super().__post_init__()
         self.data = self.data or ["seeds" if self.environment else "openai/gsm8k"]
         self.reward = self.reward or ([] if self.environment or self.agent else ["math"])
         if self.max_staleness and self.importance_cap is None:
             self.importance_cap = 2.0
         check_ranges(
             vars(self),
-            positive="batch_size max_length pack_tokens lora_alpha shard_size keep_checkpoints max_new_tokens "
-            "temperature eval_samples updates_per_step mask_ratio_above sampler_tokens max_turns "
-            "engine_timeout eval_max_new_tokens eval_temperature eval_top_p minibatches",
-            non_negative="epochs max_steps lr warmup_steps weight_decay max_grad_norm seed lora_rank eval_size "
-            "eval_every eval_from save_every refill_rounds clip_low clip_high kl_coef mask_ratio_below logged_groups "
-            "max_stalled_steps max_sampler_gap reward_timeout tool_timeout max_staleness",
+            positive="batch_size lora_alpha max_new_tokens temperature eval_samples updates_per_step mask_ratio_above "
+            "eval_max_new_tokens eval_temperature eval_top_p minibatches",
+            non_negative="epochs max_steps lr warmup_steps weight_decay max_grad_norm seed lora_rank refill_rounds "
+            "clip_low clip_high kl_coef mask_ratio_below",
         )
         require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set both.")
-        require(self.engine_sync == "folder" or not self.lora_rank, "Adapters go by folder. Leave --engine-sync out.")
         require(self.kl_coef or not self.ref_model, "--ref-model does nothing without --kl-coef. Set both.")
         require(self.importance_cap is None or self.importance_cap > 0, "--importance-cap must be above 0, or inf.")
         require(self.drop_gap_above is None or self.drop_gap_above > 1, "--drop-gap-above must be over 1: no gap is 1.")
+        require(math.isfinite(self.failure_reward or 0), "--failure-reward must be a finite number.")
         require(self.eval_top_p <= 1, "--eval-top-p is a probability, so it must be 1 at most.")
         require(
             self.minibatches <= self.batch_size, "Groups are dealt whole, so --minibatches cannot pass --batch-size."
@@ -305,6 +199,7 @@ class Args:
 
 
 # Shapes: P prompts, G episodes of each, R responses in a pack, and L sampled tokens in the longest of those.
+# A rollout is one prompt's group of episodes. A reward of NaN stands for an episode to which no reward applied.
 # An episode is one response, unless its agent or template rewrote the history. Each rewrite then starts another.
 
 
@@ -318,18 +213,6 @@ class Batch(NamedTuple):
     episodes: int  # that it was made from
     skipped: int  # those that are left out
     dropped: int  # those of them that --drop-gap-above took
-    old_logps: dict[int, Tensor]  # by pack, under the weights that the step began with
-    ref_logps: dict[int, Tensor]  # by pack
-
-
-def rewards_of(rollouts: list[Rollout]) -> Tensor:
-    """(P, G). A rollout is one prompt's group of episodes. NaN stands for an episode to which no reward applied."""
-    return torch.stack([rollout.rewards for rollout in rollouts])
-
-
-def is_flat(rewards: Tensor) -> Tensor:
-    """Whether a group's rewards, (..., G), are all equal. Comparing ends is exact, where a deviation is not."""
-    return rewards.nan_to_num(nan=-math.inf).amax(-1) <= rewards.nan_to_num(nan=math.inf).amin(-1)
 
 
 def group_advantages(rewards: Tensor, args: Args) -> Tensor:
@@ -423,42 +306,50 @@ def make_batch(policy: Model, rollouts: list[Rollout], advantages: Tensor, args:
         episodes=trained.numel(),
         skipped=trained.numel() - len(episodes),
         dropped=int(dropped.sum()),
-        old_logps={},
-        ref_logps={},
     )
 
 
 def make_minibatches(policy: Model, rollouts: list[Rollout], order: Order, step: int, args: Args) -> list[Batch]:
     """One for each update of a pass. Which groups go together depends on the seed and the step, not on rewards."""
     by_row = sorted(rollouts, key=lambda rollout: rollout.row) if args.minibatches > 1 else rollouts
-    parts = [[by_row[at] for at in hand] for hand in order.deal(step, len(by_row), args.minibatches)]
-    batches = [make_batch(policy, part, group_advantages(rewards_of(part), args), args) for part in parts]
-    with torch.no_grad():  # the first update's own log-probs are the old ones, so it needs no such pass
-        for batch in batches[1:]:
-            for number, pack in enumerate(policy.packs(batch.groups, split=True, accumulate=True)):
-                batch.old_logps[number] = policy(pack, args.temperature)
-    return batches
+    parts = [[by_row[at] for at in places] for places in order.deal(step, len(by_row), args.minibatches)]
+    return [make_batch(policy, part, group_advantages(rewards_of(part), args), args) for part in parts]
 
 
-def forward_backward(policy: Model, ref: Model, batch: Batch, args: Args) -> Results:
-    """The gradient of one update. Every rank gets each response's loss, and its sums over tokens of the other columns.
+@torch.no_grad()
+def policy_logps(policy: Model, batch: Batch, args: Args) -> list[Tensor]:
+    """(R, L) for each of the batch's packs on this rank."""
+    return [policy(pack, args.temperature) for pack in policy.packs(batch.groups, split=True, accumulate=True)]
+
+
+@torch.no_grad()
+def reference_logps(policy: Model, ref: Model, batch: Batch, args: Args) -> list[Tensor]:
+    """(R, L) for each of the same packs, under the reference."""
+    with lora.adapters_off(ref):
+        return [ref(pack, args.temperature) for pack in policy.packs(batch.groups, split=True, accumulate=True)]
+
+
+def forward_backward(
+    policy: Model, batch: Batch, old_logps: list[Tensor], ref_logps: list[Tensor], args: Args
+) -> tuple[Results, list[Tensor]]:
+    """The gradient of one update. Every rank gets each response's results, and its own packs' old log-probs.
+
+    Those are of the weights that the step began with. The step's first update still has these, and needs none given.
 
     A pack is a micro-batch without padding: this rank's share of the responses, up to --pack-tokens at a time.
     """
-    results = Results(len(batch.rows))
+    results, used_old_logps = Results(len(batch.rows)), []
     for number, pack in enumerate(policy.packs(batch.groups, split=True, accumulate=True)):
         responses, lengths = pack.responses, pack.lengths[:, None]  # their places in the batch, and (R, 1)
-        if args.kl_coef and number not in batch.ref_logps:
-            batch.ref_logps[number] = reference_logp(ref, pack, args)
         token_logp, entropy = policy(pack, args.temperature, entropy=True)  # (R, L) in nats, both with gradients
-        # The step's first update stores its own log-probs as the old ones. `make_minibatches` stored the others'.
-        old_logp = batch.old_logps.setdefault(number, token_logp.detach())
+        old_logp = old_logps[number] if old_logps else token_logp.detach()
+        used_old_logps.append(old_logp)
 
         token_loss, is_clipped = policy_loss(token_logp, old_logp, batch.advantage[responses, None], lengths, args)
         weight, is_kept = sampler_correction(old_logp, pack.sampler_logp, lengths, args)
         token_loss = token_loss * weight.where(is_kept, 0)
         if args.kl_coef:
-            kl = token_kl(token_logp, batch.ref_logps[number])
+            kl = token_kl(token_logp, ref_logps[number])
             token_loss = token_loss + args.kl_coef * kl
             results.add(responses, kl=pack.sum(kl))
         loss = pack.sum(token_loss) / batch.divisor[responses]  # (R,). `pack.sum` adds up each response's own tokens
@@ -467,46 +358,22 @@ def forward_backward(policy: Model, ref: Model, batch: Batch, args: Args) -> Res
         results.add(responses, loss=loss, tokens=pack.lengths)
         results.add(responses, entropy=pack.sum(entropy), sampler_gap=pack.sum((old_logp - pack.sampler_logp).abs()))
         results.add(responses, clip_share=pack.sum(is_clipped), ratio_masked=pack.sum(~is_kept))
-    return results.sum_over_ranks()
-
-
-@torch.no_grad()
-def reference_logp(ref: Model, pack: Pack, args: Args) -> Tensor:
-    with lora.adapters_off(ref):
-        return ref(pack, args.temperature)
+    return results.sum_over_ranks(), used_old_logps
 
 
 def summarise_updates(batches: list[Batch], updates: list[Results], grad_norms: list[float]) -> dict[str, float]:
-    """The loss and gradient norm are means over the first pass. Other columns are over the tokens of all updates."""
-    results, first_pass = Results.joined([each for each in updates if each.count] or updates), len(batches)
-    tokens = results["tokens"].sum().item()
-    metrics = {name: values.sum().item() / tokens for name, values in results.items() if name not in ("loss", "tokens")}
+    """The loss and gradient norm are means over the first pass. Other columns' means are over all updates."""
+    metrics = Results.joined([update for update in updates if update.count] or updates).means()
+    first_pass = len(batches)
     episodes = sum(batch.episodes for batch in batches)
     metrics |= {
-        "loss": fmean(each["loss"].sum().item() for each in updates[:first_pass]),
+        "loss": fmean(update["loss"].sum().item() for update in updates[:first_pass]),
         "grad_norm": fmean(grad_norms[:first_pass]),
         "updates": sum(norm > 0 for norm in grad_norms),
         "skipped": sum(batch.skipped for batch in batches) / episodes,
         "dropped": sum(batch.dropped for batch in batches) / episodes,
     }
     return {f"train/{name}": value for name, value in metrics.items()}
-
-
-def summarise_rollouts(rollouts: list[Rollout], prefix: str) -> dict[str, float]:
-    """Means over the episodes: of the reward and each of its sources, and of lengths, turns and tool calls."""
-    rewards = rewards_of(rollouts)
-    metrics = mean_metrics(rollouts) | {
-        "reward": rewards.nanmean().item(),
-        "unscored": rewards.isnan().double().mean().item(),
-        "flat_groups": is_flat(rewards).double().mean().item(),
-    }
-    return {f"{prefix}/{name}": value for name, value in metrics.items() if not math.isnan(value)}
-
-
-def summarise_step(rollouts: list[Rollout]) -> dict[str, float]:
-    """Of all of them, and with several data sources or environments, of each one's too."""
-    summarise = partial(summarise_rollouts, prefix="train")
-    return summarise(rollouts) | for_each_part(rollouts, summarise)
 
 
 def collect_groups(collector: Collector, data: Rows, order: Order, step: int, args: Args) -> list[Rollout]:
@@ -528,23 +395,6 @@ def keep_groups(drawn: list[Rollout], count: int) -> list[Rollout]:
     return sorted(drawn, key=lambda group: (bool(is_flat(group.task_rewards)), bool(is_flat(group.rewards))))[:count]
 
 
-def by_prompt(rollouts: list[Rollout], args: Args) -> dict[str, Tensor]:
-    """(P,) each: the mean reward, and pass@k for k = 1, 2, 4, ... and all of a prompt's episodes."""
-    passed = torch.stack([rollout.passes(args.pass_reward) for rollout in rollouts])  # (P, G)
-    sizes = sorted({passed.shape[1], *(2**power for power in range(passed.shape[1].bit_length()))})
-    values = {f"eval/pass@{k}": stats.pass_at_k(passed, k) for k in sizes}
-    values["eval/task_reward"] = torch.stack([rollout.task_rewards for rollout in rollouts]).nanmean(-1)
-    return values | {"eval/reward": rewards_of(rollouts).nanmean(-1)}
-
-
-def summarise_evaluation(rollouts: list[Rollout], args: Args) -> dict[str, float]:
-    metrics = summarise_rollouts(rollouts, "eval") | {"eval/count": len(rollouts)}
-    for name, values in by_prompt(rollouts, args).items():
-        with_interval = stats.proportion if "pass@" in name else stats.mean_with_interval
-        metrics |= with_interval(name, values[values.isfinite()])
-    return metrics
-
-
 @memory.phase("evaluation")
 def evaluate(collector: Collector, data: Rows, step: int, run: Run, args: Args) -> dict[str, float]:
     rows, samples = list(range(len(data))), 1 if args.eval_greedy else args.eval_samples
@@ -560,9 +410,10 @@ def evaluate(collector: Collector, data: Rows, step: int, run: Run, args: Args) 
     )
     rollouts = collector.collect(pending)
     run.log_episodes(step, collector.lines(rollouts[: args.logged_groups]), evaluation=True)
-    summarise = partial(summarise_evaluation, args=args)
-    metrics = run.evaluation(lambda part: summarise(rollouts[part]), by_row=by_prompt(rollouts, args))
-    return metrics | for_each_part(rollouts, summarise)
+    summarise = partial(summaries.of_evaluation, pass_reward=args.pass_reward)
+    by_prompt = summaries.by_prompt(rollouts, args.pass_reward)
+    metrics = run.evaluation(lambda part: summarise(rollouts[part]), by_prompt)
+    return metrics | summaries.for_each_part(rollouts, summarise)
 
 
 def learning_rate(step: int, steps: int, args: Args) -> float:
@@ -649,7 +500,7 @@ def load(source: ModelSource, args: Args, trainable: bool = True) -> Model:
 
 def build_sampler(source: ModelSource, task: Task, data: Data, run: Run, args: Args) -> Sampler | Engine:
     """The vLLM servers, or else an unsharded copy of the model on each rank."""
-    prompt_tokens = sampler_prompt_tokens(data, workload(args), source.max_length(args.max_length))
+    prompt_tokens = sampler_prompt_tokens(data, workload(args), data.max_length)
     if args.engine:
         return Engine(source, task.stop_ids, prompt_tokens, run.dir, args)
     return Sampler.for_training(build(source, args, trainable=False), task.stop_ids, prompt_tokens, args)
@@ -661,14 +512,13 @@ def main(args: Args) -> None:
     # Data, and every check that needs no weights
     source, work = ModelSource(args.model), workload(args)
     chat = Chat(source, args.chat_template, args.template_args)
-    max_length = source.max_length(args.max_length)
     task = Task(chat, args)  # how an episode runs: one turn, or with the tools, environment or agent
     data = load_data(
         chat,
         args.data,
         args.eval_data,
         args.eval_size,
-        max_length,
+        args.max_length,
         args.columns,
         responses=0,  # a row holds only a prompt
         reserve=args.max_new_tokens,
@@ -681,13 +531,14 @@ def main(args: Args) -> None:
         data.train, args.data_weights, args.batch_size, args.seed, args.epochs, args.max_steps, args.shuffle
     )
     rates = [learning_rate(step, order.steps, args) for step in range(1, order.steps + 1)]
-    ref_source = source.reference(args.ref_model, max_length)  # its vocabulary and context must fit. Default: `source`
+    ref_source = source.reference(args.ref_model, data.max_length)  # checked to fit. Default: `source`
     # Reward functions are checked against the data now. `order` gives them TRL's `trainer_state`.
-    scorer = Rewards(chat, task, [data.train, data.eval], order, args, required=args.only_advantages_teach)
+    scorer = Rewards(chat, task, [data.train, data.eval], order, args, args.only_advantages_teach, args.failure_reward)
     # Claims the run directory. A run that is already there must have had the same flags, code and inputs.
     run = Run(__file__, args, data, order.steps, work=work, rates=rates, reference=ref_source, rewards=scorer)
     if run.finished:
         return
+    args.max_length = data.max_length  # whose default follows the data
 
     # Models
     sampler = build_sampler(source, task, data, run, args)
@@ -717,8 +568,10 @@ def main(args: Args) -> None:
         sampler.release()  # it lends its memory to the updates, until `publish`
         began, updates, grad_norms = time.perf_counter(), [], []
         batches = make_minibatches(policy, rollouts, order, step, args)
-        for batch in batches * args.updates_per_step:
-            results = forward_backward(policy, ref, batch, args)
+        ref_logps = [reference_logps(policy, ref, batch, args) if args.kl_coef else [] for batch in batches]
+        old_logps = [[], *(policy_logps(policy, batch, args) for batch in batches[1:])]  # the first update has its own
+        for at, batch in list(enumerate(batches)) * args.updates_per_step:
+            results, old_logps[at] = forward_backward(policy, batch, old_logps[at], ref_logps[at], args)
             grad_norm = distributed.total_norm(parameter.grad for parameter in policy.parameters())
             guards.check_finite(step, policy, grad_norm.item(), results["loss"], data.train, batch.rows)
             if grad_norm > 0:  # otherwise only momentum and decay would move the weights
@@ -728,7 +581,8 @@ def main(args: Args) -> None:
         train_seconds = time.perf_counter() - began
         collector.publish(policy, step)
 
-        metrics = summarise_step(drawn[:prompt_count])  # without the refills, which would bias the reward
+        # Without the refills, which would bias the reward.
+        metrics = summaries.together_and_apart(drawn[:prompt_count], summaries.of_groups, "train")
         metrics |= summarise_updates(batches, updates, grad_norms) | collector.perf()
         metrics |= run.perf([rollout.group() for rollout in drawn])  # this step's speed, over all that was sampled
         metrics |= {

@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from common import distributed, memory, stats
 from common.data import Chat, Rows, in_batches, load_data, order_of, show_examples
 from common.failure import first_error_ends_the_job
-from common.flags import Free, Sources, check_ranges, parse
+from common.flags import DataFlags, MemoryFlags, RunFlags, Sources, check_ranges, parse
 from common.hub import ModelSource
 from common.messages import require
 from common.model import HostAdamW, Model, compute_dtype, load_weights, parallel, self_check
@@ -30,23 +30,13 @@ from common.run import Run, Workload, costliest_pack, guards
 from common.stats import Results
 
 
-# A flag whose type is Free[...] may change when a run resumes.
+# The inherited flags are in common/flags/sections.py. One of the type `Free[...]` may change when a run resumes.
 @dataclass
-class Args:
+class Args(RunFlags, DataFlags, MemoryFlags):
     model: str
     """A Hugging Face model: its name on the Hub, or a folder."""
     data: Sources = field(default_factory=lambda: ["trl-lib/ultrafeedback_binarized"])
     """Preference pairs: a file, a folder, a pattern, a Hub data set (NAME[:CONFIG][@SPLIT]), or `demo`. Or several."""
-    run_dir: Free[str | None] = None
-    """Where logs, checkpoints and the model go. The same command resumes there. Default: runs/, named by the flags."""
-    config: Free[str | None] = None
-    """An earlier run's config.json, or a YAML file of flags. Flags on the command line win."""
-    init_from: str | None = None
-    """A checkpoint whose weights and optimizer state this run starts from. --model stays what it was."""
-    on_edit: Free[Literal["stop", "resume", "restart"]] = "stop"
-    """What to do if the code has changed since this run last started. `restart` sets the earlier run aside."""
-    eval_only: bool = False
-    """Evaluate, and train nothing."""
 
     # Reward modelling
     center_weight: float = 0.0
@@ -80,73 +70,12 @@ class Args:
     freeze_router: bool = False
     """Do not train the routers of a mixture of experts."""
 
-    # Data
-    data_weights: list[float] = field(default_factory=list)
-    """Each source's share of the rows. Default: by its size."""
-    shuffle: bool = True
-    """With --no-shuffle, every epoch takes the rows in the order of their files."""
-    eval_data: Sources = field(default_factory=list)
-    """Rows to evaluate on, in any form that --data takes. Several sources are logged together and apart."""
-    eval_size: int | None = None
-    """Without --eval-data: rows to hold out, by prompt. 0 is none. Default: 5%, at most 512."""
-    max_length: int | None = None
-    """Longest prompt plus response, in tokens. Longer rows are dropped and counted, never cut.
-    Default: 4096, or the model's context if that is shorter."""
-    columns: list[str] = field(default_factory=list)
-    """Your names for our columns, as in `--columns prompt=query`."""
-    chat_template: str = "auto"
-    """`auto` for the tokenizer's, `none` for raw text plus EOS, or a Jinja file."""
-    template_args: str = "{}"
-    """JSON for the chat template, as in '{"enable_thinking": false}'."""
-    dry_run: Free[bool] = False
-    """Print the data report and rendered examples, then exit without loading weights."""
-
-    # Speed and memory
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """For compute and the export. Trained weights and the optimizer are always fp32."""
-    pack_tokens: Free[int | None] = None
-    """Tokens in one forward pass on one rank. Trades memory for speed. Default: by the model and the device."""
-    activation_checkpointing: Free[bool] = False
-    """Recompute each layer in the backward pass: far less memory for about a third more time."""
-    optimizer_offload: Free[bool] = False
-    """Keep the optimizer's state in host memory, and update there. Weights and gradients stay on the device."""
-    cpu_offload: Free[bool] = False
-    """Keep weights, gradients and the optimizer in host memory."""
-    shard_size: Free[int | None] = None
-    """Shard over this many ranks (one node's, say) and replicate across them. Default: shard over all."""
-    expert_parallel: Free[int] = 1
-    """Ranks that split the experts. Tokens then travel to their experts, which are never gathered all at once."""
-    context_parallel: Free[int] = 1
-    """Ranks that split each pack, for long rows or for more ranks than a batch has rows."""
-
-    # Logging and saving
-    eval_every: Free[int] = 100
-    """Steps between evaluations. Any evaluation rows are also scored before the first step and after the last."""
-    eval_from: Free[int] = 0
-    """The step of the first evaluation."""
-    stop_at: Free[str | None] = None
-    """METRIC=VALUE, as in eval/accuracy=0.75: finish at the first evaluation that reaches it."""
-    save_every: Free[int] = 200
-    """Steps between checkpoints. The last step gets one too. With 0, only a run that is stopped saves one."""
-    keep_checkpoints: Free[int] = 2
-    """How many of the newest checkpoints stay on disk."""
-    keep_best: Free[str | None] = None
-    """Also keep, as best/, the model of the evaluation with the best value of this metric."""
-    profile: Free[bool] = False
-    """Write a torch profile of one step."""
-    log_to: Free[list[Literal["tensorboard", "mlflow"]]] = field(default_factory=list)
-    """Also log to these."""
-    wandb_project: Free[str | None] = None
-    """Also log to this Weights & Biases project."""
-
     def __post_init__(self) -> None:
-        if self.eval_only and self.eval_data:  # nothing else need be read
-            self.data, self.data_weights = self.eval_data, []
+        super().__post_init__()
         check_ranges(
             vars(self),
-            positive="batch_size max_length pack_tokens lora_alpha shard_size keep_checkpoints",
-            non_negative="epochs max_steps lr warmup_steps weight_decay max_grad_norm seed lora_rank eval_size "
-            "eval_every eval_from save_every center_weight",
+            positive="batch_size lora_alpha",
+            non_negative="epochs max_steps lr warmup_steps weight_decay max_grad_norm seed lora_rank center_weight",
         )
         require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set both.")
 
@@ -279,9 +208,8 @@ def main(args: Args) -> None:
     # Data, and every check that needs no weights
     source = ModelSource(args.model)
     chat = Chat(source, args.chat_template, args.template_args, scoring=True)
-    max_length = source.max_length(args.max_length)
     data = load_data(
-        chat, args.data, args.eval_data, args.eval_size, max_length, args.columns, responses=2, uses=["margin"]
+        chat, args.data, args.eval_data, args.eval_size, args.max_length, args.columns, responses=2, uses=["margin"]
     )
     if args.dry_run:
         return show_examples(chat, data.train, count=3)
@@ -293,6 +221,7 @@ def main(args: Args) -> None:
     run = Run(__file__, args, data, order.steps, work=workload(args), rates=rates)
     if run.finished:
         return
+    args.max_length = data.max_length  # whose default follows the data
 
     # Model
     policy = load(source, args)

@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from common import distributed, memory
 from common.data import Chat, Rows, in_batches, load_data, order_of, show_examples
 from common.failure import first_error_ends_the_job
-from common.flags import Free, Inert, Sources, check_ranges, parse
+from common.flags import DataFlags, Inert, MemoryFlags, RunFlags, Sources, check_ranges, parse
 from common.hub import ModelSource
 from common.messages import require
 from common.model import HostAdamW, Model, compute_dtype, load_weights, parallel, self_check
@@ -30,23 +30,13 @@ from common.run import Run, Workload, costliest_pack, guards
 from common.stats import Results
 
 
-# A flag whose type is Free[...] may change when a run resumes.
+# The inherited flags are in common/flags/sections.py. One of the type `Free[...]` may change when a run resumes.
 @dataclass
-class Args:
+class Args(RunFlags, DataFlags, MemoryFlags):
     model: str
     """A Hugging Face model: its name on the Hub, or a folder."""
     data: Sources = field(default_factory=lambda: ["databricks/databricks-dolly-15k"])
     """Chats or texts: a file, a folder, a pattern, a Hub data set (NAME[:CONFIG][@SPLIT]), or `demo`. Or several."""
-    run_dir: Free[str | None] = None
-    """Where logs, checkpoints and the model go. The same command resumes there. Default: runs/, named by the flags."""
-    config: Free[str | None] = None
-    """An earlier run's config.json, or a YAML file of flags. Flags on the command line win."""
-    init_from: str | None = None
-    """A checkpoint whose weights and optimizer state this run starts from. --model stays what it was."""
-    on_edit: Free[Literal["stop", "resume", "restart"]] = "stop"
-    """What to do if the code has changed since this run last started. `restart` sets the earlier run aside."""
-    eval_only: bool = False
-    """Evaluate, and train nothing."""
 
     # Optimisation
     batch_size: int = 64
@@ -77,79 +67,21 @@ class Args:
     """Do not train the routers of a mixture of experts."""
 
     # Data
-    data_weights: list[float] = field(default_factory=list)
-    """Each source's share of the rows. Default: by its size."""
-    shuffle: bool = True
-    """With --no-shuffle, every epoch takes the rows in the order of their files."""
-    eval_data: Sources = field(default_factory=list)
-    """Rows to evaluate on, in any form that --data takes. Several sources are logged together and apart."""
-    eval_size: int | None = None
-    """Without --eval-data: rows to hold out, by prompt. 0 is none. Default: 5%, at most 512."""
-    max_length: int | None = None
-    """Longest conversation, in tokens. Longer rows are dropped and counted, never cut.
-    Default: 4096, or the model's context if that is shorter."""
-    columns: list[str] = field(default_factory=list)
-    """Your names for our columns, as in `--columns prompt=query`."""
-    chat_template: str = "auto"
-    """`auto` for the tokenizer's, `none` for raw text plus EOS, or a Jinja file."""
-    template_args: str = "{}"
-    """JSON for the chat template, as in '{"enable_thinking": false}'."""
     add_tokens: list[str] = field(default_factory=list)
     """New special tokens, as a --chat-template may need. Their rows start from the mean of the old ones."""
-    dry_run: Free[bool] = False
-    """Print the data report and rendered examples, then exit without loading weights."""
-
-    # Speed and memory
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """For compute and the export. Trained weights and the optimizer are always fp32."""
-    pack_tokens: Free[int | None] = None
-    """Tokens in one forward pass on one rank. Trades memory for speed. Default: by the model and the device."""
-    activation_checkpointing: Free[bool] = False
-    """Recompute each layer in the backward pass: far less memory for about a third more time."""
-    optimizer_offload: Free[bool] = False
-    """Keep the optimizer's state in host memory, and update there. Weights and gradients stay on the device."""
-    cpu_offload: Free[bool] = False
-    """Keep weights, gradients and the optimizer in host memory."""
-    shard_size: Free[int | None] = None
-    """Shard over this many ranks (one node's, say) and replicate across them. Default: shard over all."""
-    expert_parallel: Free[int] = 1
-    """Ranks that split the experts. Tokens then travel to their experts, which are never gathered all at once."""
-    context_parallel: Free[int] = 1
-    """Ranks that split each pack, for long rows or for more ranks than a batch has rows."""
-
-    # Logging and saving
-    eval_every: Free[int] = 100
-    """Steps between evaluations. Any evaluation rows are also scored before the first step and after the last."""
-    eval_from: Free[int] = 0
-    """The step of the first evaluation."""
-    stop_at: Free[str | None] = None
-    """METRIC=VALUE, as in eval/loss=1.2: finish at the first evaluation that reaches it."""
-    save_every: Free[int] = 200
-    """Steps between checkpoints. The last step gets one too. With 0, only a run that is stopped saves one."""
-    keep_checkpoints: Free[int] = 2
-    """How many of the newest checkpoints stay on disk."""
-    keep_best: Free[str | None] = None
-    """Also keep, as best/, the model of the evaluation with the best value of this metric."""
-    profile: Free[bool] = False
-    """Write a torch profile of one step."""
-    log_to: Free[list[Literal["tensorboard", "mlflow"]]] = field(default_factory=list)
-    """Also log to these."""
-    wandb_project: Free[str | None] = None
-    """Also log to this Weights & Biases project."""
 
     def inert_flags(self) -> Iterator[Inert]:
-        """Those that cannot affect this run. Any that is set is reported at the start."""
+        """The flags that cannot affect this run. Any that is set is reported at the start."""
         if not self.shuffle and not self.lora_rank:
             yield Inert("seed", needs="--shuffle or --lora-rank")
+        yield from super().inert_flags()
 
     def __post_init__(self) -> None:
-        if self.eval_only and self.eval_data:  # nothing else need be read
-            self.data, self.data_weights = self.eval_data, []
+        super().__post_init__()
         check_ranges(
             vars(self),
-            positive="batch_size max_length pack_tokens lora_alpha shard_size keep_checkpoints",
-            non_negative="epochs max_steps lr warmup_steps weight_decay max_grad_norm seed lora_rank eval_size "
-            "eval_every eval_from save_every",
+            positive="batch_size lora_alpha",
+            non_negative="epochs max_steps lr warmup_steps weight_decay max_grad_norm seed lora_rank",
         )
         require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set both.")
 
@@ -164,7 +96,7 @@ def forward_backward(policy: Model, data: Rows, rows: list[int]) -> Results:
     chats = torch.tensor(chat_of_sequence, device=distributed.device())
     results = Results(len(rows))
     for pack in policy.packs(groups, split=True, accumulate=True):
-        loss = -policy(pack).sum(-1)  # one for each sequence
+        loss = pack.sum(-policy(pack))  # one for each sequence
         if torch.is_grad_enabled():  # the mean over tokens, times the ranks, because FSDP averages over them
             (loss.sum() * distributed.world() / trained_tokens).backward()
         results.add(chats[pack.responses], tokens=pack.lengths, loss=loss)
@@ -172,10 +104,8 @@ def forward_backward(policy: Model, data: Rows, rows: list[int]) -> Results:
 
 
 def summarise(results: Results, prefix: str) -> dict[str, float]:
-    """The mean of every column over the trained tokens, and their number in a chat."""
-    sums = {name: values.double().sum().item() for name, values in results.items()}
-    tokens = sums.pop("tokens")
-    metrics = {name: total / tokens for name, total in sums.items()} | {"length": tokens / results.count}
+    """The mean of every column, and the trained tokens in a chat."""
+    metrics = results.means() | {"length": results["tokens"].double().mean().item()}
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
@@ -263,9 +193,16 @@ def main(args: Args) -> None:
     # Data, and every check that needs no weights
     source = ModelSource(args.model, args.add_tokens)
     chat = Chat(source, args.chat_template, args.template_args)
-    max_length = source.max_length(args.max_length)
     data = load_data(
-        chat, args.data, args.eval_data, args.eval_size, max_length, args.columns, responses=1, uses=[], every_turn=True
+        chat,
+        args.data,
+        args.eval_data,
+        args.eval_size,
+        args.max_length,
+        args.columns,
+        responses=1,
+        uses=[],
+        every_turn=True,
     )
     if args.dry_run:
         return show_examples(chat, data.train, count=3)
@@ -277,6 +214,7 @@ def main(args: Args) -> None:
     run = Run(__file__, args, data, order.steps, work=workload(args), rates=rates)
     if run.finished:
         return
+    args.max_length = data.max_length  # whose default follows the data
 
     # Model
     policy = load(source, args)

@@ -15,127 +15,144 @@ from typing import Any, NoReturn, TextIO
 
 import torch.distributed as dist
 
-from common import distributed, flags, memory, records
-from common.messages import BadRows, Stop, first_line, printable
+from common import distributed, memory
+from common.messages import Stop, first_line, printable
 
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
-_KEY = f"plaintune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/failure"
+_CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
+_EXIT_CODE_OF_CTRL_C = 130
+
+# Two counters in torchrun's key-value store: the ranks that have failed, and the errors that are on the screen.
+_FAILED_KEY = f"plaintune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/failure"
+_SHOWN_KEY = f"{_FAILED_KEY}/shown"
 
 
 class StopTogether(Stop):
-    """All ranks raise it at the same place, so they can still save."""
+    """A `Stop` that all ranks raise at the same place, so that they can still save."""
+
+
+def _do_nothing() -> None:
+    pass
 
 
 @dataclass
-class _Job:
+class _ShutdownState:
+    """What the signal handler and `first_error_ends_the_job` need to end this process.
+
+    There is one for the process, because neither can be given arguments: Python calls the handler, and
+    `first_error_ends_the_job` is entered before the script has made its `Run`.
+    """
+
     signalled_at: float | None = None
-    on_signal: Callable[[], object] = str  # in its handler. It may raise, to end what the main thread is doing
-    rescue: Callable[[], str] | None = None  # on every rank, after a `StopTogether`. It says what it saved
-    finish_saving: Callable[[], object] = str  # waits for a checkpoint that is being written
-    has_given_up_threads: bool = False  # of the user's code, which Python might wait for when it exits
-    last_words: Callable[[], object] = str  # on the rank that shows the error
+    """When the first signal came, by `time.monotonic`."""
+    on_signal: Callable[[], object] = _do_nothing
+    """Runs in the signal handler. It may raise, to end what the main thread is doing."""
+    save_before_exit: Callable[[], str] | None = None
+    """Saves a checkpoint after a `StopTogether`, on every rank, and returns a sentence that says what is saved."""
+    finish_saving: Callable[[], object] = _do_nothing
+    """Waits for a checkpoint that is being written."""
+    close_trackers: Callable[[], object] = _do_nothing
+    """Marks the run as failed in its trackers. Only the rank that shows the error calls it."""
+    has_given_up_threads: bool = False
+    """Whether a thread of the user's code was abandoned. Python might wait for that thread when it exits."""
 
 
-job = _Job()
+job = _ShutdownState()
 
 
 def as_stop(error: Exception) -> Stop:
-    """For a bug after which the run can still save. It keeps its traceback."""
-    return (
-        error if isinstance(error, Stop) else Stop(f"{first_line(error)}\n{''.join(traceback.format_exception(error))}")
-    )
+    """Turn a bug after which the run can still save into a `Stop`, whose message keeps the traceback."""
+    if isinstance(error, Stop):
+        return error
+    return Stop(f"{first_line(error)}\n{_traceback_of(error)}")
 
 
 def give_up_on_a_signal() -> None:
-    """The time to save may be short. The signal may also have ended a grader's helpers, so that it scores 0."""
-    if job.signalled_at is not None and job.rescue:
+    """Stop sampling if a signal has come and the run is able to save.
+
+    The time to save may be short. The signal may also have ended a grader's subprocesses, and made its scores 0.
+    """
+    if job.signalled_at is not None and job.save_before_exit:
         raise Stop("Stopped by a signal. The rollouts in progress are given up.")
 
 
 @contextmanager
 def stopping_together() -> Iterator[None]:
-    """For a block without collectives: a `Stop` on any rank becomes one on all. Every rank must enter."""
+    """Turn a `Stop` on any rank into a `StopTogether` on all. Every rank must enter, and use no collective inside."""
     message = ""
     try:
         yield
     except Stop as error:
         message = str(error)
-    for first in filter(None, distributed.gather(message)):
-        raise StopTogether(first)
+    messages = [text for text in distributed.gather(message) if text]
+    if messages:
+        raise StopTogether(messages[0])
 
 
 @contextmanager
 def first_error_ends_the_job() -> Iterator[None]:
     """Wrap a script's `main`. A `Stop` prints its message; a bug keeps its traceback."""
-    _outlive_readers()
-    board, ended = _connect(), threading.Event()
-    watcher = threading.Thread(target=_exit_when_another_rank_fails, args=(board, ended), daemon=True)
+    _survive_closed_output()
+    store = _connect_to_store()
+    main_has_ended = threading.Event()
+    watcher = threading.Thread(target=_exit_when_another_rank_fails, args=(store, main_has_ended), daemon=True)
     watcher.start()
     try:
         yield
     except SystemExit:
         raise
     except BaseException as error:  # torch's checkpoint errors do not derive from Exception
-        message, together = _describe(error), isinstance(error, StopTogether)
-        try:
-            message += job.rescue() if together and job.rescue else ""
-            if not isinstance(error, KeyboardInterrupt):
-                job.finish_saving()
-        except Exception as second:
-            message += f"\nSaving failed too: {first_line(second)}"
-        if distributed.rank() == 0 if together else _is_first(board):
-            print(f"\n{printable(message)}", file=sys.stderr, flush=True)
-            job.last_words()
-            with suppress(RuntimeError):
-                if board:
-                    board.add(f"{_KEY}/shown", 1)
-        else:
-            time.sleep(30)  # the watcher ends this rank as soon as the first error is on the screen
-        _exit(130 if isinstance(error, KeyboardInterrupt) else 1)
+        _fail(error, store)
     finally:
-        ended.set()
+        main_has_ended.set()
         watcher.join()  # a thread that is inside torch when the interpreter ends aborts the process
     if dist.is_initialized():
+        has_peers = dist.get_world_size() > 1
         dist.destroy_process_group()
+        if has_peers:
+            # torch's threads need the GIL to free the last collective's tensors. If one asks for it while the
+            # interpreter ends, the process aborts. No call waits for them, so leave them a moment.
+            time.sleep(0.1)
     if job.has_given_up_threads:
         _exit(0)
 
 
-def _outlive_readers() -> None:
-    """Output that nobody can read any more, as after `| head`, is discarded from then on."""
+def _fail(error: BaseException, store: dist.Store | None) -> NoReturn:
+    """Save what can be saved, show the error on one rank, and exit."""
+    message = _describe(error) + _save_before_exit(error)
+    shows_the_error = distributed.rank() == 0 if isinstance(error, StopTogether) else _is_first_to_fail(store)
+    if shows_the_error:
+        print(f"\n{printable(message)}", file=sys.stderr, flush=True)
+        job.close_trackers()
+        if store:
+            with suppress(RuntimeError):
+                store.add(_SHOWN_KEY, 1)
+    else:
+        time.sleep(30)  # `_exit_when_another_rank_fails` ends this rank once the first error is on the screen
+    _exit(_EXIT_CODE_OF_CTRL_C if isinstance(error, KeyboardInterrupt) else 1)
 
-    def forgiving(stream: TextIO, method: Callable[..., Any], *text: str) -> Any:
-        try:
-            return method(*text)
-        except OSError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-            return method(*text)
 
-    for name in ("stdout", "stderr"):
-        setattr(sys, name, stream := getattr(sys, name) or open(os.devnull, "w"))  # noqa: SIM115
-        for method in ("write", "flush"):
-            setattr(stream, method, functools.partial(forgiving, stream, getattr(stream, method)))
+def _save_before_exit(error: BaseException) -> str:
+    """Save a checkpoint if all ranks have stopped together, and finish any write. Returns lines for the message."""
+    outcome = ""
+    try:
+        if isinstance(error, StopTogether) and job.save_before_exit:
+            outcome = job.save_before_exit()
+        if not isinstance(error, KeyboardInterrupt):
+            job.finish_saving()
+    except Exception as saving_error:
+        outcome += f"\nSaving failed too: {first_line(saving_error)}"
+    return outcome
 
 
 def _describe(error: BaseException) -> str:
-    if isinstance(error, BadRows) and flags.latest and (folder := records.run_with(flags.latest[0])):
-        return (
-            f"error: {error}\nThe run in {folder} is unchanged. If the rows that it began with were wrong, you can "
-            f"train on from its weights on the right ones: pass --init-from {folder} with another --run-dir."
-        )
     if isinstance(error, Stop):
         return f"error: {error}"
     if isinstance(error, KeyboardInterrupt):
         return "error: Interrupted. Run the same command to continue."
     if memory.is_out_of_memory(error):
         return f"error: {memory.advice(error)}"
-    if isinstance(error, OSError) and error.errno in (
-        errno.ENOSPC,
-        errno.EDQUOT,
-        errno.EFBIG,
-        errno.EACCES,
-        errno.EROFS,
-    ):
+    if isinstance(error, OSError) and error.errno in _CANNOT_WRITE:
         return (
             f"error: Cannot use {error.filename or 'a file'} during {memory.now.phase}: {error.strerror}. Check the "
             "space and permissions of --run-dir and PLAINTUNE_CACHE, then run the same command to continue."
@@ -146,28 +163,53 @@ def _describe(error: BaseException) -> str:
             "it for lack of host memory, or its node went down. Run the same command to resume."
         )
     where = f"rank {os.environ.get('RANK', 0)}, during {memory.now.phase}"
-    return f"{''.join(traceback.format_exception(error))}error: {type(error).__name__} on {where}: {first_line(error)}"
+    return f"{_traceback_of(error)}error: {type(error).__name__} on {where}: {first_line(error)}"
 
 
-def _connect() -> dist.Store | None:
-    """A connection of our own to torchrun's key-value store. It works when collectives no longer do."""
+def _traceback_of(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error))
+
+
+def _survive_closed_output() -> None:
+    """Discard output once nobody can read it any more, as after `| head`, where Python would raise."""
+    for name in ("stdout", "stderr"):
+        # A stream that was closed before Python started is None.
+        stream = getattr(sys, name) or open(os.devnull, "w")  # noqa: SIM115
+        setattr(sys, name, stream)
+        for method in ("write", "flush"):
+            setattr(stream, method, functools.partial(_call_or_discard, stream, getattr(stream, method)))
+
+
+def _call_or_discard(stream: TextIO, method: Callable[..., Any], *text: str) -> Any:
+    """Call a stream's `write` or `flush`. If that fails, point the stream at /dev/null and call it again."""
+    try:
+        return method(*text)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return method(*text)
+
+
+def _connect_to_store() -> dist.Store | None:
+    """A separate connection to torchrun's key-value store, which still works when collectives no longer do."""
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return None
     return dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=60))
 
 
-def _is_first(board: dist.Store | None) -> bool:
+def _is_first_to_fail(store: dist.Store | None) -> bool:
     try:
-        return board is None or board.add(_KEY, 1) == 1
-    except RuntimeError:
+        return store is None or store.add(_FAILED_KEY, 1) == 1
+    except RuntimeError:  # the store is gone, so every rank shows its error
         return True
 
 
-def _exit_when_another_rank_fails(board: dist.Store | None, ended: threading.Event) -> None:
-    # A rank inside an NCCL collective would otherwise wait for the failed one until the timeout.
+def _exit_when_another_rank_fails(store: dist.Store | None, main_has_ended: threading.Event) -> None:
+    """Exit once any rank has shown its error. A rank inside an NCCL collective would otherwise wait for a timeout."""
+    if not store:
+        return
     with suppress(RuntimeError):  # the store closes with the first node, also when the job succeeds
-        while board and not ended.wait(0.25):
-            if board.add(f"{_KEY}/shown", 0):
+        while not main_has_ended.wait(0.25):
+            if store.add(_SHOWN_KEY, 0):  # adding 0 reads the counter without waiting for it to exist
                 _exit(1)
 
 

@@ -17,7 +17,10 @@ def wins(first: Tensor, second: Tensor) -> Tensor:
 
 def proportion(name: str, outcomes: Tensor) -> dict[str, float]:
     """The mean of per-row outcomes in [0, 1], with Wilson's 95% interval as NAME_low and NAME_high."""
-    count, mean = outcomes.numel(), outcomes.double().mean().item()
+    count = outcomes.numel()
+    if not count:
+        return {}
+    mean = outcomes.double().mean().item()
     shrink = 1 + _Z**2 / count
     centre = (mean + _Z**2 / (2 * count)) / shrink
     radius = _Z * math.sqrt(mean * (1 - mean) / count + (_Z / (2 * count)) ** 2) / shrink
@@ -28,53 +31,97 @@ def mean_with_interval(name: str, values: Tensor) -> dict[str, float]:
     """The mean of per-row values, with Student's 95% interval when there are two or more."""
     from scipy.special import stdtrit
 
-    count, mean = values.numel(), values.double().mean().item()
-    if count < 2:
-        return {name: mean} if count else {}
-    radius = float(stdtrit(count - 1, 0.975)) * values.double().std().item() / math.sqrt(count)
+    count = values.numel()
+    if not count:
+        return {}
+    mean = values.double().mean().item()
+    if count == 1:
+        return {name: mean}
+    t_quantile = float(stdtrit(count - 1, 0.975))  # leaves 2.5% in each tail
+    radius = t_quantile * values.double().std().item() / math.sqrt(count)
     return {name: mean, f"{name}_low": mean - radius, f"{name}_high": mean + radius}
 
 
 def correlation(x: Tensor, y: Tensor) -> float:
     """Pearson's r; 0 if either side is constant."""
-    return torch.corrcoef(torch.stack([x.double().flatten(), y.double().flatten()]))[0, 1].nan_to_num(0).item()
+    variables = torch.stack([x.double().flatten(), y.double().flatten()])
+    return torch.corrcoef(variables)[0, 1].nan_to_num(0).item()
 
 
 def pass_at_k(passed: Tensor, k: int) -> Tensor:
-    """For each row of (prompts, samples), the chance that k of its samples hold a pass (arXiv:2107.03374, eq. 1)."""
-    samples = passed.shape[1]
-    misses = [math.comb(samples - count, k) / math.comb(samples, k) for count in passed.sum(1).tolist()]
-    return 1 - torch.tensor(misses, dtype=torch.float64)
+    """For each row of (prompts, samples), the chance that k of its samples hold a pass (arXiv:2107.03374, eq. 1).
+
+    A sample that was not scored is NaN, and is left out. A row with fewer than k scored samples gives NaN.
+    """
+    scored_counts = passed.isfinite().sum(1).tolist()
+    pass_counts = (passed == 1).sum(1).tolist()
+    chances = [  # 1 less the chance that all k samples are failures
+        1 - math.comb(scored - passes, k) / math.comb(scored, k) if scored >= k else math.nan
+        for scored, passes in zip(scored_counts, pass_counts, strict=True)
+    ]
+    return torch.tensor(chances, dtype=torch.float64)
+
+
+def as_token_sum(values: Tensor) -> Tensor:
+    """Tag `values` so that `Results.means` divides them by tokens, not rows. Derived tensors lack the tag."""
+    values.is_token_sum = True  # type: ignore[attr-defined]
+    return values
 
 
 class Results(dict[str, Tensor]):
-    """Named columns, with one value for each of `count` rows, pairs or responses. Each rank fills in its own."""
+    """Named columns, with one value for each of `count` rows, pairs or responses. Each rank fills in its share."""
 
     def __init__(self, count: int, **columns: Tensor) -> None:
         super().__init__(columns)
         self.count = count
+        self._token_sums: set[str] = set()
 
     def add(self, index: Tensor, **columns: Tensor) -> None:
         """Add each column's values to its rows at `index`. Call it for every pack, also for one that is empty."""
         for name, values in columns.items():
             if name not in self:
                 self[name] = torch.zeros(self.count, device=values.device)
+            if getattr(values, "is_token_sum", False):
+                self._token_sums.add(name)
             self[name].index_add_(0, index, values.detach().float())
+
+    def means(self) -> dict[str, float]:
+        """Each column's mean: per token if tagged by `as_token_sum` (as `pack.sum` does), and otherwise per row."""
+        tokens = self["tokens"].double().sum().item()
+        if not tokens:
+            return {}
+        means = {}
+        for name, values in self.items():
+            if name != "tokens":
+                denominator = tokens if name in self._token_sums else self.count
+                means[name] = values.double().sum().item() / denominator
+        return means
 
     def sum_over_ranks(self) -> "Results":
         """All ranks' values, on the CPU. Every rank must call this."""
-        summed = distributed.sum_over_ranks(torch.stack(list(self.values()))) if self else ()
-        return Results(self.count, **dict(zip(self, summed, strict=True)))
+        if not self:
+            return self._with_values(self.count, {})
+        summed = distributed.sum_over_ranks(torch.stack(list(self.values())))
+        return self._with_values(self.count, dict(zip(self, summed, strict=True)))
 
     def of_rows(self, rows: slice) -> "Results":
-        return Results(len(range(self.count)[rows]), **{name: values[rows] for name, values in self.items()})
+        count = len(range(self.count)[rows])
+        return self._with_values(count, {name: values[rows] for name, values in self.items()})
 
     @staticmethod
     def joined(parts: list["Results"]) -> "Results":
+        """The rows of all `parts`, in order."""
         columns = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-        return Results(sum(part.count for part in parts), **columns)
+        return parts[0]._with_values(sum(part.count for part in parts), columns)
+
+    def _with_values(self, count: int, columns: dict[str, Tensor]) -> "Results":
+        """New results with these `columns`, which remember the columns that are sums over tokens."""
+        results = Results(count, **columns)
+        results._token_sums = set(self._token_sums)
+        return results
 
     def __missing__(self, name: str) -> Tensor:
+        """With no rows, no pack has run to create the columns, so every column reads as empty."""
         if self.count:
             raise KeyError(name)
-        return torch.zeros(0)  # no pack ran
+        return torch.zeros(0)

@@ -31,7 +31,9 @@ def copy(target: Path) -> None:
 
 
 def main() -> None:
-    command = sys.argv.pop(1).removeprefix("sweeps.").removesuffix(".py") if sys.argv[1:] else ""
+    command = ""
+    if len(sys.argv) > 1:
+        command = sys.argv.pop(1).removeprefix("sweeps.").removesuffix(".py")
     sys.path.insert(0, str(ROOT))
     if command in SCRIPTS:
         runpy.run_path(str(ROOT / f"{command}.py"), run_name="__main__")
@@ -41,7 +43,8 @@ def main() -> None:
         copy(Path(sys.argv[1]))
     else:
         print(__doc__)
-        sys.exit(0 if {command, *sys.argv[1:]} & {"-h", "--help"} else 2)
+        wants_help = any(word in ("-h", "--help") for word in [command, *sys.argv[1:]])
+        sys.exit(0 if wants_help else 2)
 
 
 if __name__ == "__main__":

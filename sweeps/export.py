@@ -14,12 +14,12 @@ from common import distributed
 from common.failure import first_error_ends_the_job
 from common.flags import parse
 from common.messages import require, say
-from common.model import parallel
-from common.model.export import adapter_beside, export_model
+from common.model.parallel import parallel
+from common.model.weights.export import adapter_beside, export_model
 from common.run import checkpoint
 from common.run.results import export_note
-from sweeps import rowwise
-from sweeps.saved import Saved
+from sweeps.lib import rowwise
+from sweeps.lib.saved import Saved
 
 
 @dataclass
@@ -38,8 +38,10 @@ def main(args: Args) -> None:
     saved = Saved(str(args.checkpoint), args.model)
     require(saved.checkpoint, f"{args.checkpoint} is no checkpoint. Pass RUN/checkpoints/step-N.")
     dtype = torch.bfloat16 if saved.config["kernels"]["precision"] == "bf16" else torch.float32
-    model, chat = saved.build(dtype, saved.source.max_length(saved.config.get("max_length"))), saved.chat()
-    with rowwise.claim(args.out, *([adapter_beside(args.out)] if model.lora else [])):
+    model = saved.build(dtype, saved.source.max_length(saved.config.get("max_length")))
+    chat = saved.chat()
+    outputs = [args.out, adapter_beside(args.out)] if model.lora else [args.out]
+    with rowwise.claim(*outputs):
         mesh = distributed.device_mesh()
         for module in [*model.blocks, model]:
             fully_shard(module, mesh=mesh, shard_placement_fn=parallel.even_cut(model, mesh))

@@ -14,18 +14,19 @@ from typing import Literal
 
 from common import distributed
 from common.data import Chat, Rows, load_data
-from common.data.columns import parse_columns
-from common.data.shapes import to_example
-from common.data.sources import find_source
-from common.data.turns import Malformed, Unusable
+from common.data.formats.columns import parse_columns
+from common.data.formats.shapes import to_example
+from common.data.formats.turns import Malformed, Text, Unusable, as_messages
+from common.data.readers.sources import find_source
 from common.failure import first_error_ends_the_job
 from common.flags import Sources, check_ranges, parse
 from common.messages import require
 from common.model import compute_dtype
 from common.rollouts import Sampler, Seed
-from sweeps import rowwise
-from sweeps.rowwise import Line
-from sweeps.saved import Saved
+from common.rollouts.rewards.answers import opens_reasoning
+from sweeps.lib import rowwise
+from sweeps.lib.rowwise import Line
+from sweeps.lib.saved import Saved
 
 
 @dataclass
@@ -42,7 +43,7 @@ class Args:
     """Completions for each row. Each gets a line."""
     max_new_tokens: int = 512
     max_length: int | None = None
-    """Longest prompt plus --max-new-tokens. Default: 4096, or the model's context if that is shorter."""
+    """Longest prompt plus --max-new-tokens. Default: enough for every prompt that the model's context has room for."""
     seed: int = 0
     columns: list[str] = field(default_factory=list)
     """Your names for our columns, as in `--columns prompt=query`."""
@@ -51,20 +52,41 @@ class Args:
     """Rows that one rank takes at a time."""
 
 
-def load_prompts(chat: Chat, spec: str, columns: list[str], limit: int) -> Rows:
-    """Of rows that are prompts, or else pairs or demonstrations. The first row decides."""
-    first = next(rowwise.as_written(find_source(spec, "any", 0), columns), None)
+def load_prompts(chat: Chat, spec: str, columns: list[str], max_length: int | None, new_tokens: int) -> Rows:
+    """Load the prompts of a source of prompts, or else of pairs or demonstrations. Its first row says which it is."""
+    first_row = next(rowwise.as_written(find_source(spec, "any", 0), columns), None)
+    responses = _count_responses(first_row.values if first_row else {}, parse_columns(columns))
+    data = load_data(chat, spec, None, 0, max_length, columns, responses=responses, reserve=new_tokens, trains=False)
+    return data.train
 
-    def fits(responses: int) -> bool:
+
+def _count_responses(values: Line, columns: dict[str, str]) -> int:
+    """The first number of responses with which a row is well formed: 0 for a prompt, 2 for a pair, or else 1."""
+    for responses in (0, 2, 1):
         try:
-            with suppress(Unusable):
-                to_example(first.values if first else {}, responses, parse_columns(columns))
+            to_example(values, responses, columns)
+        except Unusable:  # the row will be dropped, but it has this shape
+            pass
         except Malformed:
-            return False
-        return True
+            continue
+        return responses
+    return 0
 
-    responses = next(filter(fits, (0, 2, 1)), 0)
-    return load_data(chat, spec, None, 0, limit, columns, responses=responses, trains=False).train
+
+def build_sampler(saved: Saved, chat: Chat, sources: list[Rows], args: Args) -> Sampler:
+    max_length = max(rows.max_length for rows in sources)
+    model = saved.frozen(compute_dtype(args.precision), max_length, None)
+    sampler = Sampler(
+        model,
+        chat.stop_ids,
+        temperature=args.temperature,
+        samples=args.samples,
+        max_new_tokens=args.max_new_tokens,
+        max_prompt_tokens=max(int(rows.lengths[:, 0].max()) for rows in sources),
+        prompts=args.batch_size,
+    )
+    sampler.refresh(model)
+    return sampler
 
 
 def main(args: Args) -> None:
@@ -73,38 +95,63 @@ def main(args: Args) -> None:
     distributed.start()
     saved = Saved(args.model)
     require(not saved.is_scorer, f"{args.model} is a reward model, which writes no text. Use sweeps.score.")
-    chat, limit = saved.chat(), saved.source.max_length(args.max_length)
-    room = limit - args.max_new_tokens
-    require(room > 0, f"--max-new-tokens leaves no room for a prompt in {limit} tokens. Lower it.")
+    chat = saved.chat()
+    context = saved.source.max_length(args.max_length, default=2**31)
+    require(
+        context > args.max_new_tokens, f"--max-new-tokens leaves no room for a prompt in {context} tokens. Lower it."
+    )
     with rowwise.claim(args.out):
-        sources = [load_prompts(chat, spec, args.columns, room) for spec in args.data]
-        model = saved.frozen(compute_dtype(args.precision), limit, None)
-        longest = max(int(rows.lengths[:, 0].max()) for rows in sources)
-        sizes = {"max_new_tokens": args.max_new_tokens, "max_prompt_tokens": longest, "prompts": args.batch_size}
-        sampler = Sampler(model, chat.stop_ids, temperature=args.temperature, samples=args.samples, **sizes)
-        sampler.refresh(model)
-        rowwise.write(args.out, chain(*(sampled(sampler, chat, rows, at, args) for at, rows in enumerate(sources))))
+        sources = [load_prompts(chat, spec, args.columns, args.max_length, args.max_new_tokens) for spec in args.data]
+        sampler = build_sampler(saved, chat, sources, args)
+        by_source = [sample_source(sampler, chat, rows, index, args) for index, rows in enumerate(sources)]
+        rowwise.write(args.out, chain.from_iterable(by_source))
 
 
-def sampled(sampler: Sampler, chat: Chat, data: Rows, source: int, args: Args) -> Iterator[tuple[Line, list[Line]]]:
-    """Every row of one source, with its samples or the reason why it has none."""
+def sample_source(
+    sampler: Sampler, chat: Chat, data: Rows, source_index: int, args: Args
+) -> Iterator[tuple[Line, list[Line]]]:
+    """Yield every row of one source, with its samples or the reason why it has none."""
 
-    def line(row: int, ids: list[int], stop: str) -> Line:
-        text = chat.decode(ids[:-1] if stop == "end" else ids)
-        return {"prompt": data.prompt(row), "completion": text, "truncated": stop == "length", "completion_ids": ids}
+    def sample_rows(rows: list[int]) -> list[list[Line]]:
+        if not rows:
+            return []
+        seeds: list[list[Seed]] = [[(args.seed, source_index, row, n) for n in range(args.samples)] for row in rows]
+        groups = sampler.generate([group.prompt for group in data.groups(rows)], seeds)
+        return [
+            [_sample_line(chat, data, row, ids, stop) for ids, _, stop in group]
+            for row, group in zip(rows, groups, strict=True)
+        ]
 
-    def sample(rows: list[int]) -> list[list[Line]]:
-        seeds: list[list[Seed]] = [[(args.seed, source, row, n) for n in range(args.samples)] for row in rows]
-        groups = sampler.generate([group.prompt for group in data.groups(rows)], seeds) if rows else []
-        return [[line(row, ids, stop) for ids, _, stop in group] for row, group in zip(rows, groups, strict=True)]
-
-    found = rowwise.shared_out(range(len(data)), args.batch_size, sample)
-    is_renamed = "prompt" in parse_columns(args.columns)
-    for row, why in zip(rowwise.as_written(data.sources[0], args.columns), data.why_dropped(), strict=True):
-        lines = [{"dropped": why}] if why else next(found)
-        if "prompt" in row.values and not is_renamed:  # it stays as it was written
-            lines = [{name: value for name, value in each.items() if name != "prompt"} for each in lines]
+    sampled = rowwise.map_over_ranks(range(len(data)), args.batch_size, sample_rows)
+    columns = parse_columns(args.columns)
+    for row, why_dropped in zip(rowwise.as_written(data.sources[0], args.columns), data.why_dropped(), strict=True):
+        if why_dropped:
+            yield row.values, [{"dropped": why_dropped}]
+            continue
+        lines = next(sampled)
+        if _prompt_when_read_back(row.values, columns) == lines[0]["prompt"]:  # the row's prompt stays as written
+            lines = [{name: value for name, value in line.items() if name != "prompt"} for line in lines]
         yield row.values, lines
+
+
+def _sample_line(chat: Chat, data: Rows, row: int, ids: list[int], stop: str) -> Line:
+    """The new columns for one sample of a row."""
+    completion = chat.decode(ids[:-1] if stop == "end" else ids)
+    line = {"prompt": data.prompt(row), "completion": completion, "truncated": stop == "length", "completion_ids": ids}
+    last_turn = as_messages(data.prompt(row), "user")[-1]
+    prefill = last_turn["content"] if last_turn["role"] == "assistant" else ""
+    rendered_prompt = chat.decode(data.groups([row])[0].prompt, special=True)
+    if opens_reasoning(rendered_prompt, prefill):
+        line["starts_in_reasoning"] = True
+    return line
+
+
+def _prompt_when_read_back(values: Line, columns: dict[str, str]) -> Text | None:
+    """The prompt that the scripts would read from a sample's line, if the line kept this row's `prompt` column."""
+    if "prompt" in values and "prompt" not in columns:
+        with suppress(Malformed, Unusable):
+            return to_example(values | {"completion": "", "truncated": False}, 0, columns).prompt
+    return None
 
 
 if __name__ == "__main__":

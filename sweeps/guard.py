@@ -14,7 +14,8 @@ class RequireKey:
     def __init__(self, app: Any) -> None:
         if not os.environ.get("VLLM_API_KEY"):
             raise RuntimeError("VLLM_API_KEY is not set. Give the server and the trainer the same secret in it.")
-        self._app, self._expected = app, f"Bearer {os.environ['VLLM_API_KEY']}".encode()
+        self._app = app
+        self._expected = f"Bearer {os.environ['VLLM_API_KEY']}".encode()
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         given = dict(scope.get("headers", ())).get(b"authorization", b"")

@@ -13,15 +13,19 @@ from sweeps.converge.verdict import Crossing, judge
 def simulate(
     slowdown: float, spread: float, interval: float, checked_interval: float | None = None, trials: int = 2000
 ) -> dict[str, float]:
-    """Samples to the target are log-normal. `interval` is the gap between evaluations, as a share of their median."""
-    generator, outcomes = random.Random(0), Counter[str]()
+    """The share of each verdict, if the samples that a run needs to reach the target are log-normal.
+
+    `interval` is the gap between evaluations, as a share of the median of those samples.
+    """
+    generator = random.Random(0)
+    outcomes = Counter[str]()
 
     def run(median: float, gap: float) -> Crossing:
         evaluations = math.ceil(median * generator.lognormvariate(0, spread) / gap)
         return Crossing((evaluations - 1) * gap, evaluations * gap)
 
     for _ in range(trials):
-        median = generator.uniform(0.8, 1.25)  # so that it lies anywhere between two evaluations
+        median = generator.uniform(0.8, 1.25)  # so that the median lies anywhere between two evaluations
         reference = [run(median, interval) for _ in range(6)]
         checked = [run(median * slowdown, checked_interval or interval) for _ in range(3)]
         outcomes[judge([(1.0, reference)], checked).outcome] += 1

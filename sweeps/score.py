@@ -8,32 +8,40 @@ sweeps.generate it is the sample that is scored, whatever other answers its row 
 """
 
 import math
+import os
+import pickle
+import tempfile
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, cast
+from typing import IO, Any, Literal, NamedTuple, cast
 
 from common import distributed
 from common.data import Chat, Order, Rows
-from common.data.columns import parse_columns
-from common.data.readers import Row
-from common.data.shapes import Example, to_example
-from common.data.sources import find_source
-from common.data.turns import Malformed, Text, Unusable, as_messages
+from common.data.formats import samples
+from common.data.formats.columns import parse_columns
+from common.data.formats.masks import ignored
+from common.data.formats.meanings import Meanings
+from common.data.formats.shapes import Example, to_example
+from common.data.formats.turns import Malformed, Text, Unusable, as_messages
+from common.data.readers.files import Row
+from common.data.readers.sources import find_source
+from common.data.readers.values import column_key
 from common.failure import first_error_ends_the_job
-from common.flags import Sources, check_ranges, parse
+from common.flags import EpisodeFlags, Sources, check_ranges, parse
 from common.messages import Stop, require, say
 from common.model import compute_dtype
 from common.rollouts import Rewards, loop
 from common.rollouts.rewards.model import load_scorer, scores_of, whole_ids
 from common.rollouts.trajectory import Trajectory
-from sweeps import rowwise
-from sweeps.rowwise import Line
-from sweeps.saved import Saved
+from sweeps.lib import rowwise
+from sweeps.lib.rowwise import Line
+from sweeps.lib.saved import Saved
 
-_BATCH = 64  # rows
-_ANSWERS = ("response", "chosen", "rejected")  # a sample is scored in their place
+_BATCH_ROWS = 64
 
 
 @dataclass
@@ -51,7 +59,7 @@ class Args:
     reward_timeout: float = 1800.0
     """Seconds for one call of a reward function. 0 is no limit."""
     max_length: int | None = None
-    """Longest prompt plus response, for --model. Default: 4096, or the model's context if that is shorter."""
+    """Longest prompt plus response, for --model. Default: the model's context."""
     columns: list[str] = field(default_factory=list)
     """Your names for our columns, as in `--columns response=output`."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
@@ -60,18 +68,39 @@ class Args:
 
 
 class Item(NamedTuple):
+    """A row that can be scored."""
+
     row: Row
     example: Example
-    is_sample: bool
+    is_sample: bool  # whether sweeps.generate wrote it
 
 
-Score = Callable[[list[int]], list[list[Line]]]  # from indices of items to each one's lines
+Scorer = Callable[[list[int]], list[list[Line]]]  # from the indices of items to the lines of each
 
 
-class Items(list[Item]):
-    """Has what `Rewards` needs of `Rows`."""
+class Items:
+    """A list of items, kept in a temporary `file` so that memory does not grow with it.
+
+    It has the attributes of `Rows` that `Rewards` uses.
+    """
 
     unused_columns: list[str] = []
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._offsets = array("q", [0])
+
+    def append(self, item: Item) -> None:
+        self._file.seek(self._offsets[-1])
+        pickle.dump(item, self._file)
+        self._offsets.append(self._file.tell())
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: int) -> Item:
+        start, end = self._offsets[index : index + 2]
+        return pickle.loads(os.pread(self._file.fileno(), end - start, start))
 
     def columns(self, index: int) -> dict[str, Any]:
         return self[index].example.columns
@@ -80,89 +109,158 @@ class Items(list[Item]):
         return self[index].row.where
 
 
-def read(row: Row, columns: dict[str, str], chat: Chat | None) -> Item:
-    values, writes_calls = row.values, bool(chat and chat.writes_calls)
-    if isinstance(values.get("dropped"), str) and "truncated" not in values:
-        raise Unusable(values["dropped"])
-    if "truncated" in values and isinstance(values.get("completion"), str):
-        own = {name: value for name, value in values.items() if name not in ("completion_ids", "truncated")}
-        others = {ours: theirs for ours, theirs in columns.items() if theirs != "completion" and ours not in _ANSWERS}
-        example = to_example(own, 0, others | {"prompt": "prompt"}, writes_calls=writes_calls)
+def read_item(row: Row, columns: dict[str, str], chat: Chat | None) -> Item:
+    """Read a row as a sample, or else as a pair, or else as a prompt with one response."""
+    writes_calls = bool(chat and chat.writes_calls)
+    if samples.is_sample(row.values, columns):  # a sample is scored even if it is empty or cut off
+        values = {name: value for name, value in row.values.items() if name != "completion_ids"}
+        example = to_example(values, 0, columns, writes_calls=writes_calls)
         example.responses = [example.columns.pop("completion")]
+        del example.columns["truncated"]
         return Item(row, example, is_sample=True)
     try:
-        return Item(row, to_example(values, 2, columns, writes_calls=writes_calls), is_sample=False)
+        return Item(row, to_example(row.values, 2, columns, writes_calls=writes_calls), is_sample=False)
     except Malformed:
-        if any("reject" in name.lower() for name in (*values, *columns)):
+        is_meant_as_pair = any("reject" in name.lower() for name in (*row.values, *columns))
+        if is_meant_as_pair:
             raise
-    return Item(row, to_example(values, 1, columns, writes_calls=writes_calls), is_sample=False)
+    return Item(row, to_example(row.values, 1, columns, writes_calls=writes_calls), is_sample=False)
 
 
 def token_ids(item: Item, chat: Chat) -> list[list[int]]:
-    """A sample is read as grpo.py's reward models read it: whatever it holds, and also if it is empty."""
+    """The ids of the prompt with each response.
+
+    A sample is encoded as for grpo.py's reward models: whatever it holds, and even if it is empty.
+    """
     prompt, responses, tools = item.example.prompt, item.example.responses, item.example.tools
+    chat = chat.with_arguments(item.example.template_args)
     if item.is_sample:
         return [whole_ids(chat, prompt, responses[0], tools)]
     encoded = chat.encode(prompt, responses, tools)
     return [encoded.prompt + ids for ids in encoded.responses]
 
 
-def lines_of(scores: dict[str, list[float]]) -> list[Line]:
-    """From each name's value for each response. NaN, where no reward applies, is null."""
-    return [
-        {
-            prefix + name: None if math.isnan(value) else value
-            for name, values in scores.items()
-            for prefix, value in zip(("chosen_", "rejected_") if values[1:] else ("",), values, strict=True)
-        }
-    ]
+def score_line(scores: dict[str, list[float]]) -> Line:
+    """A row's new columns, from each score's value for each response. NaN, where no reward applies, becomes null."""
+    line = {}
+    for name, values in scores.items():
+        prefixes = ["chosen_", "rejected_"] if len(values) > 1 else [""]
+        for prefix, value in zip(prefixes, values, strict=True):
+            line[prefix + name] = None if math.isnan(value) else value
+    return line
 
 
-def by_model(saved: Saved, items: Items, limit: int, args: Args) -> Score:
-    dtype, chat = compute_dtype(args.precision), saved.chat()
+def model_scorer(saved: Saved, items: Items, max_length: int, args: Args) -> Scorer:
+    dtype = compute_dtype(args.precision)
+    chat = saved.chat()
     if saved.checkpoint:
-        model, pad = saved.frozen(dtype, limit, args.pack_tokens), None
+        model = saved.frozen(dtype, max_length, args.pack_tokens)
+        pad_id = None
     else:
-        model, pad = load_scorer(saved.source, dtype, limit, args.pack_tokens), saved.source.text_config.pad_token_id
+        model = load_scorer(saved.source, dtype, max_length, args.pack_tokens)
+        pad_id = saved.source.text_config.pad_token_id
 
     def score(indices: list[int]) -> list[list[Line]]:
         if not indices:
             return []
         groups = [token_ids(items[index], chat) for index in indices]
-        scores = scores_of(model, groups, pad)
+        scores = scores_of(model, groups, pad_id)
         require(scores.isfinite().all(), f"A score near {items.where(indices[0])} is non-finite. Try --precision fp32.")
-        return [lines_of({"score": own.tolist()}) for own in scores.split(list(map(len, groups)))]
+        by_row = scores.split([len(group) for group in groups])
+        return [[score_line({"score": row_scores.tolist()})] for row_scores in by_row]
 
     return score
 
 
-def by_rewards(items: Items, args: Args) -> Score:
+def as_trajectory(item: Item, response: Text) -> Trajectory:
+    """A response as grpo.py would show it to a reward: a string after a string prompt, and otherwise messages."""
+    prompt = item.example.prompt
+    completion = response if isinstance(prompt, str) else as_messages(response, "assistant")
+    sample = item.row.values if item.is_sample else {}
+    return Trajectory(
+        prompt,
+        completion,
+        counts=Counter(truncated=item.is_sample and samples.is_cut_off(sample)),
+        given_ids=sample.get("completion_ids"),
+        starts_in_reasoning=bool(sample.get("starts_in_reasoning")),
+    )
+
+
+def reward_scorer(items: Items, args: Args) -> Scorer:
     rows = cast(Rows, items)
-    rewards = Rewards(None, None, [rows], Order(len(items), _BATCH, 0), args)
+    reward_flags = cast(EpisodeFlags, args)  # `args` has the three flags that rewards read
+    rewards = Rewards(None, None, [rows], Order(len(items), _BATCH_ROWS, 0), reward_flags)
     rewards.load_models(compute_dtype(args.precision), args.pack_tokens)
 
-    def trajectory(item: Item, response: Text) -> Trajectory:
-        """As grpo.py would show it to a reward: a string after a string prompt, and otherwise messages."""
-        prompt, values = item.example.prompt, item.row.values if item.is_sample else {}
-        completion = response if isinstance(prompt, str) else as_messages(response, "assistant")
-        counts = Counter(truncated=str(values.get("truncated")).lower() == "true")
-        return Trajectory(prompt, completion, counts=counts, given_ids=values.get("completion_ids"))
-
     def score(indices: list[int]) -> list[list[Line]]:
-        responses = [
-            (index, trajectory(items[index], text)) for index in indices for text in items[index].example.responses
-        ]
-        groups = loop.run(loop.together(rewards.score(rows, index, [each], step=0) for index, each in responses))
+        responses = []
+        for index in indices:
+            for response in items[index].example.responses:
+                responses.append((index, as_trajectory(items[index], response)))
+        scoring = (rewards.score(rows, index, [trajectory], step=0) for index, trajectory in responses)
+        groups = loop.run(loop.together(scoring))  # one group for each response
         rewards.add_model_scores(groups, step=0)
-        scores: dict[int, dict[str, list[float]]] = {index: defaultdict(list) for index in indices}
+
+        by_row: dict[int, dict[str, list[float]]] = {index: defaultdict(list) for index in indices}
         for group in groups:
             total, by_source, *_ = rewards.totals(group)
-            named = {f"score/{name}": own for name, own in by_source.items()} if len(by_source) > 1 else {}
-            for name, value in ({"score": total} | named).items():
-                scores[group.inputs.row][name].append(value.item())
-        return list(map(lines_of, scores.values()))
+            row_scores = by_row[group.inputs.row]
+            row_scores["score"].append(total.item())
+            if len(by_source) > 1:
+                for name, value in by_source.items():
+                    row_scores[f"score/{name}"].append(value.item())
+        return [[score_line(row_scores)] for row_scores in by_row.values()]
 
     return score
+
+
+def read_source(spec: str, items: Items, chat: Chat | None, max_length: int, args: Args) -> list[str]:
+    """Add a source's usable rows to `items`. Returns for every row why it was dropped, or "" if it was kept."""
+    columns = parse_columns(args.columns)
+    meanings = Meanings()
+    drop_reasons = []
+    for number, row in enumerate(rows_of(spec, args)):
+        try:
+            if not samples.is_sample(row.values, columns):
+                meanings.note_verdict(row.values, number)
+            item = read_item(row, columns, chat)
+            meanings.note(item.example.meanings, number)
+            if chat and max(map(len, token_ids(item, chat))) > max_length:
+                raise Unusable("too long")
+        except Malformed as error:
+            raise Stop(f"{row.where}: {error}") from None
+        except Unusable as reason:
+            drop_reasons.append(str(reason))
+        else:
+            drop_reasons.append("")
+            items.append(item)
+    for name, (number, message) in meanings.ambiguities().items():
+        if column_key(name) not in (*columns.values(), *ignored(columns)):
+            ambiguous_row = next(islice(rows_of(spec, args), number, None))
+            raise Stop(f"{ambiguous_row.where}: {message}")
+    return drop_reasons
+
+
+def rows_of(spec: str, args: Args) -> Iterator[Row]:
+    return rowwise.as_written(find_source(spec, "any", 2), args.columns)
+
+
+def report_kept_rows(kept: int, drop_reasons: list[str], args: Args) -> None:
+    """Say how many rows were dropped and why, and stop if none is left."""
+    counts = Counter(reason for reason in drop_reasons if reason)
+    dropped = "".join(f"\n  dropped {count:,}: {reason}" for reason, count in counts.items())
+    require(kept, f"No usable rows in {' '.join(args.data)}.{dropped}\nCheck the rows, --columns and --max-length.")
+    say(f"{kept:,} of {len(drop_reasons):,} rows kept{dropped}")
+
+
+def rows_with_scores(
+    scored: Iterator[list[Line]], drop_reasons: list[str], args: Args
+) -> Iterator[tuple[Line, list[Line]]]:
+    """Read the data again, and yield every row with its scores or the reason why it has none."""
+    rows = (row for spec in args.data for row in rows_of(spec, args))
+    for row, reason in zip(rows, drop_reasons, strict=True):
+        lines = [{"dropped": reason}] if reason else next(scored)
+        yield row.values, lines
 
 
 def main(args: Args) -> None:
@@ -172,30 +270,17 @@ def main(args: Args) -> None:
     distributed.start()
     saved = Saved(args.model) if args.model else None
     require(not saved or saved.is_scorer, f"{args.model} is not a reward model. Pass one, such as reward.py's model/.")
-    chat, limit = (saved.chat(), saved.source.max_length(args.max_length)) if saved else (None, 0)
-    with rowwise.claim(args.out):
-        items, rows, columns = Items(), list[tuple[Row, str]](), parse_columns(args.columns)
-        for row in (row for spec in args.data for row in rowwise.as_written(find_source(spec, "any", 2), args.columns)):
-            try:
-                item = read(row, columns, chat)
-                if chat and max(map(len, token_ids(item, chat))) > limit:
-                    raise Unusable("too long")
-            except Malformed as error:
-                raise Stop(f"{row.where}: {error}") from None
-            except Unusable as reason:
-                rows.append((row, str(reason)))
-            else:
-                rows.append((row, ""))
-                items.append(item)
-        dropped = Counter(why for _, why in rows if why)
-        account = "".join(f"\n  dropped {count:,}: {why}" for why, count in dropped.items())
-        require(
-            items, f"No usable rows in {' '.join(args.data)}.{account}\nCheck the rows, --columns and --max-length."
-        )
-        say(f"{len(items):,} of {len(rows):,} rows kept{account}")
-        score = by_model(saved, items, limit, args) if saved else by_rewards(items, args)
-        scored: Iterator[list[Line]] = rowwise.shared_out(range(len(items)), _BATCH, score)
-        rowwise.write(args.out, ((row.values, [{"dropped": why}] if why else next(scored)) for row, why in rows))
+    chat = saved.chat() if saved else None
+    max_length = saved.source.max_length(args.max_length, default=2**31) if saved else 0
+    with rowwise.claim(args.out), tempfile.TemporaryFile(buffering=0) as file:
+        items = Items(file)
+        drop_reasons = []
+        for spec in args.data:
+            drop_reasons += read_source(spec, items, chat, max_length, args)
+        report_kept_rows(len(items), drop_reasons, args)
+        scorer = model_scorer(saved, items, max_length, args) if saved else reward_scorer(items, args)
+        scored = rowwise.map_over_ranks(range(len(items)), _BATCH_ROWS, scorer)
+        rowwise.write(args.out, rows_with_scores(scored, drop_reasons, args))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 A fake CUDA tensor is a CPU tensor whose storage carries a label. So values are real, gloo carries the collectives, and
 a whole script runs. Every operation is watched for tensors of two devices, and for a wait of the host inside the
 micro-batch and decoding loops. A graph replays the operations that it captured, on the same memory and with the same
-numbers from Python. Flash attention is the emulator, and each Triton launch is checked and left to its twin.
+numbers from Python. Flash attention is the emulator, and each Triton launch is checked and left to plain torch.
 """
 
 import contextlib
@@ -315,25 +315,25 @@ def _fake_torch(capability):
 def _fake_triton():
     import triton
 
-    from common.kernels import gpu, twins
+    from common.kernels import gpu, reference
 
     def launched(kernel, *given, grid, warmup, **named):
         assert min(grid) > 0, f"{kernel.__name__} is launched on an empty grid"
         _kernel(functools.wraps(kernel.fn)(lambda *_: None))(*given)
 
-    def by_twin(ours, twin, *given):
+    def by_reference(ours, plain, *given):
         ours(*given)
-        return twin(*given)
+        return plain(*given)
 
     triton.runtime.JITFunction.run = launched
     for name, value in list(vars(gpu).items()):
-        if isinstance(value, types.FunctionType) and hasattr(twins, name):
-            setattr(gpu, name, functools.partial(by_twin, value, getattr(twins, name)))
+        if isinstance(value, types.FunctionType) and hasattr(reference, name):
+            setattr(gpu, name, functools.partial(by_reference, value, getattr(reference, name)))
 
 
 def _mark_the_loops():
     from common.model import Model
-    from common.rollouts.sampling.forward import Bursts
+    from common.rollouts.sampling.builtin.forward import Bursts
 
     @contextlib.contextmanager
     def loop():

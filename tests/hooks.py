@@ -11,6 +11,7 @@ import resource
 import signal
 import sys
 import time
+import types
 from collections import ChainMap
 from pathlib import Path
 
@@ -29,7 +30,8 @@ def _before(target, action):
         action(*arguments)
         return original(*arguments, **named)
 
-    for holder in (owner, sys.modules[module.rpartition(".")[0] or module]):  # its package's face has it too
+    packages = itertools.accumulate(module.split("."), "{}.{}".format)
+    for holder in (owner, *map(sys.modules.get, packages)):  # the faces of its packages may have it too
         if getattr(holder, name, None) is original:
             setattr(holder, name, wrapped)
 
@@ -179,8 +181,8 @@ def scripted_turns(model, turns):
 
 
 def _replace_the_draws(write):
-    from common.model.packing import Group, Pack, Piece
-    from common.rollouts.sampling.decoding import ContinuousBatch
+    from common.model.packs.packing import Group, Pack, Piece
+    from common.rollouts.sampling.builtin.decoding import ContinuousBatch
 
     def step(self, version):
         if self.checked < 1:  # the check at start-up
@@ -207,13 +209,13 @@ def slow_updates():
 
 def slow_rank(rank, seconds):
     if int(os.environ["RANK"]) == rank:
-        _before("common.rollouts.sampling.decoding:ContinuousBatch.step", lambda *_: time.sleep(seconds))
+        _before("common.rollouts.sampling.builtin.decoding:ContinuousBatch.step", lambda *_: time.sleep(seconds))
         _before("common.rollouts.tasks.task:Task.run", lambda *_: print("[slow start]", flush=True))
 
 
 def keep_the_prefix_cache():
     """From the second update on."""
-    from common.rollouts.sampling.servers import Server
+    from common.rollouts.sampling.vllm.servers import Server
 
     call, pauses = Server.call, itertools.count()
 
@@ -226,7 +228,7 @@ def keep_the_prefix_cache():
 
 def broadcast_by_gloo():
     """For servers on CPUs, which have a weight-transfer backend of that name."""
-    from common.rollouts.sampling.broadcast import TRANSPORTS
+    from common.rollouts.sampling.vllm.broadcast import TRANSPORTS
 
     class Gloo:
         def __init__(self):
@@ -247,16 +249,16 @@ def broadcast_by_gloo():
 
 def leave_out(name):
     """The export lacks this tensor."""
-    from common.model import stored_rows, weight_files
+    from common.model.weights import gather, write
 
-    as_stored = stored_rows.as_stored
+    as_stored = gather.as_stored
 
     def without(*given):
         shapes, rows, unused = as_stored(*given)
         kept = {key: shape for key, shape in shapes.items() if name not in key}
         return kept, (row for row in rows if name not in row[0]), unused
 
-    stored_rows.as_stored = weight_files.as_stored = without
+    gather.as_stored = write.as_stored = without
 
 
 def trace_all_layers():
@@ -304,8 +306,7 @@ def forget_the_builds():
 
 
 def no_pauses():
-    importlib.import_module("common.rollouts.rewards.functions").PAUSES = (0, 0)
-    importlib.import_module("common.model.selfcheck").PEER_SECONDS = 5
+    importlib.import_module("common.rollouts.rewards.functions").RETRY_DELAYS = (0, 0)
 
 
 def wait_at(target, number, path):
@@ -337,15 +338,14 @@ def plant(target, fault):
 
 def hub_on_two_nodes(rows):
     """Each download says which node asks. The data set's is a stand-in."""
-    from common.data import sources
+    from common.data.readers import sources
 
     node = os.environ["GROUP_RANK"] = str(int(os.environ["RANK"]) // 2)
 
     def tell(what):
         os.write(1, f"[{node} asks for {what}]\n".encode())
 
-    _before("common.hub.download:Snapshot._locate", lambda *_: tell("model"))
-    _before("common.hub.download:Snapshot._fetch", lambda *_: tell("files"))
+    _before("common.hub.repository:Repository._locate", lambda *_: tell("model"))
     sources._from_the_hub = lambda *_: tell("data") or [rows]
 
 
@@ -359,7 +359,7 @@ def use_hub(url, cache, offline=False):
 def doctor_on_fake_cuda(folder):
     """With a pack and a matmul that a CPU gets through."""
     importlib.import_module("fake_cuda").install(f"{folder}/seen", (9, 0), (2, 3, 4))
-    arithmetic = importlib.import_module("common.model.arithmetic")
+    arithmetic = importlib.import_module("common.model.packs.cost")
     arithmetic.PACK_TOKENS["cuda"] = arithmetic._MOST_TOKENS = 400
     importlib.import_module("sweeps.bench.flops").matmul_peak = lambda _: 1e12
 
@@ -399,14 +399,14 @@ def keep_busy(stream):
 
 
 def share_out_every_export():
-    importlib.import_module("common.model.weight_files")._LEAST_SHARE = 1
+    importlib.import_module("common.model.weights.write")._MIN_BYTES_PER_WRITER = 1
 
 
 def say_bytes_written():
     def say(stored, tensor, *_):
         os.write(1, f"[rank {os.environ['RANK']} writes {tensor.nbytes} to {stored.path.name}]\n".encode())
 
-    _before("common.model.tensorfile:Stored.write", say)
+    _before("common.model.weights.tensorfile:Stored.write", say)
 
 
 def say_tokens_sent():
@@ -425,4 +425,52 @@ def say_timeouts():
         for group in mesh.get_all_groups():
             print(f"[waits {group._get_backend(torch.device('cpu')).options._timeout.total_seconds():g} s]", flush=True)
 
-    _before("common.model.parallel:even_cut", lambda _, mesh: say(mesh))
+    _before("common.model.parallel.parallel:even_cut", lambda _, mesh: say(mesh))
+
+
+def exit_at(target):
+    def leave(*_):
+        print(f"[reached {target}]", flush=True)
+        os._exit(0)
+
+    _before(target, leave)
+
+
+def train_no_token_rows():
+    importlib.import_module("common.data").Chat.untrained_ids = []
+
+
+def raise_in_the_critics_check():
+    from common import memory
+
+    def fail(model, *_):
+        if model.kind == "score" and memory.now.phase == "the memory check":
+            raise ValueError("the critic ran during the memory check")
+
+    _before("common.model:Model._states", fail)
+
+
+def fla_that_raises():
+    """As if flash-linear-attention had been installed when transformers imported the model."""
+    from transformers.integrations import hub_kernels
+    from transformers.models.qwen3_5 import modeling_qwen3_5
+
+    def chunk_gated_delta_rule(*_, **__):
+        raise ValueError("transformers called flash-linear-attention")
+
+    for name in ("fla", "fla.ops.gated_delta_rule"):
+        sys.modules[name] = types.ModuleType(name)
+        sys.modules[name].chunk_gated_delta_rule = chunk_gated_delta_rule
+    hub_kernels._PACKAGE_SUPPORTED_DEVICES.pop("fla", None)
+    importlib.reload(modeling_qwen3_5)
+
+
+def never_stop():
+    importlib.import_module("common.data").Chat.stop_ids = frozenset({10**6})
+
+
+def one_way_to_take_norms():
+    """torch has one routine for the host's tensors and another for the fake device's, which round differently."""
+    torch.nn.utils.get_total_norm = lambda tensors: (
+        torch.stack([tensor.double().norm() for tensor in tensors]).norm().float()
+    )

@@ -56,7 +56,7 @@ def compile_all():
                 getattr(gpu, name)(*arguments)
     assert built == {name for name, value in vars(gpu).items() if isinstance(value, triton.runtime.JITFunction)} - {
         "_tanh",
-        "_turn",
+        "_rotation_factors",
         "_tempered",
         "_logsumexp",
         "_divergence_terms",
@@ -69,8 +69,8 @@ def whole_model(folder):
     from common.kernels import gpu
     from common.model import Model
     from common.model.selfcheck import self_check
-    from common.model.weights import load_weights
-    from common.rollouts.sampling.sampler import Sampler
+    from common.model.weights.load import load_weights
+    from common.rollouts.sampling.builtin.sampler import Sampler
 
     sys.modules["common.kernels"].fastest = lambda *_: gpu
     policy, unsharded = (

@@ -9,10 +9,10 @@ NAME, COMMIT = "some/model", "c" * 40
 
 
 class Mirror:
-    """`failing` has the status to answer with, by file name, or under "" for every file."""
+    """`failing` has the status to answer with, by file name, or under "" for every file. `once` is for one request."""
 
     def __init__(self, folder):
-        self.failing, self.asked, mirror = {}, [], self
+        self.failing, self.once, self.asked, mirror = {}, {}, [], self
 
         class Handler(BaseHTTPRequestHandler):
             def do_HEAD(self):
@@ -20,6 +20,7 @@ class Mirror:
                 name = self.path.rpartition("/")[2]
                 exists = self.path.startswith(f"/{NAME}/resolve/") and (Path(folder) / name).is_file()
                 status = mirror.failing.get("") or mirror.failing.get(name) or (200 if exists else 404)
+                status = mirror.once.pop(name, status)
                 content = (Path(folder) / name).read_bytes() if status == 200 else b""
                 self.send_response(status)
                 self.send_header("Content-Length", str(len(content)))

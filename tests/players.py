@@ -1,6 +1,7 @@
 """Tools, environments and agents as users write them, and a script for a tiny model to follow."""
 
 import asyncio
+import functools
 import itertools
 import json
 import os
@@ -155,11 +156,11 @@ def game(base_url, prompt):
 
 def rewriter(base_url, prompt):
     """It goes on, retries, goes on from the first try, and then starts again from a summary."""
-    messages = [user(prompt)]
-    messages += [post(base_url, messages), user("and")]
-    first, _ = post(base_url, messages), post(base_url, messages)
-    post(base_url, [*messages, first, user("then")])
-    return len(post(base_url, [{"role": "system", "content": first["content"][:9]}, user(prompt)])["content"])
+    messages, ask = [user(prompt)], functools.partial(post, base_url, max_tokens=60)
+    messages += [ask(messages), user("and")]
+    first, _ = ask(messages), ask(messages)
+    ask([*messages, first, user("then")])
+    return len(ask([{"role": "system", "content": first["content"][:9]}, user(prompt)])["content"])
 
 
 def stopper(base_url, prompt):
@@ -195,14 +196,6 @@ def grader_dies(base_url, prompt):
     if next(GRADED) >= 16:
         raise ConnectionError("the grader is down")
     return random.random()
-
-
-def costs_once(base_url, prompt):
-    """Only the row "a 0" ends. Every other runs into --max-turns."""
-    post(base_url, [user(prompt)], max_tokens=2)
-    while prompt != "a 0":
-        post(base_url, [user(prompt)], max_tokens=2)
-    return -7
 
 
 def always_right(completions):
@@ -300,3 +293,13 @@ def in_a_pool(base_url, prompt):
                 time.sleep(0.1)
 
     ThreadPoolExecutor().submit(retry).result()
+
+
+class CostsOneAMove:
+    """It is won by a reply of an even length."""
+
+    def reset(self, seed=None):
+        return "Move.", {}
+
+    def step(self, action):
+        return "Again.", -1, len(action) % 2 == 0, False, {}

@@ -10,7 +10,7 @@ import tiny
 from launching import ROOT, launch
 from test_resume import STEP
 
-from common.messages.credentials import HIDDEN, hide, without_credentials
+from common.messages.credentials import HIDDEN, hide, is_stored_form, without_credentials
 
 SECRET = "hunter2-s3cret"
 
@@ -37,10 +37,22 @@ def files_with(text, folder):
         *(("header", f"{start}{{}}") for start in ("X-API-Key:", "Authorization:Bearer ", "authorization: token ")),
         ("grader", "grade --quickly --api-key {} --now"),
         ("judge", "http://me:1234/{}@127.0.0.1:8000"),
+        ("environment_args", '{{"api_keys": ["one", "{}"]}}'),
+        ("environment_args", '{{"server": {{"auth": ["me", "{}"]}}}}'),
+        ("environment_args", '{{"credentials": {{"{}": {{"role": "judge"}}}}}}'),
+        ("environment_args", '{{"password": "a b&c;\\"{}"}}'),
+        ("environment_args", '{{"command": ["grade", "--api-key", "{}", "--now"]}}'),
+        ("environment_args", '{{"headers": [["X-Api-Key", "{}"]]}}'),
+        ("environment_args", '{{"env": [{{"name": "DB_PASSWORD", "value": "{}"}}]}}'),
+        ("environment_args", '{{"inner": "{{\\"tls\\": {{\\"passphrase\\": \\"x {}\\"}}}}"}}'),
+        ("environment_args", "{{'password': 'not JSON {}'}}"),
+        ("header", "Authorization: Custom id=3, sign={}"),
+        ("grader", "curl -H 'Authorization: ApiKey {}' --password 'a {}'"),
+        ("identity", "-----BEGIN EC PRIVATE KEY-----\nMHcCAQEE\n{}\n-----END EC PRIVATE KEY-----\n"),
     ],
 )
 def test_a_credential_is_hidden(name, value):
-    shown = without_credentials(name, value.format(SECRET))
+    shown = without_credentials(name, value.format(SECRET, SECRET))
     assert SECRET not in shown and HIDDEN in shown and without_credentials(name, shown) == shown
 
 
@@ -65,7 +77,28 @@ def test_other_flags_are_as_they_were(name, value):
     assert without_credentials(name, value) == value
 
 
-def test_what_only_may_be_a_credential_still_tells_runs_apart():
+@pytest.mark.parametrize("name", ["secret_words", "password", "secret", "door_key", "cookies"])
+@pytest.mark.parametrize("values", [("easy.txt", "hard.txt"), (1234, 1235), (7, 8), (["a", "b"], ["a", "c"])])
+def test_hiding_a_value_never_makes_two_runs_one(name, values):
+    first, second = (without_credentials("environment_args", json.dumps({name: value})) for value in values)
+    assert not is_stored_form(first, second) and is_stored_form(first, first)
+
+
+@pytest.mark.parametrize(
+    ("stored", "given", "is_same"),
+    [
+        ('{"password":"<hidden>&b"}', '{"password":"a&b"}', True),
+        ('{"api_keys": ["left-1234"]}', '{"api_keys": ["left-1234"]}', True),
+        ('{"door_key": "<hidden>b1f5"}', '{"door_key": "red"}', True),
+        ('{"door_key": "<hidden>b1f5"}', '{"door_key": "blue"}', False),
+        ('{"password": "<hidden>", "level": 1}', '{"password": "a", "level": 2}', False),
+    ],
+)
+def test_flags_that_an_earlier_release_hid_are_recognised(stored, given, is_same):
+    assert is_stored_form(without_credentials("", stored), without_credentials("", given)) == is_same
+
+
+def test_only_an_api_key_may_change_within_a_run():
     assert without_credentials("rubric_key", "short_rubric") != without_credentials("rubric_key", "long_rubric")
     assert without_credentials("judge_api_key", "one-1234") == without_credentials("judge_api_key", "two-1234")
 
@@ -90,6 +123,7 @@ def fork(tmp_path):
     return tmp_path / "mine.py"
 
 
+@pytest.mark.slow
 def test_a_forks_key_is_stored_nowhere_and_may_change(flags, fork, tmp_path):
     options = flags("grpo.py", wandb_project="p", log_to=["mlflow"], max_steps=2)
     stopped = launch(fork, judge_api_key=SECRET, hooks=[("signal_at", STEP, 1, "SIGTERM")], **options)

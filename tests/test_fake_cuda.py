@@ -14,7 +14,7 @@ from test_resume import assert_same_run
 
 pytest.importorskip("triton")
 
-COUNTS = "tolist in experts.py:_dispatch"  # --expert-parallel must know how many tokens arrive
+COUNTS = "tolist in experts.py:_sum_per_rank"  # --expert-parallel must know how many tokens arrive
 # On the per-sequence path, transformers looks at the positions and at the mask, once for all layers.
 OWN_WAITS = re.compile(r"(_local_scalar_dense|a copy) in (masking_utils|modeling_rope_utils|modeling_phimoe)\.py")
 
@@ -45,10 +45,12 @@ ALIKE = ("Qwen2", "Qwen3", "Mistral", "Granite", "OLMo 2", "Gemma 3", "Qwen3.5",
 
 
 @pytest.mark.parametrize("name", [name for name in tiny.FAMILIES if name not in ALIKE])
+@pytest.mark.slow
 def test_every_kind_of_family_trains_and_decodes(run, name):
     result = run("grpo.py", name)
     kernels, packed = result.config["kernels"], tiny.FAMILIES[name][2]
-    assert (kernels["device"], kernels["fused_by"], kernels["head"]) == ("cuda", "triton", "chunked"), result.output
+    fused_by = None if name == "Phi-MoE" else "triton"  # the self-check steps down to the path without fused kernels
+    assert (kernels["device"], kernels["fused_by"], kernels["head"]) == ("cuda", fused_by, "chunked"), result.output
     assert ("CUDA graphs" in kernels["sampler"]) == (result.seen[0]["replays"] > 0) == packed, result.output
     assert ("torch flash" in kernels["attention"]) == (packed and name not in ("Gemma 2", "DeepSeek-V3"))
     assert ("self-check" in result.output) == (name == "Phi-MoE") and result.series("train/sampler_gap")[0] < 0.05
@@ -77,6 +79,7 @@ SAVING = dict(max_steps=2, eval_size=2, save_every=2)
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else None,
 )
+@pytest.mark.slow
 def test_every_script_and_layout(run, script, name, ranks, changes):
     result = run(script, name, ranks, **changes)
     assert faults(result) == ({COUNTS} if "expert_parallel" in changes else set())
@@ -84,13 +87,14 @@ def test_every_script_and_layout(run, script, name, ranks, changes):
     assert script != "dpo.py" or result.series("train/loss")[0] == pytest.approx(math.log(2), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_planted_faults_are_found(run):
     """Each is harmless on a CPU."""
-    by_response = "common.model.packing:Pack.by_response"
+    by_response = "common.model.packs.packing:Pack.by_response"
     planted = [
         (by_response, "given[1].sum().item()"),
         (by_response, "given[1] + torch.ones(len(given[1]))"),
-        ("common.rollouts.sampling.kvcache:PagedAttention.__call__", "given[2][[0]]"),
+        ("common.rollouts.sampling.builtin.kvcache:PagedAttention.__call__", "given[2][[0]]"),
         # Of the right size, so gloo goes through with it.
         (
             "common.run:Run.perf",
@@ -120,16 +124,20 @@ def test_flash_attn_4_takes_deepseeks_heads(run, family):
 
 @pytest.mark.parametrize("has_room", [True, False])
 def test_graphs_are_captured_once_where_there_is_room_and_at_any_temperature(run, has_room):
-    hooks = [("count_calls", "common.rollouts.sampling.forward:capture"), ("count_calls", "common.run:Run.perf")]
+    hooks = [
+        ("count_calls", "common.rollouts.sampling.builtin.forward:capture"),
+        ("count_calls", "common.run:Run.perf"),
+    ]
     hooks += [] if has_room else [("no_room",)]
     result = run("grpo.py", hooks=hooks, temperature=0.6, max_steps=3, precision="fp32")
     assert "CUDA graphs" in result.config["kernels"]["sampler"] and max(result.series("train/sampler_gap")) < 1e-4
     assert ("capture]" in result.output.partition("Run.perf]")[2]) != has_room
 
 
+@pytest.mark.slow
 def test_stale_sampling_has_a_stream_of_its_own_and_both_streams_count_as_work(run, tmp_path):
     where = "print('[on]', torch.cuda.current_stream() is __import__('fake_cuda').DEFAULT_STREAM, flush=True)"
-    hooks = [("plant", "common.rollouts.sampling.sampler:Sampler._step", where)]
+    hooks = [("plant", "common.rollouts.sampling.builtin.sampler:Sampler._step", where)]
     for staleness in (0, 1):
         given = dict(max_staleness=staleness, max_steps=2, run_dir=tmp_path / str(staleness))
         busy = [("keep_busy", "second_stream")] * staleness
@@ -140,12 +148,13 @@ def test_stale_sampling_has_a_stream_of_its_own_and_both_streams_count_as_work(r
 
 def test_a_graph_that_is_wrong_at_one_size_is_found(run):
     stale = "given[1] == 8 and given[0]._state[0].zero_()"
-    hooks = [("plant", "common.rollouts.sampling.forward:Bursts._next_token", stale)]
+    hooks = [("plant", "common.rollouts.sampling.builtin.forward:Bursts._next_token", stale)]
     result = run("grpo.py", hooks=hooks, group_size=5)
     assert "without CUDA graphs" in result.output and result.series("train/sampler_gap")[0] < 0.05
 
 
 @pytest.mark.parametrize("gathered", [True, False])
+@pytest.mark.slow
 def test_the_bytes_that_a_step_moves(run, family, gathered):
     """On two nodes of two ranks."""
     changes = dict(
@@ -166,6 +175,7 @@ def test_the_bytes_that_a_step_moves(run, family, gathered):
     }
 
 
+@pytest.mark.slow
 def test_an_offloaded_optimizer_is_on_the_host_and_changes_no_result(run, tmp_path):
     """Its checkpoint resumes without it, and an evaluation has a graph of its own."""
     options = dict(script="grpo.py", ranks=2, precision="fp32", eval_size=1, eval_top_p=0.5, save_every=9, eval_every=2)
@@ -177,8 +187,9 @@ def test_an_offloaded_optimizer_is_on_the_host_and_changes_no_result(run, tmp_pa
     assert_same_run(run(max_steps=3, **options), usual, 1e-5)
 
 
+@pytest.mark.slow
 def test_offloaded_gradients_add_up_to_the_same(run, tmp_path):
-    options = dict(precision="fp32", max_steps=2, pack_tokens=8)
+    options = dict(precision="fp32", max_steps=2, pack_tokens=8, hooks=[("one_way_to_take_norms",)])
     usual, offloaded = (
         run("dpo.py", cpu_offload=flag, run_dir=tmp_path / str(flag), **options) for flag in (False, True)
     )

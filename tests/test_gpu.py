@@ -7,7 +7,7 @@ import torch
 from launching import launch
 from test_families import loaded
 
-from common.model.packing import Group
+from common.model.packs.packing import Group
 
 pytestmark = pytest.mark.gpu
 

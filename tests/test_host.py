@@ -20,12 +20,15 @@ from test_families import loaded
 from test_resume import RUN, STEP, assert_same_run, weights
 from torch.utils.flop_counter import FlopCounterMode
 
-from common.data import Chat, Group, stored_group
+from common.data import Chat, Group
+from common.data.cache import stored_group
 from common.hub import ModelSource
 from common.kernels import delta
-from common.model import Model, note, planning
-from common.rollouts.sampling import forward
-from common.rollouts.sampling.decoding import ContinuousBatch
+from common.model import Model
+from common.model.packs import planning
+from common.model.weights import note
+from common.rollouts.sampling.builtin import forward
+from common.rollouts.sampling.builtin.decoding import ContinuousBatch
 from common.rollouts.sampling.draws import Request, Sequence
 from common.rollouts.tasks.request import ChatRequest
 from sweeps.bench.host import batches, layers, sampling, text
@@ -55,7 +58,8 @@ def test_a_forks_edit_of_a_stored_group_is_what_trains(llama, tmp_path):
     model.prefetch(data.groups([1]), split=True)
     list(model.packs(data.groups([0])))
     (group,) = data.groups([1])
-    assert group.sizes == Group(*data.groups([1])[0]).sizes
+    (same,) = data.groups([1])
+    assert group.sizes == Group(same.prompt, same.responses).sizes
     group.responses[:] = [[7], [8, 9], [10]]
     (pack,) = model.packs([group], split=True)
     assert pack.targets.tolist() == [7, 8, 9, 10] and pack.responses.tolist() == [0, 1, 2]
@@ -77,6 +81,7 @@ def test_sampled_tokens_go_only_to_the_rank_that_trains_them(flags):
     assert 0 < sent < 6 * 4 * sum(result.series("train/length"))  # to all, each would be sent once, and to two ranks
 
 
+@pytest.mark.slow
 def test_a_fork_that_reads_another_ranks_tokens_is_told_how_to_get_them(flags, tmp_path):
     line = "        sampler.release()"
     reading = Path("grpo.py").read_text().replace(line, f"        [list(each.prompt) for each in rollouts]\n{line}")
@@ -142,7 +147,7 @@ def test_the_next_burst_is_launched_before_this_one_is_read(llama, monkeypatch):
     with torch.inference_mode():
         decoder = ContinuousBatch(model, 64, 2, 1.0)
         decoder.open(128, 2)
-        decoder.burst = 16
+        decoder.tokens_per_burst = 16
         decoder.waiting += [Sequence(Request([5], (0,), limit), frozenset()) for limit in (3, 40)]
         ended = [len(each.tokens) for _ in range(4) for each in decoder.step(0)]
     assert events == ["launch", "launch", "read", "launch", "read", "read"] and ended == [3, 40]
@@ -190,6 +195,7 @@ def test_a_fork_that_compiles_its_blocks_gets_one_graph_for_all_layers(flags, fa
     assert_same_run(compiled, launch("sft.py", **options | dict(run_dir=tmp_path / "eager")).succeeded(), 1e-4)
 
 
+@pytest.mark.slow
 def test_each_rank_writes_its_share_of_the_export(flags, family, tmp_path):
     options = flags("sft.py", model=family("Qwen3-MoE"), max_steps=1)
     result = launch(
@@ -210,6 +216,7 @@ def test_each_rank_writes_its_share_of_the_export(flags, family, tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["written", "killed", "an error"])
+@pytest.mark.slow
 def test_training_goes_on_while_a_checkpoint_is_written(flags, tmp_path, ending):
     """That of step 4 is held up, and still holds step 4's state."""
     options, held = flags("dpo.py", **RUN | dict(max_steps=6, save_every=2, keep_checkpoints=1)), tmp_path / "held"

@@ -4,8 +4,10 @@ import base64
 import json
 import re
 import shutil
+from collections import Counter
 from pathlib import Path
 
+import datasets
 import mirror
 import pytest
 import tiny
@@ -15,6 +17,7 @@ from mirror import NAME, Mirror
 from tokenizers import Regex, pre_tokenizers
 
 from common.data import Chat
+from common.data.readers.sources import find_source
 from common.hub import ModelSource
 from common.messages import Stop
 
@@ -83,9 +86,49 @@ def test_what_the_hub_lacks_is_said_to_be_lacking(hub):
             ModelSource(name)
 
 
-def test_a_revision_is_asked_for(hub):
+def test_a_revision_is_asked_for_and_all_other_files_come_from_its_commit(hub):
     ModelSource(f"{NAME}@v2")
-    assert {path.split("/")[4] for path in hub.asked if "/resolve/" in path} == {"v2"}
+    asked = {tuple(path.split("/", 5)[4:]) for path in hub.asked if "/resolve/" in path}
+    assert {name for revision, name in asked if revision != mirror.COMMIT} == {"config.json"}
+    assert ("v2", "config.json") in asked
+
+
+def test_a_file_that_was_missing_once_is_asked_for_again(hub, tmp_path):
+    hub.once["generation_config.json"] = 404
+    assert END not in Chat(ModelSource(NAME)).stop_ids
+    assert not list((tmp_path / "hf").rglob(".no_exist"))
+    assert_whole(ModelSource(NAME), hub)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_rate_limit_is_waited_out(hub, name):
+    hub.once[name] = 429
+    assert_whole(ModelSource(NAME), hub)
+    assert not hub.once
+
+
+def test_a_model_without_optional_files_loads_from_the_cache_when_the_mirror_is_gone(hub):
+    (hub.folder / "generation_config.json").unlink()
+    fingerprint = ModelSource(NAME).fingerprint
+    hub.stop()
+    assert ModelSource(NAME).fingerprint == fingerprint
+
+
+@pytest.mark.parametrize("offline", [False, True])
+@pytest.mark.parametrize("configs", [["default"], ["main", "other"]])
+def test_a_cached_data_set_is_read_without_the_hub(hub, tmp_path, monkeypatch, offline, configs):
+    cache, rows = tmp_path / "datasets", tiny.write_rows(tmp_path / "rows.jsonl", tiny.pairs(3))
+    for config in configs:  # where `load_dataset` leaves a data set from the Hub
+        builder = datasets.load_dataset_builder("json", config, data_files=rows, cache_dir=str(tmp_path / config))
+        builder.dataset_name = builder.info.dataset_name = "rows"
+        builder.download_and_prepare(str(cache / "some___rows" / config / "0.0.0" / mirror.COMMIT))
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", cache)
+    monkeypatch.setattr(datasets.config, "HF_ENDPOINT", hub.url)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", offline)
+    hub.failing[""] = 503
+    source = find_source("some/rows", "train", 2)
+    assert [row.values for row in source.rows((), Counter())] == tiny.pairs(3)
+    assert configs[0] in source.files[0].parts
 
 
 @pytest.mark.parametrize("name", [NAME, "some/other"])
@@ -99,6 +142,7 @@ def test_one_rank_on_each_node_talks_to_the_hub(flags, hub, name):
         result.failed_with("the Hub did not give its config.json")
 
 
+@pytest.mark.slow
 def test_a_mistral_splits_text_by_the_pattern_that_it_was_trained_with(tmp_path):
     folder = Path(tiny.save_model(tmp_path, "Mistral"))
     config = json.loads((folder / "config.json").read_text())

@@ -45,11 +45,16 @@ def test_imports_point_down():
         ("memory.py", "import common.kernels.cpu"),
         ("model", "from common.chat import Chat"),
         ("model", "from ..run import Run"),
-        ("run", "import sweeps.results"),
+        ("run", "import sweeps.lib.results"),
     ],
 )
 def test_the_check_sees_a_wrong_import(home, line):
     assert wrong_imports(home, line)
+
+
+def test_readers_never_import_formats():
+    for path in (ROOT / "common/data/readers").glob("*.py"):
+        assert ["common", "data", "formats"] not in [name[:3] for name in imports(path.read_text())], path
 
 
 @pytest.mark.parametrize("script", sorted(path.name for path in ROOT.glob("*.py")))
@@ -64,7 +69,7 @@ def test_the_tools_that_compare_runs_need_no_torch():
     subprocess.run([sys.executable, "-c", check], cwd=ROOT, check=True)
 
 
-@pytest.mark.parametrize("name", ["files.py", "data/readers.py", "moved/far/away.py", "kernels/cpu/ops.c"])
+@pytest.mark.parametrize("name", ["files.py", "data/readers/files.py", "moved/far/away.py", "kernels/cpu/ops.c"])
 def test_cache_keys_cover_every_source_file_wherever_it_is(tmp_path, monkeypatch, name):
     monkeypatch.setattr(files, "__file__", str(tmp_path / "files/__init__.py"))
     (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

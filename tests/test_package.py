@@ -2,6 +2,7 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
 from launching import ROOT, words
 
 
@@ -21,6 +22,7 @@ def test_the_wheel_nests_the_tree_trains_elsewhere_and_copies_itself(flags, tmp_
         assert (tmp_path / path).read_bytes() == (ROOT / path.partition("/")[2]).read_bytes()
 
 
+@pytest.mark.slow
 def test_the_scripts_import_no_heavy_library_until_they_need_it():
     check = "import sys, sft, dpo, reward, grpo; assert not {'datasets', 'wandb', 'peft', 'trl'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], cwd=ROOT, check=True)

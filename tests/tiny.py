@@ -2,6 +2,7 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import torch
 import transformers
@@ -121,6 +122,14 @@ def tokenizer(template=TEMPLATE, special=(), adds_bos=True):
     wrapped.add_tokens(list(special), special_tokens=True)
     wrapped.chat_template = template
     return wrapped
+
+
+def source_of(tokenizer, config, folder):
+    """Stands in for a `ModelSource` that has no limit to its context."""
+    limits = dict(context=None, max_length=lambda requested, default=4096: requested or default)
+    return SimpleNamespace(
+        name="tiny", tokenizer=tokenizer, config=config, text_config=config, file=folder.joinpath, note={}, **limits
+    )
 
 
 def auto_class(config):

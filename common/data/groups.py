@@ -1,26 +1,32 @@
 """The one shape of data: a prompt and its responses, as token ids."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+_COMPARED_AT_ONCE = 256  # tokens. Comparing slices is much faster than comparing single ids
+
 
 class Size(NamedTuple):
-    """Of one response, in tokens. Packs are planned from these, so a rank needs only the ids of its own."""
+    """The token counts of one response. Packs are planned from sizes, so a rank needs only the ids that it trains."""
 
     length: int
-    shared: int  # at its start, with the response before it
-    leading: int  # before its first trained token
+    shared: int  # the tokens of its common prefix with the previous response
+    leading: int  # the tokens before its first trained token
 
 
 class Group:
-    """Responses may share more than the prompt: a pack holds what one has in common with the one before only once."""
+    """A prompt and its responses.
+
+    Responses may share more than the prompt. A pack holds the common prefix of neighbouring responses only once.
+    """
 
     owner: int | None = None
-    """The rank that has its ids, unless all ranks have them."""
+    """The rank that has the group's ids, or None if all ranks have them."""
 
     def __init__(self, prompt: list[int], responses: list[list[int]]) -> None:
-        self.prompt, self.responses = prompt, responses
+        self.prompt = prompt
+        self.responses = responses
 
     @property
     def prompt_length(self) -> int:
@@ -29,34 +35,31 @@ class Group:
     @property
     def sizes(self) -> list[Size]:
         return [
-            Size(len(ids), shared_length(before, ids), leading_length(ids))
-            for before, ids in pairwise([[], *self.responses])
+            Size(len(response), shared_length(previous, response), leading_length(response))
+            for previous, response in pairwise([[], *self.responses])  # the first response shares nothing
         ]
 
     @property
     def place(self) -> Hashable:
-        """Equal for two groups only if they are sure to have the same ids."""
-        return object()
+        """A key that is equal for two groups only if they are sure to have the same ids. See `StoredGroup.place`."""
+        return object()  # equal to no other key, because the lists may be edited
 
     def part(self, start: int, stop: int) -> "Group":
-        """With only some of its responses."""
+        """A group with the same prompt, and only the responses from `start` up to `stop`."""
         return Group(self.prompt, self.responses[start:stop])
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.prompt, self.responses))
-
-    def __getitem__(self, index: int) -> Any:
-        return tuple(self)[index]
-
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Group | tuple) and tuple(self) == tuple(other)
+        return isinstance(other, Group) and (self.prompt, self.responses) == (other.prompt, other.responses)
 
     def __repr__(self) -> str:
         return f"Group({self.prompt}, {self.responses})"
 
 
 class Response(list[int]):
-    """Ids of which only some are `trained`. The others are seen, as a tool's output is. A plain list trains all."""
+    """Token ids of which only some are `trained`. The others are only seen, as a tool's output is.
+
+    A response that is a plain list trains all its tokens.
+    """
 
     def __init__(self, ids: Iterable[int], trained: Iterable[bool]) -> None:
         super().__init__(ids)
@@ -64,43 +67,59 @@ class Response(list[int]):
         assert len(self.trained) == len(self)
 
     def __getitem__(self, index: Any) -> Any:
-        found = super().__getitem__(index)
-        return Response(found, self.trained[index]) if isinstance(index, slice) else found
+        if isinstance(index, slice):
+            return Response(super().__getitem__(index), self.trained[index])
+        return super().__getitem__(index)
 
 
 def trained_flags(response: Sequence[int]) -> list[bool]:
+    """For each token of a response, whether it is trained."""
     return getattr(response, "trained", None) or [True] * len(response)
 
 
 def leading_length(response: Sequence[int]) -> int:
-    flags = getattr(response, "trained", None) or [True]
+    """The number of tokens before the first trained one."""
+    flags = getattr(response, "trained", None)
+    if not flags:
+        return 0
     return flags.index(True) if True in flags else len(flags)
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """The tokens that two sequences start with alike."""
-    block, count = 256, min(len(first), len(second))
-    start = next((at for at in range(0, count, block) if first[at : at + block] != second[at : at + block]), count)
-    return next((at for at in range(start, count) if first[at] != second[at]), count)
+    """The length of the common prefix of two sequences."""
+    count = min(len(first), len(second))
+    start = 0
+    while start < count and first[start : start + _COMPARED_AT_ONCE] == second[start : start + _COMPARED_AT_ONCE]:
+        start += _COMPARED_AT_ONCE
+    for index in range(start, count):  # the first difference, if any, is in the slice that begins at `start`
+        if first[index] != second[index]:
+            return index
+    return count
 
 
 def count_tokens(group: Group) -> int:
-    """The prompt counts once, and so does a history that responses share before they train anything."""
+    """A group's tokens. The prompt counts once, and so does a prefix that responses share before any trained token."""
     return group.prompt_length + sum(size.length - min(size.shared, size.leading) for size in group.sizes)
 
 
 def from_calls(calls: Iterable[tuple[list[int], list[int]]]) -> Group:
-    """Trains what each call to a model wrote, after exactly the context that it saw.
+    """A group that trains what each call to a model wrote, after exactly the context that the call saw.
 
-    A call whose context goes on from the call before extends that response. One that rewrote it starts another.
+    Each call is (the ids of its context, the ids that it wrote). A call whose context starts with all the ids of the
+    previous call extends that call's response. A call whose context was rewritten starts another response.
     """
     sequences: list[Response] = []
     for context, written in calls:
-        goes_on = bool(sequences) and context[: len(sequences[-1])] == sequences[-1]
-        earlier = sequences.pop().trained if goes_on else []
-        flags = earlier + [False] * (len(context) - len(earlier)) + [True] * len(written)
+        flags: list[bool] = []  # for each token of `context + written`, whether it is trained
+        continues_previous_call = sequences and context[: len(sequences[-1])] == sequences[-1]
+        if continues_previous_call:
+            flags += sequences.pop().trained
+        flags += [False] * (len(context) - len(flags))
+        flags += trained_flags(written)
         sequences.append(Response(context + written, flags))
-    start = min(min(ids.trained.index(True), shared_length(ids, sequences[0])) for ids in sequences)
-    if not start:
+
+    # The prompt is the prefix that all sequences share and none trains.
+    prompt_length = min(min(ids.trained.index(True), shared_length(ids, sequences[0])) for ids in sequences)
+    if not prompt_length:
         raise ValueError("the calls of one group must start with the same token")
-    return Group(list(sequences[0][:start]), [ids[start:] for ids in sequences])
+    return Group(list(sequences[0][:prompt_length]), [ids[prompt_length:] for ids in sequences])

@@ -1,57 +1,29 @@
 """From --data and --eval-data to the rows of a run. Every row that is not used is accounted for."""
 
+import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from common import distributed
-from common.data import report as reporting
-from common.data.chat import Chat
-from common.data.columns import parse_columns
-from common.data.encoder import TOO_LONG, Reading
+from common.data import report
+from common.data.cache.encoder import RowSpec
+from common.data.cache.mixture import Mixture
+from common.data.cache.tokenised import Tokenised
+from common.data.chat.chat import Chat
+from common.data.filtering import Split, mask_trained_turns, separate, usable_split
+from common.data.formats.columns import KNOWN_COLUMNS, parse_columns
+from common.data.formats.masks import ignored
 from common.data.groups import Group
-from common.data.holdout import SharedTurns, hold_out, only_seeing
-from common.data.masks import ignored
-from common.data.mixture import Mixture
+from common.data.readers.sources import find_source, refuse_test_files
+from common.data.readers.values import column_key
 from common.data.rows import Data, Rows, show_examples
-from common.data.sources import find_source, refuse_test_files
-from common.data.tokenised import Tokenised
-from common.data.values import column_key
-from common.data.verdicts import TIED
-from common.messages import BadRows, Stop, require, say
+from common.messages import require, say
 
-_REMEDIES = {
-    "too long": "Raise --max-length (where the model samples, it includes --max-new-tokens).",
-    "identical": "Check that chosen and rejected are different columns (--columns).",
-    "refused": "Change the messages, or pass another --chat-template.",
-    "left out": "Pass a --chat-template that shows it, or --template-args that turn thinking on.",
-}
-_ALWAYS_TOKENISED = 1 << 16  # tokens. Runs with any --max-length up to this share one cache
-
-
-@dataclass
-class _Split:
-    """Some sources, and the rows of theirs that are still in."""
-
-    specs: list[str]
-    table: Mixture
-    kept: np.ndarray
-    reports: list[dict[str, Any]]
-
-    def count(self, kind: str, label: str, which: np.ndarray) -> None:
-        """Under "dropped", these of the kept rows go too."""
-        rows = self.kept[which]
-        for source, report in enumerate(self.reports):
-            reporting.count(report, kind, label, self.table, own := rows[self.table.sources(rows) == source])
-            report["kept"] -= len(own) if kind == "dropped" else 0
-        if kind == "dropped":
-            self.kept = self.kept[~which]
-
-    @property
-    def prompt_hashes(self) -> np.ndarray:
-        return self.table.records["prompt_hash"][self.kept]
+_ALWAYS_TOKENISED = 1 << 16  # tokens: the least `most_tokens`, so runs whose limits are below it share one cache
+_GOLD_ANSWER_COLUMNS = {"answer", "solution"}  # the standard names under which a reward looks for the right answer
+_MAY_DROP = 0.01  # the share of the trained tokens that the default --max-length may drop
 
 
 def load_data(
@@ -59,7 +31,7 @@ def load_data(
     data: str | Sequence[str],
     eval_data: str | Sequence[str] | None,
     eval_size: int | None,
-    max_length: int,
+    max_length: int | None,
     columns: list[str],
     *,
     responses: int,
@@ -69,151 +41,156 @@ def load_data(
     tools: Sequence[Any] = (),
     may_be_blank: bool = False,
     trains: bool = True,
+    context: str | None = None,
 ) -> Data:
     """Read, tokenise, filter and split the data, and print the report.
 
-    `responses` is 2 for pairs, 1 for demonstrations and 0 for prompts alone. A row is dropped, never cut, when its
-    prompt, its longest response and `reserve` come to more than `max_length`. `uses` names the columns that the script
-    reads beside the text; the report lists all others. With `every_turn`, a demonstration trains all its assistant
-    turns and not just the last, which under some templates takes several responses. `tools` are schemas that every
-    prompt shows. A prompt `may_be_blank` where an environment or an agent writes its own. Where nothing `trains`,
-    `data` may be a test split.
+    `responses` is 2 for pairs, 1 for demonstrations and 0 for prompts alone. `context` names a column that only a
+    teacher is shown. A row is dropped, never cut, when its prompt, its longest response, its cell in that column and
+    `reserve` more tokens exceed `max_length`, whose default follows the data. `uses` names the columns that the script
+    reads itself, which are then kept out of the text. The report lists all other columns that go unused.
+
+    With `every_turn`, a demonstration trains all its assistant turns and not just the last, which under some templates
+    takes several responses. `tools` are schemas that every prompt shows. A prompt `may_be_blank` where an environment
+    or an agent writes its own. If `trains` is false, `data` may be a test split.
     """
     require(not (eval_data and eval_size), "--eval-size holds rows out of --data, so it cannot go with --eval-data.")
-    specs, eval_specs = ([given] if isinstance(given, str) else list(given) for given in (data, eval_data or ()))
+    specs = _specs_by_role(data, eval_data, trains)
+    used_columns = {column_key(name) for name in uses}
+    if context:
+        used_columns.add(column_key(context))
+    # Without --max-length, the default may rise as far as the model's context window. If that is unknown, the 1
+    # leaves `most_tokens` at `_ALWAYS_TOKENISED`.
+    highest_max_length = chat.source.max_length(max_length, default=chat.source.context or 1)
+    most_tokens = max(_ALWAYS_TOKENISED, highest_max_length)
+    column_mapping = _column_mapping(columns, used_columns)
+    row_spec = RowSpec(responses, column_mapping, every_turn, list(tools), may_be_blank, most_tokens)
+
+    tables = {role: _tokenise(specs[role], role, chat, row_spec, used_columns) for role in specs}
+    needed = {role: _tokens_needed(tables[role], reserve, context) for role in specs}
+    max_length = max_length or _default_max_length(tables, needed, chat, most_tokens)
+    splits = {role: usable_split(specs[role], tables[role], needed[role], max_length, used_columns) for role in specs}
+
+    masked_eval_groups: dict[int, Group] = {}
+    if splits.keys() == {"eval"}:  # --eval-only
+        train = held = splits["eval"]
+    else:
+        train = splits["train" if trains else "any"]
+        held = separate(train, splits.get("eval"), eval_size)
+        if every_turn:
+            masked_eval_groups = mask_trained_turns(train, held)
+
+    _print_reports("train", train, sampled=not responses)
+    _print_reports("eval", held, sampled=not responses)
+    train_rows = Rows(train.table, train.kept, train.specs, max_length)
+    eval_rows = Rows(held.table, held.kept, held.specs, max_length, masked_eval_groups)
+    show_examples(chat, train_rows, 1, limit=400)
+    totals = {"train": report.combine(train.reports), "eval": report.combine(held.reports), "format": report.FORMAT}
+    return Data(train_rows, eval_rows, totals, chat)
+
+
+def _specs_by_role(
+    data: str | Sequence[str], eval_data: str | Sequence[str] | None, trains: bool
+) -> dict[str, list[str]]:
+    """The values of --data and --eval-data, by the role that `find_source` reads them in."""
+    specs = _as_list(data)
     require(specs, "--data needs a source: a file, a folder, a Hub data set or `demo`.")
-    uses = set(map(column_key, uses))
-    most_tokens = max(_ALWAYS_TOKENISED, max_length)
-    reading = Reading(responses, parse_columns(columns), every_turn, list(tools), may_be_blank, most_tokens)
-    only_evaluates = data is eval_data and isinstance(data, list)  # --eval-only
-    changed: dict[int, Group] = {}
-    try:
-        role = "eval" if only_evaluates else "train" if trains else "any"
-        train = held = _read(specs, role, chat, reading, max_length - reserve, uses)
-        if not only_evaluates:
-            given = _read(eval_specs, "eval", chat, reading, max_length - reserve, uses) if eval_specs else None
-            held = _separate(train, given, eval_size)
-            changed = _without_trained_turns(train, held) if every_turn else {}
-    except Stop as error:
-        raise BadRows(str(error)) from None
-
-    for name, split in (("train", train), ("eval", held)):
-        say("\n".join(dict.fromkeys(reporting.describe(name, part, sampled=not responses) for part in split.reports)))
-    report = {
-        "train": reporting.total(train.reports),
-        "eval": reporting.total(held.reports),
-        "format": reporting.FORMAT,
-    }
-    loaded = Data(Rows(train.table, train.kept, specs), Rows(held.table, held.kept, held.specs, changed), report, chat)
-    show_examples(chat, loaded.train, 1, limit=400)
-    return loaded
+    if data is eval_data and isinstance(data, list):  # --eval-only passes one list as both
+        return {"eval": specs}
+    by_role = {"train" if trains else "any": specs}
+    if eval_data:
+        by_role["eval"] = _as_list(eval_data)
+    return by_role
 
 
-def _read(specs: list[str], role: str, chat: Chat, reading: Reading, limit: int, uses: Collection[str]) -> _Split:
+def _as_list(specs: str | Sequence[str]) -> list[str]:
+    return [specs] if isinstance(specs, str) else list(specs)
+
+
+def _column_mapping(columns: list[str], used_columns: set[str]) -> dict[str, str]:
+    """Parse --columns, and keep the columns that the script reads itself out of the text."""
+    script_columns = sorted(used_columns - {"margin"})  # a margin is never text
+    mapping = parse_columns([*columns, *(f"ignore={name}" for name in script_columns)])
+    for standard_name, name in mapping.items():
+        is_renamed = standard_name != name
+        is_text_column = standard_name in KNOWN_COLUMNS - _GOLD_ANSWER_COLUMNS
+        puts_script_column_in_text = name in script_columns and is_renamed and is_text_column
+        require(
+            not puts_script_column_in_text,
+            f'--columns {standard_name}={name} puts "{name}" into the text, but the script takes that column for '
+            "itself, as for --teacher-context. Leave the mapping out.",
+        )
+    return mapping
+
+
+def _tokenise(specs: list[str], role: str, chat: Chat, row_spec: RowSpec, used_columns: Collection[str]) -> Mixture:
+    """Tokenise each source or find it in the cache. All ranks must call this, because they compare their rows."""
     require(len(set(specs)) == len(specs), f"A source is given twice in {' '.join(specs)}. Use --data-weights.")
     if role == "train":
         refuse_test_files(specs)
-    tables, kept, reports, start = [], [], [], 0
+    tables = []
     for spec in specs:
-        tables.append(table := Tokenised(find_source(spec, role, reading.responses), chat, reading))
-        if role != "any":
-            _refuse_doubts(table, chat, reading, uses)
-        own, report = _filter(table, spec, limit)
-        _check_vocabulary(table, own, chat)
-        report["unused_columns"] = {name: n for name, n in table.unused.items() if column_key(name) not in uses}
+        table = Tokenised(find_source(spec, role, row_spec.responses), chat, row_spec)
+        require(len(table.records), f"{spec} holds no rows. Check the file.")
+        _refuse_ambiguous_fields(table, used_columns, trains=role != "any")
         require(
             len(set(distributed.gather(table.fingerprint))) == 1,
             f"The ranks read different rows from {spec}. Give every node the same files, and leave them unchanged.",
         )
-        kept.append(start + own)
-        reports.append(report)
-        start += len(table.records)
-    return _Split(specs, Mixture(tables), np.concatenate(kept), reports)
+        tables.append(table)
+    return Mixture(tables)
 
 
-def _separate(train: _Split, given: _Split | None, eval_size: int | None) -> _Split:
-    """The rows to evaluate on, which are `given` or else held out. They leave `train`, with the rest of their chats."""
-    if given:
-        is_held = np.arange(len(train.kept) + len(given.kept)) >= len(train.kept)
-        tied = SharedTurns((train.table, train.kept), (given.table, given.kept)).tied_to(is_held)
-        train.count("dropped", "also in the evaluation data", tied[~is_held])
-        require(
-            len(train.kept),
-            "Every row of --data is in --eval-data too, and what is evaluated is never trained. Pass other rows, or "
-            "--eval-size in place of --eval-data.",
-        )
-    in_test_files = [np.isin(table.records["file"], table.source.test_files) for table in train.table.tables]
-    train.count("dropped", "in a file of the test split", np.concatenate(in_test_files)[train.kept])
-    if given:
-        is_known = np.isin(given.prompt_hashes, train.prompt_hashes)
-        given.count("notes", "prompt also occurs in the training data", is_known)
-        return given
+def _refuse_ambiguous_fields(table: Tokenised, used_columns: Collection[str], trains: bool) -> None:
+    """Stop at a column or a message's field that could be read in two ways, or, in training, that may be a mask.
 
-    chats = train.prompt_hashes
-    chats = chats if eval_size == 0 else SharedTurns((train.table, train.kept)).chats(chats)
-    is_held = hold_out(chats, eval_size, ", ".join(train.specs))
-    held, train.kept = train.kept[is_held], train.kept[~is_held]
-    sizes = np.bincount(train.table.sources(held), minlength=len(train.specs)).tolist()
-    for report, size in zip(train.reports, sizes, strict=True):
-        report["rows"] -= size
-        report["kept"] -= size
-    reports = [reporting.blank(f"held out of {spec} by prompt", n) for spec, n in zip(train.specs, sizes, strict=True)]
-    return _Split(train.specs, train.table, held, reports)
+    A name is settled if --columns says what it means, or if the script or the chat template reads it.
+    """
+    mapping = table.row_spec.columns
+    settled = {*used_columns, *mapping.values(), *ignored(mapping)}
+    ambiguous = (table.ambiguities | table.possible_masks) if trains else table.ambiguities
+    for name, (row, message) in ambiguous.items():
+        is_message_field = message.startswith("the field")  # and not a column
+        template_reads_it = is_message_field and table.chat.reads_field(name)
+        require(template_reads_it or column_key(name) in settled, f"{table.where(row)}: {message}")
 
 
-def _without_trained_turns(train: _Split, held: _Split) -> dict[int, Group]:
-    """The held-out chats that open with turns which many chats share, changed so that those are only seen."""
-    if not len(held.kept):
-        return {}
-    rows = np.concatenate([train.kept, held.kept])
-    is_held = np.arange(len(rows)) >= len(train.kept)
-    shared = SharedTurns((train.table, train.kept), (held.table, held.kept)).trained_elsewhere(is_held, ~is_held)
-    changed = {
-        int(rows[ours]): only_seeing(train.table.group(rows[theirs]), held.table.group(rows[ours]))
-        for ours, theirs in shared.items()
-    }
-    emptied = [row for row, group in changed.items() if not group.responses]
-    held.count("dropped", "every turn is also in the training data", np.isin(held.kept, emptied))
-    held.count("notes", "opening turns that are trained too, and so are not scored", np.isin(held.kept, list(changed)))
-    return {row: group for row, group in changed.items() if group.responses}
+def _tokens_needed(table: Mixture, reserve: int, context: str | None) -> np.ndarray:
+    """For each row, the least --max-length that keeps it. `context` names a column that only a teacher is shown."""
+    needed = table.records["longest"].astype(np.int64) + reserve
+    if context:
+        needed += table.context_lengths(context)
+    return needed
 
 
-def _refuse_doubts(table: Tokenised, chat: Chat, reading: Reading, uses: Collection[str]) -> None:
-    """A name is settled if --columns says what it means, or if the script or the chat template reads it."""
-    settled = {*uses, *reading.columns.values(), *ignored(reading.columns)}
-    for name, (row, message) in table.doubts.items():
-        is_read = message.startswith("the field") and chat.reads_field(name)
-        require(is_read or column_key(name) in settled, f"{table.where(row)}: {message}")
+def _default_max_length(tables: dict[str, Mixture], needed: dict[str, np.ndarray], chat: Chat, most_tokens: int) -> int:
+    """The usual --max-length, raised until it drops hardly any trained tokens and no row of --eval-data.
+
+    The result stays within the model's context window. `tables` and `needed` are by role.
+    """
+    usual = chat.source.max_length(None)
+    ceiling = chat.source.context or most_tokens
+    enough = 0  # the least --max-length that keeps the wanted share under every role
+    for role, table in tables.items():
+        share_to_keep = (1 - _MAY_DROP) if role == "train" else 1
+        enough = max(enough, _length_that_keeps(share_to_keep, table, needed[role], ceiling))
+    if enough <= usual:
+        return usual
+    max_length = min(ceiling, 1024 * math.ceil(enough / 1024))  # rounded up to a multiple of 1,024
+    say(f"--max-length is {max_length:,}, to keep the long rows. Pass a lower one to drop them and save memory.")
+    return max_length
 
 
-def _filter(table: Tokenised, spec: str, limit: int) -> tuple[np.ndarray, dict[str, Any]]:
-    records = table.records
-    require(len(records), f"{spec} holds no rows. Check the file.")
-    longest = records["longest"]
-    too_long = (records["dropped"] == 0) & (longest > limit)
-    usable = (records["dropped"] == 0) & ~too_long
-    report = reporting.blank(spec, len(records))
-    report.update(kept=int(usable.sum()), notes=dict(table.file_notes))
-    reporting.count(report, "dropped", TOO_LONG, table, np.flatnonzero(too_long))
-    for number, label in enumerate(table.labels, 1):
-        reporting.count(report, "dropped", label, table, np.flatnonzero(records["dropped"] == number))
-        for note in label.split("\n"):
-            reporting.count(report, "notes", note, table, np.flatnonzero(usable & (records["notes"] == number)))
-    if not report["kept"] or 2 * report["kept"] < len(records) - report["dropped"].get(TIED, 0):
-        reason = max(report["dropped"], key=report["dropped"].get)
-        remedy = _REMEDIES.get(reason.partition(" by ")[0], "Check those lines, and the columns in use (--columns).")
-        if reason == TOO_LONG and longest.any():
-            remedy = f"Half the rows need {int(np.median(longest[longest > 0]))} tokens or more. {remedy}"
-        verdict = "Most rows are unusable" if report["kept"] else "No usable rows"
-        raise Stop(f"{verdict} in {reporting.describe('data', report).removeprefix('data: ')}\n{remedy}")
-    return np.flatnonzero(usable), report
+def _length_that_keeps(share: float, table: Mixture, needed: np.ndarray, ceiling: int) -> int:
+    """The least --max-length that keeps this share of the trained tokens, among the rows that fit in `ceiling`."""
+    fits = (table.records["dropped"] == 0) & (needed <= ceiling)
+    if not fits.any():
+        return 0
+    trained_per_response = table.lengths[fits, 1:]
+    trained_tokens = np.maximum(trained_per_response.sum(1), 1)  # a row that is only a prompt counts once
+    return int(np.quantile(needed[fits], share, weights=trained_tokens, method="inverted_cdf"))
 
 
-def _check_vocabulary(table: Tokenised, kept: np.ndarray, chat: Chat) -> None:
-    size = chat.source.text_config.vocab_size
-    for row in kept[table.records["top_id"][kept] >= size][:1]:
-        token = int(table.records["top_id"][row])
-        raise Stop(
-            f"{table.where(row)}: the token {chat.decode([token], special=True)!r} has id {token}, but "
-            f"{chat.source.name} has only {size} embeddings. Resize its embeddings, or use its own tokenizer."
-        )
+def _print_reports(name: str, split: Split, sampled: bool) -> None:
+    descriptions = [report.describe(name, source_report, sampled) for source_report in split.reports]
+    say("\n".join(dict.fromkeys(descriptions)))  # each source without rows says "none", which is printed once

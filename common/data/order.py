@@ -3,18 +3,22 @@
 import math
 from fractions import Fraction
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 
 from common.data.rows import Rows
 from common.messages import require, say
 
-MAX_STEPS, MAX_BATCH_SIZE = 10_000_000, 1_000_000
+MAX_STEPS = 10_000_000
+MAX_BATCH_SIZE = 1_000_000
 
 
 class Order:
-    """Each epoch is a fresh shuffle that visits every row once, so its last batch may be smaller."""
+    """The batches of a run. Each epoch is a fresh shuffle of all rows, so its last batch may be smaller.
+
+    Random generators are seeded with [seed, step or epoch, ...], where the "..." are constants that differ for each
+    use, so that no two uses share a stream.
+    """
 
     def __init__(
         self,
@@ -25,8 +29,12 @@ class Order:
         max_steps: int | None = None,
         shuffle: bool = True,
     ) -> None:
-        self._rows, self._batch_size, self.seed, self._shuffle = rows, batch_size, seed, shuffle
+        self._row_count = rows
+        self._batch_size = batch_size
+        self.seed = seed
+        self._shuffle = shuffle
         self.steps_per_epoch = math.ceil(rows / batch_size)
+        # Rounding keeps a floating-point error, as in 1.1 * 50, from adding a step.
         steps = round(epochs * self.steps_per_epoch, 9) if max_steps is None else max_steps
         require(batch_size <= MAX_BATCH_SIZE, f"--batch-size may be {MAX_BATCH_SIZE:,} at most. Lower it.")
         require(
@@ -35,117 +43,162 @@ class Order:
             "a run with --lr-schedule constant can be extended later.",
         )
         self.steps = math.ceil(steps)
-        self._shuffles: dict[int, tuple[int, np.ndarray]] = {}  # by source: its latest epoch, and that one's order
+        self._latest_shuffles: dict[int | None, tuple[int, np.ndarray]] = {}  # by source: an epoch, and its shuffle
 
     def rows(self, step: int) -> list[int]:
         """The batch of `step`, counted from 1."""
-        epoch, index = divmod(step - 1, self.steps_per_epoch)
-        return self._shuffled(self._rows, epoch)[index * self._batch_size :][: self._batch_size].tolist()
+        epoch, batch_index = divmod(step - 1, self.steps_per_epoch)
+        start = batch_index * self._batch_size
+        return self._shuffled(self._row_count, epoch)[start : start + self._batch_size].tolist()
 
     def spare_rows(self, step: int, count: int) -> list[int]:
         """Up to `count` random rows outside the batch of `step`. Drawing them shifts no later batch."""
         batch = set(self.rows(step))
         generator = np.random.default_rng([self.seed, step, 1])
-        drawn = generator.choice(self._rows, min(self._rows, count + len(batch)), replace=False)
+        drawn = generator.choice(self._row_count, min(self._row_count, count + len(batch)), replace=False)
         return [row for row in drawn.tolist() if row not in batch][:count]
 
-    def deal(self, step: int, count: int, hands: int) -> list[list[int]]:
-        """The numbers below `count`, dealt at random into that many `hands`, or fewer if there are not enough."""
+    def deal(self, step: int, count: int, minibatches: int) -> list[list[int]]:
+        """Split the numbers below `count` at random into mini-batches. Those that would be empty are left out."""
         shuffled = np.random.default_rng([self.seed, step, 0, 1]).permutation(count).tolist()
-        return [sorted(shuffled[hand::hands]) for hand in range(min(hands, count))]
+        return [sorted(shuffled[first::minibatches]) for first in range(min(minibatches, count))]
 
     def rows_seen(self, step: int) -> int:
-        """Rows trained on once `step` is done, repeats included."""
-        epochs, steps = divmod(step, self.steps_per_epoch)
-        return epochs * self._rows + steps * self._batch_size
+        """The number of rows trained on once `step` is done, repeats included."""
+        full_epochs, steps_into_epoch = divmod(step, self.steps_per_epoch)
+        return full_epochs * self._row_count + steps_into_epoch * self._batch_size
 
     def used_rows(self) -> list[int]:
-        """Every row that the run trains on."""
-        return self._shuffled(self._rows, 0)[: self.steps * self._batch_size].tolist()
+        """Every row that the run trains on, each once: as much of the first epoch as the run reaches."""
+        return self._shuffled(self._row_count, 0)[: self.steps * self._batch_size].tolist()
 
     def first_batches(self, after: int = 0) -> list[list[int]]:
-        """The batches in which the rows of the steps past `after` first appear."""
-        if self.steps > self.steps_per_epoch:
+        """Batches of the first epoch that together hold every row that is still needed once step `after` is done."""
+        if self.steps > self.steps_per_epoch:  # a later epoch may need any row of the first
             after = 0
         return [self.rows(step) for step in range(after + 1, min(self.steps, self.steps_per_epoch) + 1)]
 
-    def _shuffled(self, count: int, epoch: int, source: int = -1) -> np.ndarray:
-        """Of all rows, or of one source's."""
-        if self._shuffles.get(source, (None,))[0] != epoch:
-            seed = [self.seed, epoch] if source < 0 else [self.seed, epoch, 2 + source]
-            self._shuffles[source] = (
-                epoch,
-                np.random.default_rng(seed).permutation(count) if self._shuffle else np.arange(count),
-            )
-        return self._shuffles[source][1]
+    def _shuffled(self, count: int, epoch: int, source: int | None = None) -> np.ndarray:
+        """The order in `epoch` of the `count` rows of one source, or of all rows if `source` is None."""
+        if source in self._latest_shuffles:
+            latest_epoch, order = self._latest_shuffles[source]
+            if latest_epoch == epoch:
+                return order
+        seed = [self.seed, epoch] if source is None else [self.seed, epoch, 2 + source]
+        order = np.random.default_rng(seed).permutation(count) if self._shuffle else np.arange(count)
+        self._latest_shuffles[source] = epoch, order
+        return order
 
 
 class Weighted(Order):
-    """Sources of these `sizes` give their shares of every run of steps, to within a row. Each goes round on its own.
+    """The batches of a weighted mixture of sources, which have `sizes` rows.
 
-    An epoch has as many rows as all the sources, and every batch is full.
+    Every stretch of steps takes its share from each source, to within a row. Each source is shuffled and repeated
+    independently. An epoch has as many rows as all the sources together, and every batch is full.
     """
 
-    def __init__(self, sizes: list[int], weights: list[float], *rest: Any) -> None:
-        super().__init__(sum(sizes), *rest)
-        self._sizes, self._weights = sizes, [Fraction(str(weight)) for weight in weights]
+    def __init__(
+        self,
+        sizes: list[int],
+        weights: list[float],
+        batch_size: int,
+        seed: int,
+        epochs: float = 1,
+        max_steps: int | None = None,
+        shuffle: bool = True,
+    ) -> None:
+        super().__init__(sum(sizes), batch_size, seed, epochs, max_steps, shuffle)
+        self._sizes = sizes
+        self._weights = [Fraction(str(weight)) for weight in weights]  # through `str`, 0.1 is exactly 1/10
         self._starts = [0, *accumulate(sizes)]
-        later = list(accumulate(reversed(self._weights)))[::-1]
-        self._shares = [weight and weight / total for weight, total in zip(self._weights, later, strict=True)]
-        """Of the rows that the sources before leave over."""
+        self._shares: list[Fraction] = []
+        """Each source's share of the rows that the sources before it leave over. Weights 1, 1, 2 give 1/4, 1/3, 1."""
+        remaining_weight = sum(self._weights)
+        for weight in self._weights:
+            self._shares.append(weight / remaining_weight if weight else Fraction(0))
+            remaining_weight -= weight
 
     def taken(self, step: int) -> list[int]:
-        """The rows that each source has given once `step` is done."""
-        left, counts = step * self._batch_size, []
+        """The number of rows that each source has given once `step` is done."""
+        remaining = step * self._batch_size
+        counts = []
         for share in self._shares:
-            counts.append((2 * left * share.numerator + share.denominator) // (2 * share.denominator))  # rounded
-            left -= counts[-1]
+            # This is remaining * share, rounded half up in exact integers.
+            count = (2 * remaining * share.numerator + share.denominator) // (2 * share.denominator)
+            counts.append(count)
+            remaining -= count
         return counts
 
     def rows(self, step: int) -> list[int]:
-        spans = enumerate(map(range, self.taken(step - 1), self.taken(step)))
-        return [self._row(source, place) for source, places in spans for place in places]
+        batch = []
+        for source, (start, stop) in enumerate(zip(self.taken(step - 1), self.taken(step), strict=True)):
+            batch += [self._row(source, position) for position in range(start, stop)]
+        return batch
 
     def spare_rows(self, step: int, count: int) -> list[int]:
         if not count:
             return []
-        chances = np.repeat(
-            [float(weight) / max(1, n) for weight, n in zip(self._weights, self._sizes, strict=True)], self._sizes
-        )
+        row_weights = [float(weight) / max(1, size) for weight, size in zip(self._weights, self._sizes, strict=True)]
+        chances = np.repeat(row_weights, self._sizes)  # for each row, an equal part of its source's weight
         chances[self.rows(step)] = 0
-        count, generator = min(count, int(np.count_nonzero(chances))), np.random.default_rng([self.seed, step, 1])
-        return generator.choice(self._rows, count, replace=False, p=chances / chances.sum()).tolist() if count else []
+        count = min(count, int(np.count_nonzero(chances)))
+        if not count:
+            return []
+        generator = np.random.default_rng([self.seed, step, 1])
+        return generator.choice(self._row_count, count, replace=False, p=chances / chances.sum()).tolist()
 
     def rows_seen(self, step: int) -> int:
         return step * self._batch_size
 
     def used_rows(self) -> list[int]:
-        """A row that a batch can hold several times is here as often."""
-        counts = (
-            min(n, max(size, self._batch_size)) for n, size in zip(self.taken(self.steps), self._sizes, strict=True)
-        )
-        return [self._row(source, place) for source, count in enumerate(counts) for place in range(count)]
+        """Every row that the run trains on. A row that one batch can hold several times is listed as often."""
+        rows = []
+        for source, taken in enumerate(self.taken(self.steps)):
+            # List one pass over the source, or a batch's worth if it is smaller, but no more than the run takes.
+            count = min(taken, max(self._sizes[source], self._batch_size))
+            rows += [self._row(source, position) for position in range(count)]
+        return rows
 
     def first_batches(self, after: int = 0) -> list[list[int]]:
-        batches, before = [], self.taken(0)
+        """The batches in which some row appears for the first time, on which DPO runs its reference.
+
+        `after` is ignored, as any row may come again.
+        """
+        batches = []
+        taken_before = self.taken(0)
         for step in range(1, self.steps + 1):
-            unseen = [at for at, size in enumerate(self._sizes) if self._weights[at] and before[at] < size]
-            if not unseen:
+            sources_in_first_pass = [
+                source
+                for source, size in enumerate(self._sizes)
+                if self._weights[source] and taken_before[source] < size
+            ]
+            if not sources_in_first_pass:
                 break
-            now = self.taken(step)
-            batches += [self.rows(step)] if any(now[at] > before[at] for at in unseen) else []
-            before = now
+            taken_now = self.taken(step)
+            if any(taken_now[source] > taken_before[source] for source in sources_in_first_pass):
+                batches.append(self.rows(step))
+            taken_before = taken_now
         return batches
 
-    def _row(self, source: int, place: int) -> int:
-        epoch, index = divmod(place, self._sizes[source])
-        return self._starts[source] + int(self._shuffled(self._sizes[source], epoch, source)[index])
+    def _row(self, source: int, position: int) -> int:
+        """The row at `position` in the endless sequence of one source's shuffles."""
+        epoch, position_in_epoch = divmod(position, self._sizes[source])
+        row_order = self._shuffled(self._sizes[source], epoch, source)
+        return self._starts[source] + int(row_order[position_in_epoch])
 
 
-def order_of(data: Rows, weights: list[float], *rest: Any) -> Order:
-    """`rest` is as for `Order`. Without `weights`, the sources are shuffled as one."""
+def order_of(
+    data: Rows,
+    weights: list[float],
+    batch_size: int,
+    seed: int,
+    epochs: float = 1,
+    max_steps: int | None = None,
+    shuffle: bool = True,
+) -> Order:
+    """The order in which a run takes its rows. Without `weights`, the sources are shuffled as one."""
     if not weights:
-        return Order(len(data), *rest)
+        return Order(len(data), batch_size, seed, epochs, max_steps, shuffle)
     require(
         len(weights) == len(data.sizes) and all(0 <= weight < math.inf for weight in weights) and any(weights),
         f"--data-weights needs a number of 0 or more for each of the {len(data.sizes)} sources, not all 0, "
@@ -153,7 +206,7 @@ def order_of(data: Rows, weights: list[float], *rest: Any) -> Order:
     )
     for name, size, weight in zip(data.names, data.sizes, weights, strict=True):
         require(size or not weight, f"All rows of {name} are held out. Lower --eval-size, or pass --eval-data.")
-    order = Weighted(data.sizes, weights, *rest)
+    order = Weighted(data.sizes, weights, batch_size, seed, epochs, max_steps, shuffle)
     for name, size, count in zip(data.names, data.sizes, order.taken(order.steps), strict=True):
         say(f"mixture: {name} gives {count:,} rows, which is {count / max(1, size):.3g} passes over its {size:,}")
     return order

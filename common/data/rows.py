@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,31 +11,43 @@ from typing import Any
 
 import numpy as np
 
-from common.data.chat import Chat
+from common.data.cache.encoder import TOO_LONG
+from common.data.cache.mixture import Mixture
+from common.data.chat.chat import Chat
+from common.data.formats.columns import TEMPLATE_ARGS
+from common.data.formats.turns import Malformed, as_number
 from common.data.groups import Group, trained_flags
-from common.data.mixture import Mixture
-from common.data.sources import Source
-from common.data.turns import Malformed, as_number
-from common.data.values import column_key
+from common.data.readers.sources import Source
+from common.data.readers.values import column_key, structure
 from common.files import digest
 from common.messages import Stop, require, say, shorten
+
+_TRUTH_VALUES = {"true": 1, "false": 0}
 
 
 class Rows:
     """Usable rows, numbered from 0."""
 
     def __init__(
-        self, table: Mixture, indices: np.ndarray, specs: Sequence[str], changed: dict[int, Group] | None = None
+        self,
+        table: Mixture,
+        indices: np.ndarray,
+        specs: Sequence[str],
+        max_length: int,
+        changed: dict[int, Group] | None = None,
     ) -> None:
-        """`changed` are groups that stand in for the table's own, by their index in it."""
-        self._table, self._indices, self._specs, self._changed = table, indices, specs, changed or {}
-        stems = [re.sub(r"[^\w-]+", "_", Path(spec).name.partition(".")[0]) or "data" for spec in specs]
-        self.names = [
-            stem + f"_{stems[: at + 1].count(stem)}" * (stems.count(stem) > 1) for at, stem in enumerate(stems)
-        ]
+        """Row r is row `indices[r]` of `table`. `changed` has groups that replace the table's, by their row in it."""
+        self._table = table
+        self._indices = indices
+        self._specs = specs
+        self._changed = changed or {}
+        self.max_length = max_length
+        """--max-length, or the default that this data gave it."""
+        self.names = _source_names(specs)
         self.sizes: list[int] = np.bincount(table.sources(indices), minlength=len(specs)).tolist()
-        """The rows of each source. They are numbered in that order."""
-        self.columns_fingerprint, self.unused_columns = table.columns_fingerprint, list(table.unused)
+        """The number of rows from each source. Rows are numbered source by source."""
+        self.columns_fingerprint = table.columns_fingerprint
+        self.unused_columns = list(table.unused)
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -45,10 +58,11 @@ class Rows:
 
     @cached_property
     def lengths(self) -> np.ndarray:
-        """(rows, 1 + responses): the tokens that are only seen, as the prompt's are, then each response's trained."""
+        """(rows, 1 + responses): the number of tokens that are not trained, then each response's trained tokens."""
         lengths = self._table.lengths[self._indices]
-        for index, group in self._changed.items():
-            row, trained = self._indices.searchsorted(index), sum(sum(trained_flags(ids)) for ids in group.responses)
+        for table_row, group in self._changed.items():  # each is a chat, so its lengths are (untrained, trained)
+            row = self._indices.searchsorted(table_row)
+            trained = sum(sum(trained_flags(ids)) for ids in group.responses)
             lengths[row] = lengths[row].sum() - trained, trained
         return lengths
 
@@ -58,9 +72,11 @@ class Rows:
         return self._table.records["longest"][self._indices]
 
     def bounds(self, count: int) -> np.ndarray:
-        """For `costliest_pack` with `split`: the lengths of `count` made-up rows that no real ones exceed."""
+        """The `lengths` of `count` made-up rows that no real row exceeds, for `Model.costliest_pack(split=True)`."""
         records = self._table.records[self._indices]
-        return np.tile([1] + [records["longest"].max() - 1] * records["sequences"].max(), (count, 1))
+        longest_response = records["longest"].max() - 1  # the made-up prompt has one token, and this the rest
+        most_responses = records["sequences"].max()
+        return np.tile([1] + [longest_response] * most_responses, (count, 1))
 
     def prompt(self, row: int) -> Any:
         """The prompt as a string or as messages."""
@@ -70,12 +86,29 @@ class Rows:
         """All columns but the prompt's, exactly as written, and also under any name that --columns gives them."""
         return self._table.extra(self._indices[row])["columns"]
 
+    def template_args(self, row: int) -> dict[str, Any]:
+        """The arguments that the row itself gives to the chat template."""
+        arguments = structure(self._cell(row, TEMPLATE_ARGS))
+        if not isinstance(arguments, dict):
+            return {}
+        return {name: value for name, value in arguments.items() if value is not None}
+
+    def context(self, column: str, row: int) -> list[int]:
+        """The token ids of a column that only a teacher is shown."""
+        return self._table.context(column, self._indices[row])
+
+    def context_lengths(self, column: str) -> np.ndarray:
+        return self._table.context_lengths(column)[self._indices]
+
     def numbers(self, name: str, rows: Iterable[int], default: float | None = None) -> list[float]:
         """A column as numbers, in whatever way the file spells them. True is 1 and false is 0."""
         numbers = []
         for row in rows:
-            value = {column_key(key): value for key, value in self.columns(row).items()}.get(column_key(name))
-            value = default if value in (None, "") else {"true": 1, "false": 0}.get(str(value).strip().lower(), value)
+            value = self._cell(row, name)
+            if value in (None, ""):
+                value = default
+            elif (word := str(value).strip().lower()) in _TRUTH_VALUES:
+                value = _TRUTH_VALUES[word]
             require(value is not None, f'{self.where(row)}: "{name}" is missing. Fill it in, or rename its column.')
             try:
                 numbers.append(as_number(value, name))
@@ -92,15 +125,23 @@ class Rows:
         return self._table.where(self._indices[row])
 
     def source_of(self, row: int) -> str:
-        """One of `names`."""
+        """The name of the row's source, from `names`."""
         return self.names[int(self._table.sources(self._indices[row]))]
 
     def together_and_apart(self, measure: Callable[[slice], dict[str, float]]) -> dict[str, float]:
-        """`measure` of all rows, and with several sources, of each one's too: eval/loss is then eval/SOURCE/loss."""
-        metrics, starts = measure(slice(None)), [0, *itertools.accumulate(self.sizes)]
-        for name, rows in zip(self.names, itertools.starmap(slice, itertools.pairwise(starts)), strict=True):
-            if self.names[1:] and rows.stop > rows.start:
-                metrics |= {key.replace("/", f"/{name}/", 1): value for key, value in measure(rows).items()}
+        """`measure` of all rows and, if there are several sources, of each source's slice of the rows.
+
+        A source's metrics have its name in their keys, so its eval/loss is eval/SOURCE/loss.
+        """
+        metrics = measure(slice(None))
+        if len(self.names) == 1:
+            return metrics
+        start = 0
+        for name, size in zip(self.names, self.sizes, strict=True):
+            if size:
+                for key, value in measure(slice(start, start + size)).items():
+                    metrics[key.replace("/", f"/{name}/", 1)] = value
+            start += size
         return metrics
 
     @property
@@ -108,28 +149,52 @@ class Rows:
         return [table.source for table in self._table.tables]
 
     def why_dropped(self) -> list[str]:
-        """For every row of the files, or "" for one of these. Of rows that were loaded with none held out."""
-        labels = [
-            ["too long", *table.labels][number] for table in self._table.tables for number in table.records["dropped"]
-        ]
+        """For every row of the files, why it was dropped, or "" if it is in use. No row may have been held out."""
+        reasons = []
+        for table in self._table.tables:
+            # Label 0 means that the cache holds the row as usable. It is then in use, which the next loop marks, or
+            # else --max-length dropped it.
+            labels = [TOO_LONG, *table.labels]
+            reasons += [labels[number] for number in table.records["dropped"]]
         for index in self._indices:
-            labels[index] = ""
-        return labels
+            reasons[index] = ""
+        return reasons
 
     @property
     def prompts_fingerprint(self) -> str:
-        """The same under any tokenizer."""
+        """A hash of the prompts' text, which is the same under any tokenizer."""
         return digest(self._table.records["prompt_hash"][self._indices].tobytes())
 
     @property
     def fingerprint(self) -> str:
-        changed = [self.lengths.tobytes()] if self._changed else []
-        return digest(self._table.fingerprint, self._indices.tobytes(), *changed) if len(self) else ""
+        if not len(self):
+            return ""
+        parts = [self._table.fingerprint, self._indices.tobytes()]
+        if self._changed:
+            parts.append(self.lengths.tobytes())
+        return digest(*parts)
 
     def in_full(self) -> "Rows":
-        """The same rows, with the fingerprints that 0.1.0 gave them. It can be slow."""
+        """These rows with the fingerprints that version 0.1.0 gave them. Computing those can be slow."""
         table = Mixture([table.in_full() for table in self._table.tables])
-        return Rows(table, self._indices, self._specs, self._changed)
+        return Rows(table, self._indices, self._specs, self.max_length, self._changed)
+
+    def _cell(self, row: int, column: str) -> Any:
+        """The row's value in a column, whatever the case of the column's name, or None."""
+        cells = {column_key(name): value for name, value in self.columns(row).items()}
+        return cells.get(column_key(column))
+
+
+def _source_names(specs: Sequence[str]) -> list[str]:
+    """A name for each source that suits a metric's key. Sources of the same name are numbered: train_1, train_2."""
+    # A stem is the last part of the path up to its first dot, with "_" for anything but letters, digits and "-".
+    stems = [re.sub(r"[^\w-]+", "_", Path(spec).name.partition(".")[0]) or "data" for spec in specs]
+    seen: Counter[str] = Counter()
+    names = []
+    for stem in stems:
+        seen[stem] += 1
+        names.append(f"{stem}_{seen[stem]}" if stems.count(stem) > 1 else stem)
+    return names
 
 
 @dataclass
@@ -139,17 +204,29 @@ class Data:
     report: dict[str, Any]  # data_report.json
     chat: Chat
 
+    @property
+    def max_length(self) -> int:
+        return self.train.max_length
+
 
 def show_examples(chat: Chat, rows: Rows, count: int, limit: int = 4000) -> None:
     """Print rows as the model sees them, with the trained part marked."""
     for row, group in enumerate(rows.groups(range(min(count, len(rows))))):
-        names = ["chosen", "rejected"] if rows.lengths.shape[1] == 3 else ["response"] * len(group.responses)
-        lines = [f"example ({rows.where(row)}){'; the trained part is between >>> and <<<' if names else ''}"]
-        lines.append(f"  {'prompt':8} {shorten(chat.decode(group.prompt, special=True), limit)!r}")
+        is_pair = rows.lengths.shape[1] == 3  # the untrained tokens, chosen and rejected
+        names = ["chosen", "rejected"] if is_pair else ["response"] * len(group.responses)
+        legend = "; the trained part is between >>> and <<<" if names else ""
+        prompt = shorten(chat.decode(group.prompt, special=True), limit)
+        lines = [f"example ({rows.where(row)}){legend}", f"  {'prompt':8} {prompt!r}"]
         for name, ids in zip(names, group.responses, strict=True):
-            parts = []
-            for trained, run in itertools.groupby(zip(ids, trained_flags(ids), strict=True), lambda pair: pair[1]):
-                text = repr(shorten(chat.decode([token for token, _ in run], special=True), limit))
-                parts.append(f">>>{text}<<<" if trained else text)
-            lines.append(f"  {name:8} {' '.join(parts)}")
+            lines.append(f"  {name:8} {_text_with_trained_parts(chat, ids, limit)}")
         say("\n".join(lines))
+
+
+def _text_with_trained_parts(chat: Chat, response: list[int], limit: int) -> str:
+    """A response as text, with each stretch of trained tokens between >>> and <<<."""
+    parts = []
+    flagged = zip(response, trained_flags(response), strict=True)
+    for is_trained, stretch in itertools.groupby(flagged, lambda pair: pair[1]):
+        text = repr(shorten(chat.decode([token for token, _ in stretch], special=True), limit))
+        parts.append(f">>>{text}<<<" if is_trained else text)
+    return " ".join(parts)

@@ -26,9 +26,9 @@ from common.messages import Stop, require
 from common.private import of_torch
 
 T = TypeVar("T")
-PATIENCE = 3600  # seconds. Ranks wait for one another's downloads, rollouts and reward functions
-_JOINING = 120  # seconds
-_STILL_JOINING = (
+TIMEOUT_SECONDS = 3600  # ranks wait for one another's downloads, rollouts and reward functions
+_JOIN_WARNING_SECONDS = 120
+_JOIN_WARNING = (
     "warning: This node is still waiting for the other ranks. If all have started, gloo cannot reach them: set "
     "GLOO_SOCKET_IFNAME on every node to the interface that joins them."
 )
@@ -37,28 +37,40 @@ _STILL_JOINING = (
 def start() -> tuple[int, int, torch.device]:
     """Join the job. Returns this rank, the number of ranks, and this rank's device."""
     if not dist.is_initialized():
-        backend = "gloo"
         if torch.cuda.is_available():
-            local_rank, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-            require(local_rank < count, f"This node has {count} GPUs, too few for its ranks. Lower --nproc_per_node.")
-            use_this_ranks_device()
-            backend = "cpu:gloo,cuda:nccl"
-            machine.keep_triton_local()
+            _set_up_gpu()
         else:
             machine.check_driver()
         machine.check_interface()
-        timeout = timedelta(seconds=PATIENCE)
-        if "RANK" in os.environ:
-            (hint := threading.Timer(_JOINING, print, [_STILL_JOINING], {"file": sys.stderr})).daemon = True
-            if os.environ.get("LOCAL_RANK") == "0":
-                hint.start()
-            dist.init_process_group(backend, timeout=timeout)
-            hint.cancel()
-        else:
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+        _init_process_group()
         if torch.cuda.is_available():
-            smallest_gpu_bytes()
+            smallest_gpu_bytes()  # fills its cache while all ranks are here
     return rank(), world(), device()
+
+
+def _set_up_gpu() -> None:
+    gpus = torch.cuda.device_count()
+    require(_local_rank() < gpus, f"This node has {gpus} GPUs, too few for its ranks. Lower --nproc_per_node.")
+    use_this_ranks_device()
+    machine.keep_triton_local()
+
+
+def _init_process_group() -> None:
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    timeout = timedelta(seconds=TIMEOUT_SECONDS)
+    if "RANK" not in os.environ:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+        return
+    warning = threading.Timer(_JOIN_WARNING_SECONDS, print, [_JOIN_WARNING], {"file": sys.stderr})
+    warning.daemon = True
+    if os.environ.get("LOCAL_RANK") == "0":
+        warning.start()
+    dist.init_process_group(backend, timeout=timeout)
+    warning.cancel()
+
+
+def _local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
 
 
 def rank() -> int:
@@ -74,20 +86,23 @@ def device() -> torch.device:
 
 
 def use_this_ranks_device() -> None:
-    """For a new thread, which would otherwise take the node's first GPU."""
+    """Select this rank's GPU. A new thread must call this, or it would take the node's first GPU."""
     if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(_local_rank())
 
 
 @functools.cache
 def background_group() -> dist.ProcessGroup:
-    """All ranks again, on the host, for a thread whose collectives must not mix with those of training."""
-    return dist.new_group(backend="gloo", timeout=timedelta(seconds=PATIENCE))
+    """A second group of all ranks, on the host, for a thread whose collectives must not mix with those of training."""
+    return dist.new_group(backend="gloo", timeout=timedelta(seconds=TIMEOUT_SECONDS))
 
 
 @functools.cache
 def smallest_gpu_bytes() -> int:
-    """All ranks must plan alike, even on unlike GPUs. `start` asks first, so later calls need no other rank."""
+    """The memory of the job's smallest GPU, so that all ranks plan alike, even on unlike GPUs.
+
+    Only the first call is a collective, and `start` makes that one.
+    """
     return min_over_ranks(torch.cuda.get_device_properties(device()).total_memory)
 
 
@@ -99,10 +114,10 @@ def device_mesh(shard_size: int | None = None) -> DeviceMesh:
 
 
 def mesh_of(**sizes: int) -> DeviceMesh:
-    """Its groups wait as long as the job's own does. torch would give them a shorter time."""
+    """A mesh with these dimensions. Its groups get the job's timeout, where torch would give a shorter one."""
     mesh = init_device_mesh(device().type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
     for group in mesh.get_all_groups():
-        of_torch.set_timeout(group, timedelta(seconds=PATIENCE))
+        of_torch.set_timeout(group, timedelta(seconds=TIMEOUT_SECONDS))
     return mesh
 
 
@@ -115,7 +130,7 @@ def sum_over_ranks(tensor: Tensor) -> Tensor:
 
 
 def start_sum(tensor: Tensor) -> Future[None]:
-    """`sum_over_ranks` of a tensor on the CPU, in place and without waiting."""
+    """Start to sum a CPU tensor over all ranks, in place, without waiting for the result."""
     summed = Future[None]()
 
     def finish(work: torch.futures.Future[Any]) -> None:
@@ -134,14 +149,10 @@ def start_sum(tensor: Tensor) -> Future[None]:
 
 
 def min_over_ranks(value: int) -> int:
-    return int(minima_over_ranks(torch.tensor(value)))
-
-
-def minima_over_ranks(values: Tensor) -> Tensor:
-    """In place."""
-    if world() > 1 and values.numel():
-        dist.all_reduce(values, dist.ReduceOp.MIN)
-    return values
+    minimum = torch.tensor(value)
+    if world() > 1:
+        dist.all_reduce(minimum, dist.ReduceOp.MIN)
+    return int(minimum)
 
 
 def any_rank(flag: bool) -> bool:
@@ -153,43 +164,49 @@ def barrier() -> None:
 
 
 def all_arrive(place: str, seconds: float) -> bool:
-    """Whether every rank asks about `place` in time. It needs no collective, so it works when others are inside one."""
+    """Whether every rank calls this with the same name `place` within `seconds`.
+
+    It needs no collective, so it works while other ranks are inside one.
+    """
     if world() == 1:
         return True
-    deadline, arrived = time.monotonic() + seconds, count(place, 1)
+    deadline = time.monotonic() + seconds
+    arrived = count(place, 1)
     while arrived < world() and time.monotonic() < deadline:
         time.sleep(0.05)
         arrived = count(place, 0)
     return arrived >= world()
 
 
-def count(name: str, more: int) -> int:
-    """Add to a counter that all ranks share, and return its new value. It is no collective."""
-    return of_torch.default_store().add(_key(name), more)
+def count(name: str, increment: int) -> int:
+    """Add to a counter that all ranks share, and return its new value. This is not a collective."""
+    return of_torch.default_store().add(_store_key(name), increment)
 
 
-def _key(name: str) -> str:
+def _store_key(name: str) -> str:
     return f"plaintune/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
 
 
 def once_on_each_node(name: str, work: Callable[[], T]) -> T:
-    """The first of a node's ranks to ask does the work, and the others get its result, as JSON, or its `Stop`.
+    """Run `work` on the first of a node's ranks to ask. The others get its result, through JSON, or its `Stop`.
 
-    It is no collective, so not all ranks need ask.
+    This is not a collective, so not all ranks need ask.
     """
     if world() == 1 or "RANK" not in os.environ:
         return work()
     store = of_torch.default_store()
     name = f"{socket.gethostname()}/{os.environ.get('GROUP_RANK')}/{name}"
-    if count(name, 1) == 1:
+    outcome_key = _store_key(f"{name}/outcome")
+    is_first_to_ask = count(name, 1) == 1
+    if is_first_to_ask:
         try:
             outcome: Any = work(), None
         except Stop as error:
             outcome = None, str(error)
-        store.set(_key(f"{name}/outcome"), json.dumps(outcome))
-    while not store.check([_key(f"{name}/outcome")]):  # a download may outlast the store's own patience
+        store.set(outcome_key, json.dumps(outcome))
+    while not store.check([outcome_key]):  # a download may outlast the store's timeout
         time.sleep(0.05)
-    result, problem = json.loads(store.get(_key(f"{name}/outcome")))
+    result, problem = json.loads(store.get(outcome_key))
     require(not problem, problem)
     return result
 
@@ -204,15 +221,20 @@ def gather(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
 
 
 def exchange(outgoing: list[T]) -> list[T]:
-    """Send each rank its entry. Returns what each rank had for this one. Every rank must call this."""
-    sent = [b"" if to == rank() else pickle.dumps(value) for to, value in enumerate(outgoing)]
-    sizes, arriving = list(map(len, sent)), torch.zeros(world(), dtype=torch.int64)
-    dist.all_to_all_single(arriving, torch.tensor(sizes))
-    received = torch.empty(int(arriving.sum()), dtype=torch.uint8)
-    joined = torch.from_numpy(np.frombuffer(bytearray().join(sent), np.uint8))
-    dist.all_to_all_single(received, joined, arriving.tolist(), sizes)
-    parts = received.split(arriving.tolist())
-    return [pickle.loads(part.numpy().data) if len(part) else outgoing[rank()] for part in parts]
+    """Send `outgoing[r]` to rank r. Returns what each rank sent to this one. Every rank must call this."""
+    pickled = [b"" if target == rank() else pickle.dumps(value) for target, value in enumerate(outgoing)]
+    send_sizes = [len(data) for data in pickled]
+    incoming_sizes = torch.zeros(world(), dtype=torch.int64)
+    dist.all_to_all_single(incoming_sizes, torch.tensor(send_sizes))
+    receive_sizes = incoming_sizes.tolist()
+
+    received = torch.empty(sum(receive_sizes), dtype=torch.uint8)
+    sent = torch.from_numpy(np.frombuffer(bytearray().join(pickled), np.uint8))
+    dist.all_to_all_single(received, sent, receive_sizes, send_sizes)
+    return [
+        outgoing[source] if source == rank() else pickle.loads(data.numpy().data)
+        for source, data in enumerate(received.split(receive_sizes))
+    ]
 
 
 def from_rank_0(work: Callable[[], T]) -> T:
@@ -220,10 +242,12 @@ def from_rank_0(work: Callable[[], T]) -> T:
     return gather(work() if rank() == 0 else None)[0]  # type: ignore[return-value]
 
 
-def interleave(mine: list[T]) -> list[T]:
-    """The whole list, given that each rank holds `whole[rank::world]`."""
-    parts = gather(mine)
-    return [parts[i % len(parts)][i // len(parts)] for i in range(sum(map(len, parts)))]
+def interleave(shard: list[T]) -> list[T]:
+    """The whole list, given that each rank's `shard` is `whole[rank::world]`."""
+    shards = gather(shard)
+    total = sum(map(len, shards))
+    ranks = len(shards)
+    return [shards[index % ranks][index // ranks] for index in range(total)]
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -233,31 +257,39 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def owned(tensor: Tensor) -> list[range]:
-    """What this rank's shard covers of each dimension. The mesh's last dimension cuts first, as `torch.chunk` does."""
-    box = [range(size) for size in tensor.shape or (1,)]
-    for axis, dim in reversed(cuts(tensor)):
+    """The indices that this rank's shard covers in each dimension of `tensor`.
+
+    The mesh's last axis splits first, and each axis splits as `torch.chunk` does.
+    """
+    ranges = [range(size) for size in tensor.shape or (1,)]  # a scalar counts as one element
+    for mesh_axis, tensor_dim in reversed(cuts(tensor)):
         mesh: DeviceMesh = tensor.device_mesh  # type: ignore[attr-defined]
-        size = -(-len(box[dim]) // mesh.size(axis))
-        box[dim] = box[dim][mesh.get_local_rank(axis) * size :][:size]
-    return box
+        chunk_size = math.ceil(len(ranges[tensor_dim]) / mesh.size(mesh_axis))
+        start = mesh.get_local_rank(mesh_axis) * chunk_size
+        ranges[tensor_dim] = ranges[tensor_dim][start : start + chunk_size]
+    return ranges
 
 
 def cuts(tensor: Tensor) -> list[tuple[int, int]]:
-    """Each dimension of its mesh that shards it, with the tensor's dimension that it cuts."""
-    return [(axis, how.dim) for axis, how in enumerate(getattr(tensor, "placements", ())) if hasattr(how, "dim")]
+    """How `tensor` is sharded: a (mesh axis, tensor dimension) pair for each split. A plain tensor has none."""
+    placements = getattr(tensor, "placements", ())
+    return [(axis, placement.dim) for axis, placement in enumerate(placements) if hasattr(placement, "dim")]
 
 
 def total_norm(tensors: Iterable[Tensor | None]) -> Tensor:
-    """Of tensors that may be sharded over different meshes, which torch's own function refuses."""
-    by_copies: dict[int, list[Tensor]] = {}
-    for tensor in (tensor for tensor in tensors if tensor is not None):
-        shards = math.prod(tensor.device_mesh.size(axis) for axis, _ in cuts(tensor))  # type: ignore[attr-defined]
-        by_copies.setdefault(world() // shards, []).append(local(tensor))
-    squares = [torch.nn.utils.get_total_norm(shards).square() / copies for copies, shards in by_copies.items()]
+    """The L2 norm of all `tensors`. They may be sharded over different meshes, which torch's function refuses."""
+    by_replicas: dict[int, list[Tensor]] = {}  # local shards, by the number of ranks that hold the same one
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        shard_count = math.prod(tensor.device_mesh.size(axis) for axis, _ in cuts(tensor))  # type: ignore[attr-defined]
+        by_replicas.setdefault(world() // shard_count, []).append(local(tensor))
+    # The sum over ranks counts a shard once for each of its replicas, hence the division.
+    squares = [torch.nn.utils.get_total_norm(shards).square() / replicas for replicas, shards in by_replicas.items()]
     return sum_over_ranks(sum(squares, torch.zeros(()))).sqrt()
 
 
 def put(values: Any, device: torch.device) -> Tensor:
-    """Numbers of the host's as a tensor, without waiting for the device."""
+    """Copy numbers from the host to a tensor on `device`, without waiting for the device."""
     tensor = torch.tensor(np.asarray(values))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

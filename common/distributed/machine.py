@@ -5,79 +5,119 @@ import ipaddress
 import os
 import socket
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from common.messages import Stop, require, warn
 
-_NO_DEVICE, _STUB_LIBRARY = 100, 34  # of cuInit
+# Statuses of cuInit
+_NO_DEVICE = 100
+_STUB_LIBRARY = 34
 
 
 def check_driver() -> None:
-    """For when torch finds no GPU. The driver itself heeds a scheduler's limits."""
+    """Stop or warn if the driver finds GPUs. Call this when torch finds none.
+
+    The driver is asked because it sees only the GPUs that a scheduler has given this job.
+    """
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return
     try:
-        driver, version = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+        driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return
-    if (status := driver.cuInit(0)) in (_NO_DEVICE, _STUB_LIBRARY):
+    status = driver.cuInit(0)
+    if status in (_NO_DEVICE, _STUB_LIBRARY):
         return
-    driver.cuDriverGetVersion(ctypes.byref(version))
-    major, minor, build = version.value // 1000, version.value % 1000 // 10, torch.version.cuda
-    wanted = f"a CUDA {major} build of torch" + " (its version ends in +cu126)" * (major == 12)
-    if not build:
-        return warn(
-            f"This node has GPUs, but torch {torch.__version__} is for CPUs alone. To use them, install {wanted}."
-        )
-    if major < int(build.split(".")[0]):
-        problem = f"their driver reaches only CUDA {major}.{minor}, and torch {torch.__version__} needs CUDA {build}"
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))  # 12060 is CUDA 12.6
+    _report_unused_gpus(status, major=version.value // 1000, minor=version.value % 1000 // 10)
+
+
+def _report_unused_gpus(status: int, major: int, minor: int) -> None:
+    """Say why torch cannot use the GPUs, given the driver's status and CUDA version."""
+    torch_cuda = torch.version.cuda
+    wanted = f"a CUDA {major} build of torch"
+    if major == 12:
+        wanted += " (its version ends in +cu126)"
+    if not torch_cuda:
+        warn(f"This node has GPUs, but torch {torch.__version__} is for CPUs alone. To use them, install {wanted}.")
+        return
+    if major < int(torch_cuda.split(".")[0]):
+        driver_cuda = f"{major}.{minor}"
+        problem = f"their driver reaches only CUDA {driver_cuda}, and torch {torch.__version__} needs CUDA {torch_cuda}"
         remedy = f"Install {wanted}, or update the driver" if major >= 12 else "Update the driver"
     else:
-        problem, remedy = f"torch cannot start them (the driver's status is {status})", "See what nvidia-smi says"
+        problem = f"torch cannot start them (the driver's status is {status})"
+        remedy = "See what nvidia-smi says"
     raise Stop(f"This node has NVIDIA GPUs, but {problem}. {remedy}. To train on the CPU, set CUDA_VISIBLE_DEVICES=''.")
 
 
+def nccl_version() -> str:
+    """The version of the NCCL that is loaded, which need not be the one that torch was compiled against."""
+    try:
+        library = ctypes.CDLL("libnccl.so.2", os.RTLD_NOLOAD)
+    except OSError:  # NCCL is linked into torch
+        return ".".join(map(str, torch.cuda.nccl.version()[:3]))
+    code = ctypes.c_int()
+    library.ncclGetVersion(ctypes.byref(code))  # 22703 is 2.27.3
+    return f"{code.value // 10_000}.{code.value // 100 % 100}.{code.value % 100}"
+
+
 def check_interface() -> None:
-    """Gloo listens at the address of this node's own name, unless it is told an interface."""
+    """Stop if gloo would listen where other nodes cannot reach it.
+
+    Gloo listens at the address of this node's host name, unless it is told an interface.
+    """
     known = [name for _, name in socket.if_nameindex()]
     choices = ", ".join(name for name in known if name != "lo")
-    named = list(filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")))
-    for name in named:
+    requested = [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]
+    for name in requested:
         require(name in known, f"GLOO_SOCKET_IFNAME names {name}, but this node's interfaces are: {choices}. Use one.")
+    if not _spans_nodes() or _is_loopback(os.environ["MASTER_ADDR"]):
+        return
     host = socket.gethostname()
+    listens_on_loopback = ("lo" in requested) if requested else _is_loopback(host)
     require(
-        not spans_nodes()
-        or _is_loopback(os.environ["MASTER_ADDR"])
-        or not ("lo" in named if named else _is_loopback(host)),
+        not listens_on_loopback,
         f"The other nodes cannot reach {host}: gloo would listen on loopback, and the job would hang. Set "
         f"GLOO_SOCKET_IFNAME on every node to the interface that joins them. This one has: {choices}.",
     )
 
 
-def spans_nodes() -> bool:
-    return os.environ.get("LOCAL_WORLD_SIZE", ranks := os.environ.get("WORLD_SIZE")) != ranks
+def _spans_nodes() -> bool:
+    world_size = os.environ.get("WORLD_SIZE")
+    return os.environ.get("LOCAL_WORLD_SIZE", world_size) != world_size
 
 
-def _is_loopback(name: str) -> bool:
-    """Gloo takes loopback for a name that does not resolve, too."""
-    with suppress(OSError):
-        return ipaddress.ip_address(socket.getaddrinfo(name, None)[0][4][0]).is_loopback
-    return True
+def _is_loopback(host: str) -> bool:
+    try:
+        *_, socket_address = socket.getaddrinfo(host, None)[0]
+    except OSError:
+        return True  # gloo falls back to loopback for a name that does not resolve
+    return ipaddress.ip_address(socket_address[0]).is_loopback
 
 
 def keep_triton_local() -> None:
-    """Its cache is in the home folder by default, where ranks on several nodes read one another's unfinished files."""
-    if not os.environ.keys() & {"TRITON_CACHE_DIR", "TRITON_HOME"}:
-        folder = Path(tempfile.gettempdir(), f"plaintune-triton-{os.getuid()}-{socket.gethostname()}")
-        folder.mkdir(mode=0o700, exist_ok=True)
-        is_ours = folder.lstat().st_uid == os.getuid()  # what is in it gets executed
-        os.environ["TRITON_CACHE_DIR"] = str(folder) if is_ours else tempfile.mkdtemp()
+    """Put Triton's cache on this node, unless the user has placed it.
+
+    By default it is in the home folder, where ranks on several nodes read one another's unfinished files.
+    """
+    if "TRITON_CACHE_DIR" in os.environ or "TRITON_HOME" in os.environ:
+        return
+    folder = Path(tempfile.gettempdir(), f"plaintune-triton-{os.getuid()}-{socket.gethostname()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    is_ours = folder.lstat().st_uid == os.getuid()  # another user's folder could hold code for Triton to run
+    os.environ["TRITON_CACHE_DIR"] = str(folder) if is_ours else tempfile.mkdtemp()
 
 
 def share_out_cores() -> None:
-    """For an optimizer on the host. torchrun gives each rank one thread, unless OMP_NUM_THREADS says otherwise."""
+    """Give this rank its share of the node's cores, for an optimizer on the host.
+
+    torchrun gives each rank one thread, unless OMP_NUM_THREADS says otherwise.
+    """
     if torch.get_num_threads() == 1:
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+        cores = len(os.sched_getaffinity(0))
+        ranks_on_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        torch.set_num_threads(max(1, cores // ranks_on_node))

@@ -1,36 +1,31 @@
 """File primitives: the cache folder, hashes, writes that are whole or absent, and unpickling without code."""
 
-import ast
-import codecs
 import functools
 import hashlib
-import importlib
+import importlib.metadata
 import io
-import itertools
 import json
-import math
 import os
 import pickle
-import re
 import shutil
-import warnings
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import charset_normalizer
 import xxhash
-from filelock import FileLock, Timeout
 
 from common.messages import Stop, require
 
-_CODE = (".py", ".c", ".h", ".cpp")
+_SOURCE_SUFFIXES = (".py", ".c", ".h", ".cpp")
+_LIBRARIES = (
+    *("plaintune", "torch", "transformers", "tokenizers", "datasets", "peft", "triton"),
+    *("flash-attn", "flash-attn-3", "flash-attn-4", "flash-linear-attention", "fla-core", "causal-conv1d"),
+)
 
 
 def cache_dir(name: str) -> Path:
-    """A folder under $PLAINTUNE_CACHE."""
+    """The folder `name` under $PLAINTUNE_CACHE, which is created if need be."""
     path = Path(os.environ.get("PLAINTUNE_CACHE") or "~/.cache/plaintune").expanduser() / name
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -41,12 +36,12 @@ def cache_dir(name: str) -> Path:
 
 def digest(*parts: object) -> str:
     """A hash of bytes and JSON values."""
-    state = xxhash.xxh3_128()
+    hasher = xxhash.xxh3_128()
     for part in parts:
         data = part if isinstance(part, bytes) else json.dumps(part, sort_keys=True, default=str).encode()
-        state.update(len(data).to_bytes(8, "little"))
-        state.update(data)
-    return state.hexdigest()
+        hasher.update(len(data).to_bytes(8, "little"))  # so that the borders between the parts count
+        hasher.update(data)
+    return hasher.hexdigest()
 
 
 def file_digest(path: Path) -> str:
@@ -56,8 +51,18 @@ def file_digest(path: Path) -> str:
 
 @functools.cache
 def code_digest() -> str:
-    """A hash of all the code in common/, so that no cache outlives what filled it, wherever that moves."""
-    return digest([file_digest(path) for path in sorted(Path(__file__).parents[1].rglob("*")) if path.suffix in _CODE])
+    """A hash of all the code in common/, so that any edit invalidates the caches, whichever file fills them."""
+    common = Path(__file__).parents[1]
+    return digest([file_digest(path) for path in sorted(common.rglob("*")) if path.suffix in _SOURCE_SUFFIXES])
+
+
+def library_versions() -> dict[str, str]:
+    """The version of each installed library that can change a result."""
+    versions = {}
+    for name in _LIBRARIES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
 
 
 def sync(path: Path) -> None:
@@ -74,7 +79,8 @@ def publish(partial: Path, final: Path) -> None:
     for path in [*partial.rglob("*"), partial]:
         sync(path)
     earlier = final.with_name(f".{final.name}.earlier")
-    if final.is_dir() and any(final.iterdir()):  # a folder takes two steps, between which both are whole
+    # A rename cannot replace a folder that has content, so the old folder moves aside first. Both stay whole.
+    if final.is_dir() and any(final.iterdir()):
         shutil.rmtree(earlier, ignore_errors=True)
         final.replace(earlier)
     partial.replace(final)
@@ -110,10 +116,10 @@ def read_json(path: Path) -> Any:
 def unpickle(data: bytes, allowed: Collection[str]) -> Any:
     """Load a pickle that may name only the `allowed` classes ("module.Name"), and so cannot run code."""
 
-    class Restricted(pickle.Unpickler):
+    class RestrictedUnpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             if f"{module}.{name}" not in allowed:
                 raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is not plain data")
             return super().find_class(module, name)
 
-    return Restricted(io.BytesIO(data)).load()
+    return RestrictedUnpickler(io.BytesIO(data)).load()

@@ -8,47 +8,24 @@ from typing import Any
 from common import distributed, memory
 from common.files import digest, file_digest, read_json
 from common.files.text import first_bytes
-from common.hub.download import Snapshot
+from common.hub.layout import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    EXPORT_NOTE,
+    LOCAL,
+    SMALL_FILES,
+    WEIGHTS,
+    places_file,
+    weight_paths,
+)
+from common.hub.repository import Repository
 from common.messages import Stop, first_line, require, say
 
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-_ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
-INDEX = "model.safetensors.index.json"
-ADAPTER_CONFIG = "adapter_config.json"
-EXPORT_NOTE = "plaintune.json"  # in an exported model: how its inputs were rendered
-PLACES = ("reference", "base")  # the models that it names
-LOCAL = "(a local model)"  # in place of a path, which is in the `places_file`
-NOTE_MARK = "has_plaintune_note"  # in its tokenizer's config, which every cache has
-PROCESSORS = [f"{name}_config.json" for name in ("preprocessor", "processor", "video_preprocessor")]
-_SMALL_FILES = [
-    *("config.json", ADAPTER_CONFIG, EXPORT_NOTE, *PROCESSORS, "chat_template.jinja", "chat_template.json"),
-    *("tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
-    *("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model", "spm.model", "tiktoken.model"),
-    "sentencepiece.bpe.model",
-    "generation_config.json",  # last, so that a cache which knows of it has all the others
-]
 _MISTRALS = ("mistral", "ministral", "mixtral", "pixtral", "voxtral")
 
 
-@cache
-def _digest(path: Path, changed_at: int) -> str:
-    return file_digest(path)  # a sweep asks once for each trial
-
-
-def weight_paths(folder: Path, name: str = _WEIGHTS[0]) -> list[Path]:
-    """The file `name`, or the shards that its index lists. They may not exist."""
-    index = folder / f"{name}.index.json"
-    sharded = index.is_file() and not (folder / name).is_file()
-    return [folder / file for file in (sorted(set(read_json(index)["weight_map"].values())) if sharded else [name])]
-
-
-def places_file(export: Path) -> Path:
-    """Beside an export, so that it is not uploaded with it."""
-    return export.with_name(f".{export.name}.places.json")
-
-
 class ModelSource:
-    """Nothing in the model's folder is ever executed.
+    """A model's config and tokenizer, and the paths of its weights. Nothing in the model's folder is ever executed.
 
     NAME@REVISION pins a model on the Hub. As in transformers, a peft adapter applies to the weights beside it, or else
     to the model that it names.
@@ -60,63 +37,50 @@ class ModelSource:
 
         transformers.logging.set_verbosity_error()  # what matters is checked and reported here
         self.name = name
-        self._snapshot = None if Path(name).expanduser().is_dir() else Snapshot(name)
-        self.folder = self._snapshot.folder if self._snapshot else Path(name).expanduser()
-        if self._snapshot:
-            self._snapshot.fetch(_SMALL_FILES)
-        for path in filter(Path.is_file, map(self.folder.joinpath, _SMALL_FILES)):
-            first_bytes(path)  # refuses a Git LFS pointer
+        self._repository = None if Path(name).expanduser().is_dir() else Repository(name)
+        self.folder = self._repository.folder if self._repository else Path(name).expanduser()
+        self._fetch_small_files()
+
         adapter = read_json(self.folder / ADAPTER_CONFIG) if (self.folder / ADAPTER_CONFIG).is_file() else {}
-        self._adapted, self._base = bool(adapter), None
-        if adapter and not (self.folder / "config.json").is_file():
-            self._base = self._base_of(adapter)
-        require(
-            self.file("config.json").is_file(),
-            f"The model {name} has no config.json. Pass a whole model, such as the model/ folder of a finished run.",
-        )
-        if not self._base:
-            self._require_known("tokenizer_config.json")
-        try:
-            config, tokenizer = (self.file(file).parent for file in ("config.json", "tokenizer_config.json"))
-            self.config: Any = transformers.AutoConfig.from_pretrained(config, trust_remote_code=False)
-            # This gives a Mistral the tokenizer that has a chat template, and mends the pattern that splits its text.
-            options = {"fix_mistral_regex": True} if self.config.model_type.startswith(_MISTRALS) else {}
-            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
-                tokenizer, config=self.config, trust_remote_code=False, **options
-            )
-        except Exception as error:
-            self._require_known("tokenizer.json")
-            cause = first_line(error)
-            raise Stop(
-                f"transformers {transformers.__version__} cannot read the config or tokenizer of {name}: {cause}\n"
-                "Upgrade transformers, or choose another model. Code that ships with a model is never run."
-            ) from None
-        require(
-            self.tokenizer("a b", add_special_tokens=False)["input_ids"],
-            f"The model {name} has no tokenizer files. Save its tokenizer into the same folder.",
-        )
-        if self.tokenizer.init_kwargs.get(NOTE_MARK) and not self._base:
-            self._require_known(EXPORT_NOTE)
-        if not self._base and "Classification" not in str(self.config.architectures):
-            self._require_known("generation_config.json")
+        self._has_adapter = bool(adapter)
+        self._base: ModelSource | None = None  # `_open_base` reads this folder's files, which looks here
+        if self._has_adapter and not (self.folder / "config.json").is_file():
+            self._base = self._open_base(adapter)
+
+        self.config, self.tokenizer = self._load_config_and_tokenizer()
+        self._check_tokenizer()
         if adapter.get("task_type") == "SEQ_CLS":
-            self.config.architectures, self.config.num_labels = ["PeftModelForSequenceClassification"], 1
+            self.config.architectures = ["PeftModelForSequenceClassification"]
+            self.config.num_labels = 1
         self.text_config: Any = self.config.get_text_config()
-        self.new_ids = self._add(list(dict.fromkeys(add_tokens))) if add_tokens else range(0)
-        """Of those `add_tokens` that the tokenizer did not have."""
-        quantised = (getattr(self.config, "quantization_config", None) or {}).get("quant_method")
-        require(
-            quantised in (None, "mxfp4"),
-            f"The model {name} is quantised with {quantised}, which cannot be trained. Use its bf16 release.",
-        )
+
+        self.adapted_ids: list[int] = _token_indices(adapter) + (self._base.adapted_ids if self._base else [])
+        """The tokens whose embedding rows the model's adapters replace."""
+        self.new_ids = self._add_tokens(list(dict.fromkeys(add_tokens)))
+        """The tokens that the stored weights have no rows for: those that an adapter added, and then `add_tokens`."""
+        self.trained_ids = list(self.new_ids) if add_tokens else []
+        """The tokens whose rows LoRA trains. `Run` adds any of the chat template's that the model was never taught."""
+        self._refuse_quantised_weights()
+
+    @property
+    def base(self) -> "ModelSource":
+        """The model that has the weights: this one, unless it is only an adapter."""
+        return self._base.base if self._base else self
 
     def file(self, name: str) -> Path:
-        """One of the model's small files, which may not exist. An adapter's own goes before its base's."""
-        return self._base.file(name) if self._base and not (self.folder / name).is_file() else self.folder / name
+        """One of the model's small files, which may not exist. An adapter's file is preferred to its base's."""
+        if self._base and not (self.folder / name).is_file():
+            return self._base.file(name)
+        return self.folder / name
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that the model reads, if it has a limit."""
+        return getattr(self.text_config, "max_position_embeddings", None)
 
     def max_length(self, requested: int | None, default: int = 4096) -> int:
         """The token limit for a prompt plus one response: `requested` if the model's context allows it."""
-        context = getattr(self.text_config, "max_position_embeddings", None)
+        context = self.context
         if requested is None:
             return min(default, context or default)
         require(
@@ -132,24 +96,19 @@ class ModelSource:
 
     @property
     def is_local(self) -> bool:
-        return self._snapshot is None
+        return self._repository is None
 
     @property
     def place(self) -> str:
-        """A name that finds it from any folder."""
+        """A name that finds this model from any working directory."""
         return str(self.folder.resolve()) if self.is_local else self.name
 
     def reference(self, name: str | None, max_length: int) -> "ModelSource":
-        """The model `name`, checked to read the same token ids as this one. Without a name, this one."""
+        """The model `name`, which must have this vocabulary. Returns `self` for no name, or for the same weights."""
         if name is None:
             return self
-        is_noted = name == self.note.get("reference")
-        other = ModelSource(self._noted_place("reference", "Pass it as --ref-model.") if is_noted else name)
-        require(
-            not is_noted or self.note.get("reference_fingerprint") in (None, other.fingerprint),
-            f"{other.name} has changed since it was the reference of {self.name}. Pass that one as --ref-model.",
-        )
-        other.max_length(max_length)
+        other = self._open_noted_reference() if name == self.note.get("reference") else ModelSource(name)
+        other.max_length(max_length)  # stops if the reference's context is too short
         require(
             other.tokenizer.get_vocab() == self.tokenizer.get_vocab(),
             f"{name} has another vocabulary than {self.name}. Choose a reference with the same tokenizer.",
@@ -158,43 +117,109 @@ class ModelSource:
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        """Downloaded on first use."""
-        return self._base.weight_files if self._base else self._files(_WEIGHTS)
+        """The files of the base model's weights, which are downloaded on first use."""
+        return self._base.weight_files if self._base else self._fetch_weights(WEIGHTS)
 
     @cached_property
     def adapter_files(self) -> list[Path]:
         """The adapters to add to the weights, in order."""
-        return (self._base.adapter_files if self._base else []) + (self._files(_ADAPTERS) if self._adapted else [])
+        of_the_base = self._base.adapter_files if self._base else []
+        of_this_model = self._fetch_weights(ADAPTER_WEIGHTS) if self._has_adapter else []
+        return of_the_base + of_this_model
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the config's and the weights' contents. The ranks share the reading, so all must ask."""
-        files = [self.file("config.json"), *self.weight_files]
-        files += [file for path in self.adapter_files for file in (path, path.with_name(ADAPTER_CONFIG))]
-        mine = files[distributed.rank() :: distributed.world()]
-        return digest(distributed.interleave([_digest(path, path.stat().st_ctime_ns) for path in mine]))
+        """A hash of the config's and the weights' contents. The ranks share the reading, so all must call this."""
+        paths = [self.file("config.json"), *self.weight_files]
+        for adapter in self.adapter_files:
+            paths += [adapter, adapter.with_name(ADAPTER_CONFIG)]
+        local_paths = paths[distributed.rank() :: distributed.world()]
+        local_digests = [_cached_file_digest(path, path.stat().st_ctime_ns) for path in local_paths]
+        return digest(distributed.interleave(local_digests))
 
-    def _add(self, tokens: list[str]) -> range:
-        """As special tokens. The vocabulary grows only if its padding has no room."""
-        require(all(map(str.strip, tokens)), "--add-tokens has a blank token. Remove it.")
+    def _fetch_small_files(self) -> None:
+        if self._repository:
+            self._repository.fetch(SMALL_FILES)
+        for name in SMALL_FILES:
+            if (self.folder / name).is_file():
+                first_bytes(self.folder / name)  # refuses a Git LFS pointer
+
+    def _load_config_and_tokenizer(self) -> tuple[Any, Any]:
+        import transformers
+
+        require(
+            self.file("config.json").is_file(),
+            f"The model {self.name} has no config.json. Pass a whole model, such as the model/ folder of a finished "
+            "run.",
+        )
+        try:
+            config = transformers.AutoConfig.from_pretrained(self.file("config.json").parent, trust_remote_code=False)
+            # This gives a Mistral the tokenizer that has a chat template, and mends the pattern that splits its text.
+            options = {"fix_mistral_regex": True} if config.model_type.startswith(_MISTRALS) else {}
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self.file("tokenizer_config.json").parent, config=config, trust_remote_code=False, **options
+            )
+        except Exception as error:
+            cause = first_line(error)
+            raise Stop(
+                f"transformers {transformers.__version__} cannot read the config or tokenizer of {self.name}: {cause}\n"
+                "Upgrade transformers, or choose another model. Code that ships with a model is never run."
+            ) from None
+        return config, tokenizer
+
+    def _refuse_quantised_weights(self) -> None:
+        quantisation = getattr(self.config, "quantization_config", None) or {}
+        require(
+            not quantisation or quantisation.get("quant_method") == "mxfp4",
+            f"The model {self.name} is quantised with {quantisation.get('quant_method', 'its quantization_config')}, "
+            "which cannot be trained. Use its bf16 release.",
+        )
+
+    def _check_tokenizer(self) -> None:
+        text = "the cat sat"
+        ids = self.tokenizer(text, add_special_tokens=False)["input_ids"]
+        require(ids, f"The model {self.name} has no tokenizer files. Save its tokenizer into the same folder.")
+        decoded = self.tokenizer.decode(ids)
+        require(
+            decoded.strip() == text or self.tokenizer.unk_token_id in ids,
+            f"As transformers loads it, the tokenizer of {self.name} turns {text!r} into {decoded!r}. Upgrade "
+            'transformers, or set "tokenizer_class" to "PreTrainedTokenizerFast" in its tokenizer_config.json.',
+        )
+
+    def _add_tokens(self, tokens: list[str]) -> range:
+        """Add `tokens` to the tokenizer as special tokens. Returns their new ids and those that adapters added."""
+        if not tokens and not self.adapted_ids:
+            return range(0)
+        require(all(token.strip() for token in tokens), "--add-tokens has a blank token. Remove it.")
         vocabulary = self.tokenizer.get_vocab()
-        self.tokenizer.add_special_tokens({"extra_special_tokens": tokens}, replace_extra_special_tokens=False)
-        ids = sorted(self.tokenizer.convert_tokens_to_ids([token for token in tokens if token not in vocabulary]))
+        first_new_id = max(self.base.tokenizer.get_vocab().values()) + 1
+        if tokens:
+            self.tokenizer.add_special_tokens({"extra_special_tokens": tokens}, replace_extra_special_tokens=False)
         if known := [token for token in tokens if token in vocabulary]:
             say(f"--add-tokens: {self.name} has {', '.join(map(repr, known))} already. Such tokens keep their rows.")
+
+        added_now = self.tokenizer.convert_tokens_to_ids([token for token in tokens if token not in vocabulary])
+        added_by_adapters = [token_id for token_id in self.adapted_ids if token_id >= first_new_id]
+        ids = sorted({*added_now, *added_by_adapters})
         if not ids:
             return range(0)
+        new_ids = range(first_new_id, first_new_id + len(ids))
         require(
-            ids == list(range(start := max(vocabulary.values()) + 1, start + len(ids))),
-            f"--add-tokens: the tokenizer of {self.name} has gaps in its ids. Add the tokens with transformers first.",
+            ids == list(new_ids),
+            f"The new tokens of {self.name} leave gaps in its ids. Add the tokens with transformers first.",
         )
+        self._grow_vocabulary(new_ids.stop)
+        return new_ids
+
+    def _grow_vocabulary(self, needed_size: int) -> None:
+        """Raise the config's vocabulary size to `needed_size`, unless the embedding has enough spare rows already."""
         size = self.text_config.vocab_size
         for name in ("vocab_size", "vocab_size_per_layer_input"):
             if getattr(self.text_config, name, None) == size:
-                setattr(self.text_config, name, max(size, ids[-1] + 1))
-        return range(start, ids[-1] + 1)
+                setattr(self.text_config, name, max(size, needed_size))
 
     def _noted_place(self, kind: str, remedy: str) -> str:
+        """The name or path of the model that the export note calls "reference" or "base"."""
         if self.note[kind] != LOCAL:
             return self.note[kind]
         path = places_file(self.file(EXPORT_NOTE).parent.resolve())
@@ -204,7 +229,17 @@ class ModelSource:
         )
         return read_json(path)[kind]
 
-    def _base_of(self, adapter: dict[str, Any]) -> "ModelSource":
+    def _open_noted_reference(self) -> "ModelSource":
+        """The reference that this model was trained against, which must not have changed since."""
+        reference = ModelSource(self._noted_place("reference", "Pass it as --ref-model."))
+        require(
+            self.note.get("reference_fingerprint") in (None, reference.fingerprint),
+            f"{reference.name} has changed since it was the reference of {self.name}. Pass that one as --ref-model.",
+        )
+        return reference
+
+    def _open_base(self, adapter: dict[str, Any]) -> "ModelSource":
+        """The model that an adapter applies to, given the adapter's config."""
         name = adapter.get("base_model_name_or_path")
         try:
             if not name and self.note.get("base"):
@@ -217,29 +252,32 @@ class ModelSource:
                 f"Correct base_model_name_or_path in {self.folder / ADAPTER_CONFIG}."
             ) from None
 
-    def _files(self, kinds: tuple[str, ...]) -> list[Path]:
-        """The files of the first kind that the model has, whole or in shards."""
-        for kind in kinds:
-            if self._snapshot and not (self.folder / kind).is_file():
-                self._snapshot.fetch([f"{kind}.index.json"])
-                self._snapshot.fetch([path.name for path in weight_paths(self.folder, kind)], show_progress=True)
-            paths = weight_paths(self.folder, kind)
-            if paths == [self.folder / kind] and not paths[0].is_file():
+    def _fetch_weights(self, names: tuple[str, ...]) -> list[Path]:
+        """The paths of the first of `names` that the model has, as one file or as shards."""
+        for name in names:
+            if self._repository and not (self.folder / name).is_file():
+                self._repository.fetch([f"{name}.index.json"])
+                self._repository.fetch([path.name for path in weight_paths(self.folder, name)])
+            paths = weight_paths(self.folder, name)
+            is_sharded = paths != [self.folder / name]
+            if not is_sharded and not (self.folder / name).is_file():
                 continue
             for path in paths:
-                if self._snapshot:
-                    self._snapshot.require_known(path.name)
                 require(path.is_file(), f"The model {self.name} lacks {path.name}. Download or copy it again.")
-                first_bytes(path)
+                first_bytes(path)  # refuses a Git LFS pointer
             return paths
-        for kind in kinds:
-            if self._snapshot:
-                self._snapshot.require_known(kind)
-        raise Stop(f"The model {self.name} lacks {' or '.join(kinds)}. Download or copy it again, with its weights.")
+        raise Stop(f"The model {self.name} lacks {' or '.join(names)}. Download or copy it again, with its weights.")
 
-    def _require_known(self, name: str) -> None:
-        """Of a file that it could do without. Offline mode is the user's word that the cache has the whole model."""
-        from huggingface_hub import is_offline_mode
 
-        if self._snapshot and not is_offline_mode():
-            self._snapshot.require_known(name, "If the cache has the whole model, set HF_HUB_OFFLINE=1.")
+@cache
+def _cached_file_digest(path: Path, changed_at_ns: int) -> str:
+    """A file's digest, cached because a sweep asks for it for every trial. `changed_at_ns` only keys the cache."""
+    return file_digest(path)
+
+
+def _token_indices(adapter: dict[str, Any]) -> list[int]:
+    """The tokens whose rows an adapter trains. peft stores one list, or a dict of a list for each layer."""
+    indices = adapter.get("trainable_token_indices") or []
+    if isinstance(indices, dict):
+        return [token_id for layer_ids in indices.values() for token_id in layer_ids]
+    return indices

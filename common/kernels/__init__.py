@@ -1,4 +1,4 @@
-"""Fused operations. `twins.py` specifies each in plain torch. `gpu.py` has the same in Triton, and `cpu/` in C."""
+"""Fused operations. `reference.py` specifies each in plain torch. `gpu.py` has the same in Triton, and `cpu/` in C."""
 
 import functools
 import importlib.util
@@ -6,32 +6,41 @@ from types import ModuleType
 
 import torch
 
-from common.kernels import cpu, flash, twins
+from common.kernels import cpu, flash, reference
 from common.kernels.cpu import native
 from common.messages import warn
 
 
 def attention_kernels(device: torch.device) -> list[flash.Kernel]:
-    """Best first. Each call takes the first that serves it."""
+    """Returns the attention kernels for `device`, best first. Each call takes the first kernel that serves it."""
     if device.type != "cuda":
         return [cpu.FLASH, flash.PLAIN]
     generation = torch.cuda.get_device_capability(device)[0]
     if generation < 8:
         return [flash.PLAIN]
-    versions = (3, 4, 2) if generation == 9 else (4, 2) if generation > 9 else (2,)  # Hopper, Blackwell, Ampere
-    return [*(flash.FLASH_ATTN[n] for n in versions if flash.installed(n)), flash.TORCH_FLASH, flash.PLAIN]
+    packaged = [flash.FLASH_ATTN[version] for version in _flash_attn_versions(generation) if flash.installed(version)]
+    return [*packaged, flash.TORCH_FLASH, flash.PLAIN]
+
+
+def _flash_attn_versions(generation: int) -> tuple[int, ...]:
+    """Returns the versions of flash-attn that run on GPUs of this compute capability, best first."""
+    if generation == 8:  # Ampere
+        return (2,)
+    if generation == 9:  # Hopper
+        return (3, 4, 2)
+    return (4, 2)  # Blackwell
 
 
 @functools.cache
 def fastest(device: torch.device, dtype: torch.dtype) -> ModuleType:
-    """The module whose functions run best on `device`."""
+    """Returns the module of kernels that run best on `device`."""
     if device.type != "cuda":
-        return cpu if native.library(dtype) else twins
+        return cpu if native.library(dtype) else reference
     if torch.cuda.get_device_capability(device) < (8, 0):
-        return twins
+        return reference
     if not importlib.util.find_spec("triton"):
         warn("triton is not installed, so the fused kernels are off.")
-        return twins
+        return reference
     from common.kernels import gpu
 
     return gpu

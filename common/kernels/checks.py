@@ -1,28 +1,28 @@
-"""Compares an attention kernel with its plain twin at a layer's own sizes, on more keys than a short text has.
+"""Compares a kernel with its reference kernel at a layer's real sizes, on more keys than a short text has.
 
 The keys reach twice as far as the window, and fill several of a kernel's tiles and splits. Few queries meet them, so
-this is quick for any window. Each function returns what is wrong, or "".
+a check is quick for any window. Each check returns what is wrong, or "".
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from common import memory
 from common.distributed import put
-from common.kernels import flash, twins
-from common.messages import first_line
+from common.kernels import delta, flash, reference
 
-_QUERIES, _FEWEST_KEYS = 140, 300
+_QUERIES = 140
+_FEWEST_KEYS = 300
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.02}  # relative
+_DELTA_RULE_TOLERANCE = 0.05  # its fast kernel, which serves bf16 alone, rounds the state in every chunk
 
 
 class Shape(NamedTuple):
-    """Of one layer's attention. The functions below take two of its key heads at most."""
+    """The sizes and options of one layer's attention. `of` keeps at most two key heads, which suffice for a check."""
 
     heads: int
     kv_heads: int
@@ -39,50 +39,81 @@ class Shape(NamedTuple):
         return cls(heads, kv_heads, q.shape[2], v.shape[2], q.dtype, q.device, options)
 
     def keys(self, longest: int) -> int:
-        """A window that no sequence fills needs no check."""
-        window = self.options.window or longest
-        return max(_FEWEST_KEYS, 2 * window if window < longest else 0)
+        """Returns the number of keys to check with. A window that the `longest` sequence fits in needs no check."""
+        window = self.options.window
+        if window and window < longest:
+            return max(_FEWEST_KEYS, 2 * window)
+        return _FEWEST_KEYS
 
     def random(self, queries: int, keys: int) -> list[Tensor]:
-        """q, k, v and a gradient of the output. Scores are spread as a model's are, and far enough to meet any cap."""
-        generator, spread = torch.Generator().manual_seed(0), max(2, (self.options.softcap or 0) / 4)
-        sizes = (queries, self.heads), (keys, self.kv_heads), (keys, self.kv_heads), (queries, self.heads)
-        widths = self.width, self.width, self.value_width, self.value_width
-        q, *rest = (torch.randn(*size, width, generator=generator) for size, width in zip(sizes, widths, strict=True))
-        return [x.to(self.device, self.dtype) for x in (q * spread / (self.options.scale * self.width**0.5), *rest)]
+        """Returns q, k, v and a gradient of the output. Scores spread as a model's do, and far enough to meet a cap."""
+        generator = torch.Generator().manual_seed(0)
+        q = torch.randn(queries, self.heads, self.width, generator=generator)
+        k = torch.randn(keys, self.kv_heads, self.width, generator=generator)
+        v = torch.randn(keys, self.kv_heads, self.value_width, generator=generator)
+        dout = torch.randn(queries, self.heads, self.value_width, generator=generator)
+        score_std = max(2, (self.options.softcap or 0) / 4)
+        q = q * score_std / (self.options.scale * self.width**0.5)
+        return [tensor.to(self.device, self.dtype) for tensor in (q, k, v, dout)]
 
 
 @functools.cache
 def attention(kernel: flash.Kernel, shape: Shape, longest: int) -> str:
-    """Two whole sequences, and a branch at the end of a long path."""
-    queries, keys = [0, 1, 8, 8 + _QUERIES], [0, 1, 8, 8 + shape.keys(longest)]
-    spans = flash.Spans(
-        queries, keys, *(torch.tensor(x, dtype=torch.int32, device=shape.device) for x in (queries, keys))
-    )
-    q, k, v, dout = shape.random(queries[-1], keys[-1])
+    """Checks both passes of a kernel on two whole sequences, and on a branch at the end of a long path."""
+    query_ends = [0, 1, 8, 8 + _QUERIES]
+    key_ends = [0, 1, 8, 8 + shape.keys(longest)]
+    cu_queries = torch.tensor(query_ends, dtype=torch.int32, device=shape.device)
+    cu_keys = torch.tensor(key_ends, dtype=torch.int32, device=shape.device)
+    spans = flash.Spans(query_ends, key_ends, cu_queries, cu_keys)
+    q, k, v, dout = shape.random(query_ends[-1], key_ends[-1])
 
     def both_passes(kernel: flash.Kernel) -> list[Tensor]:
         out, lse = kernel.forward(q, k, v, spans, shape.options)
         return [out, lse, *kernel.backward(dout, q, k, v, out, lse, spans, shape.options)]
 
-    return _compare(lambda: both_passes(kernel), both_passes(flash.PLAIN), shape.dtype)
+    return _compare(both_passes(kernel), both_passes(flash.PLAIN), _TOLERANCES[shape.dtype])
 
 
 def decoding(ops: ModuleType, shape: Shape, longest: int) -> str:
-    count, width = shape.keys(longest), max(shape.width, shape.value_width)  # the cache pads the narrower
-    q, k, v, _ = shape._replace(width=width, value_width=width).random(2, count)
-    table = torch.randperm(count, generator=torch.Generator().manual_seed(0), dtype=torch.int32)[None].to(shape.device)
-    given = q, k, v, table, put([0, 0], shape.device), put([count, 70], shape.device), shape.options
-    expected = twins.merged(*twins.decode_attention(*given))
-    return _compare(lambda: [twins.merged(*ops.decode_attention(*given))], [expected], shape.dtype)
+    """Checks `ops.decode_attention` on a long and a short sequence, whose pages are shuffled."""
+    keys = shape.keys(longest)
+    width = max(shape.width, shape.value_width)  # the cache pads the narrower of the two
+    q, k, v, _ = shape._replace(width=width, value_width=width).random(2, keys)
+    table = torch.randperm(keys, generator=torch.Generator().manual_seed(0), dtype=torch.int32)[None].to(shape.device)
+    rows = put([0, 0], shape.device)
+    ends = put([keys, 70], shape.device)
+    expected = reference.merged(*reference.decode_attention(q, k, v, table, rows, ends, shape.options))
+    found = reference.merged(*ops.decode_attention(q, k, v, table, rows, ends, shape.options))
+    return _compare([found], [expected], _TOLERANCES[shape.dtype])
 
 
-def _compare(run: Callable[[], Sequence[Tensor]], expected: Sequence[Tensor], dtype: torch.dtype) -> str:
-    try:
-        pairs = [(found.float(), wanted.float()) for found, wanted in zip(run(), expected, strict=True)]
-        worst = torch.stack([(found - wanted).norm() / wanted.norm() for found, wanted in pairs]).max().item()
-    except Exception as error:
-        if memory.is_out_of_memory(error):
-            raise
-        return f"it raised {type(error).__name__}: {first_line(error)}"
-    return "" if worst <= _TOLERANCES[dtype] else f"it differs from plain attention by {worst:.1%}"
+def delta_rule(scan: delta.Scan, key_width: int, value_width: int, dtype: torch.dtype, device: torch.device) -> str:
+    """Checks both passes of a scan on sequences of several chunks that start from a state, and forget it slowly."""
+    generator = torch.Generator().manual_seed(0)
+    lengths = [3 * delta.CHUNK + 5, 7]
+    tokens = sum(lengths)
+    heads = 2
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(*shape, generator=generator).to(device)
+
+    q, k, v = (random(tokens, heads, width).to(dtype) for width in (key_width, key_width, value_width))
+    g = -0.01 * random(tokens, heads).abs()
+    beta = 0.1 * random(tokens, heads).sigmoid()
+    states = random(len(lengths), heads, key_width, value_width)
+    inputs = [tensor.requires_grad_() for tensor in (q, k, v, g, beta, states)]
+    output_gradients = random(*v.shape).to(dtype), random(*states.shape)
+
+    @torch.enable_grad()
+    def both_passes(scan: delta.Scan) -> list[Tensor]:
+        outputs = scan(q, k, v, g, beta, states, lengths)
+        return [*outputs, *torch.autograd.grad(outputs, inputs, output_gradients)]
+
+    return _compare(both_passes(scan), both_passes(delta.plain), _DELTA_RULE_TOLERANCE)
+
+
+def _compare(results: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> str:
+    """Returns a message if the worst relative error is above `tolerance` or NaN, and otherwise an empty string."""
+    pairs = [(found.float(), wanted.float()) for found, wanted in zip(results, expected, strict=True)]
+    worst = torch.stack([(found - wanted).norm() / wanted.norm() for found, wanted in pairs]).max().item()
+    return "" if worst <= tolerance else f"it differs from the reference kernel by {worst:.1%}"

@@ -1,4 +1,4 @@
-"""Triton kernels. Each public function here computes what its namesake in twins.py does.
+"""Triton kernels. Each public function here computes what its namesake in reference.py does.
 
 Loads are cast to fp32 at once, and offsets are 64-bit, because tokens x vocabulary can pass 2^31.
 """
@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from common.kernels.flash import Options
-from common.kernels.twins import ByRow, Divergence, Transform
+from common.kernels.reference import ByRow, Divergence, Transform
 
 NAME = "triton"
 
@@ -28,7 +28,7 @@ def _head_forward(
     logits: tl.tensor,
     targets: tl.tensor,
     lse: tl.tensor,
-    picked: tl.tensor,
+    target_z: tl.tensor,
     mean: tl.tensor,
     columns: int,
     inner: float,  # z = outer * tanh(inner * logit) if CAPPED, else outer * logit
@@ -39,11 +39,11 @@ def _head_forward(
     row = tl.program_id(0).to(tl.int64)
     target = tl.load(targets + row)
     top = tl.full((), -1e30, tl.float32)
-    total, moment, chosen = tl.zeros((), tl.float32), tl.zeros((), tl.float32), tl.zeros((), tl.float32)
+    total, moment, chosen_z = tl.zeros((), tl.float32), tl.zeros((), tl.float32), tl.zeros((), tl.float32)
     for start in range(0, columns, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        inside = at < columns
-        z = tl.load(logits + row * columns + at, mask=inside, other=0.0).to(tl.float32)
+        column = start + tl.arange(0, BLOCK)
+        inside = column < columns
+        z = tl.load(logits + row * columns + column, mask=inside, other=0.0).to(tl.float32)
         if CAPPED:
             z = _tanh(z * inner)
         z *= outer
@@ -52,10 +52,10 @@ def _head_forward(
         shrink = tl.exp(top - new_top)
         total = total * shrink + tl.sum(weights, 0)
         moment = moment * shrink + tl.sum(weights * z, 0)
-        chosen += tl.sum(tl.where(inside & (at == target), z, 0.0), 0)
+        chosen_z += tl.sum(tl.where(inside & (column == target), z, 0.0), 0)
         top = new_top
     tl.store(lse + row, top + tl.log(total))
-    tl.store(picked + row, chosen)
+    tl.store(target_z + row, chosen_z)
     tl.store(mean + row, moment / total)
 
 
@@ -75,9 +75,9 @@ def _head_backward(
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = at < columns
-    z = tl.load(logits + row * columns + at, mask=inside, other=0.0).to(tl.float32)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < columns
+    z = tl.load(logits + row * columns + column, mask=inside, other=0.0).to(tl.float32)
     slope = tl.full((BLOCK,), 1.0, tl.float32) * outer
     if CAPPED:
         z = _tanh(z * inner)
@@ -86,8 +86,8 @@ def _head_backward(
     grad = tl.load(dlogp + row)
     pull = grad + tl.load(dentropy + row) * (z - tl.load(mean + row))
     probability = tl.exp(tl.where(inside, z - tl.load(lse + row), -1e30))
-    dz = tl.where(at == tl.load(targets + row), grad, 0.0) - probability * pull
-    tl.store(dlogits + row * columns + at, (dz * slope).to(dlogits.dtype.element_ty), mask=inside)
+    dz = tl.where(column == tl.load(targets + row), grad, 0.0) - probability * pull
+    tl.store(dlogits + row * columns + column, (dz * slope).to(dlogits.dtype.element_ty), mask=inside)
 
 
 def _head_arguments(columns: int, transform: Transform) -> tuple[int, float, float, bool, int]:
@@ -96,10 +96,10 @@ def _head_arguments(columns: int, transform: Transform) -> tuple[int, float, flo
 
 def head_forward(logits: Tensor, targets: Tensor, transform: Transform, with_mean: bool) -> tuple[Tensor, ...]:
     rows, columns = logits.shape
-    lse, picked, mean = (logits.new_empty(rows, dtype=torch.float32) for _ in range(3))
+    lse, target_z, mean = (logits.new_empty(rows, dtype=torch.float32) for _ in range(3))
     arguments = _head_arguments(columns, transform)
-    _head_forward[(rows,)](logits.contiguous(), targets, lse, picked, mean, *arguments, num_warps=8)
-    return lse, picked, mean if with_mean else mean.zero_()
+    _head_forward[(rows,)](logits.contiguous(), targets, lse, target_z, mean, *arguments, num_warps=8)
+    return lse, target_z, mean if with_mean else mean.zero_()
 
 
 def head_backward(logits: Tensor, targets: Tensor, by_row: ByRow, transform: Transform, dtype: torch.dtype) -> Tensor:
@@ -113,12 +113,12 @@ def head_backward(logits: Tensor, targets: Tensor, by_row: ByRow, transform: Tra
 
 
 @triton.jit
-def _tempered(row: tl.tensor, at: tl.tensor, columns: int, inner: float, outer: float) -> tl.tensor:
-    """z of some of a row's logits, and far below any real one past its end."""
-    z = tl.load(row + at, mask=at < columns, other=0.0).to(tl.float32)
+def _tempered(row: tl.tensor, column: tl.tensor, columns: int, inner: float, outer: float) -> tl.tensor:
+    """Returns z at some columns of a row of logits. Past the row's end, z is far below any real value."""
+    z = tl.load(row + column, mask=column < columns, other=0.0).to(tl.float32)
     if inner != 0:
         z = _tanh(z * inner)
-    return tl.where(at < columns, z * outer, -1e20)
+    return tl.where(column < columns, z * outer, -1e20)
 
 
 @triton.jit
@@ -134,13 +134,18 @@ def _logsumexp(row: tl.tensor, columns: int, inner: float, outer: float, BLOCK: 
 
 @triton.jit
 def _divergence_terms(
-    log_p: tl.tensor, log_q: tl.tensor, of_student: float, of_teacher: float, log_own: float, log_other: float
+    log_p: tl.tensor,
+    log_q: tl.tensor,
+    of_student: float,
+    of_teacher: float,
+    log_student_share: float,
+    log_teacher_share: float,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each token's part of the divergence, and the twin's `pull`."""
-    own, other = log_p + log_own, log_q + log_other
-    log_m = tl.maximum(own, other) + tl.log(1 + tl.exp(-tl.abs(own - other)))
+    """Returns each token's part of the divergence, and what the reference kernel calls `pull`."""
+    log_p_in_m, log_q_in_m = log_p + log_student_share, log_q + log_teacher_share
+    log_m = tl.maximum(log_p_in_m, log_q_in_m) + tl.log(1 + tl.exp(-tl.abs(log_p_in_m - log_q_in_m)))
     p, q = tl.exp(log_p) * of_student, tl.exp(log_q) * of_teacher
-    return p * (log_p - log_m) + q * (log_q - log_m), p * (log_p - log_m) - (p + q) * tl.exp(own - log_m)
+    return p * (log_p - log_m) + q * (log_q - log_m), p * (log_p - log_m) - (p + q) * tl.exp(log_p_in_m - log_m)
 
 
 @triton.jit
@@ -159,8 +164,8 @@ def _divergence(
     teacher_outer: float,
     of_student: float,
     of_teacher: float,
-    log_own: float,
-    log_other: float,
+    log_student_share: float,
+    log_teacher_share: float,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -170,10 +175,10 @@ def _divergence(
     teacher_lse = _logsumexp(teacher, columns, teacher_inner, teacher_outer, BLOCK)
     value, entropy, total_pull = tl.zeros((), tl.float32), tl.zeros((), tl.float32), tl.zeros((), tl.float32)
     for start in range(0, columns, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        log_p = _tempered(student, at, columns, inner, outer) - lse
-        log_q = _tempered(teacher, at, columns, teacher_inner, teacher_outer) - teacher_lse
-        terms, pull = _divergence_terms(log_p, log_q, of_student, of_teacher, log_own, log_other)
+        column = start + tl.arange(0, BLOCK)
+        log_p = _tempered(student, column, columns, inner, outer) - lse
+        log_q = _tempered(teacher, column, columns, teacher_inner, teacher_outer) - teacher_lse
+        terms, pull = _divergence_terms(log_p, log_q, of_student, of_teacher, log_student_share, log_teacher_share)
         value += tl.sum(terms, 0)
         entropy -= tl.sum(tl.exp(log_p) * log_p, 0)
         total_pull += tl.sum(pull, 0)
@@ -182,15 +187,15 @@ def _divergence(
     tl.store(results + 3 * row + 2, lse)
     if weights is not None:
         for start in range(0, columns, BLOCK):
-            at = start + tl.arange(0, BLOCK)
-            z = _tempered(student, at, columns, inner, outer)
-            log_q = _tempered(teacher, at, columns, teacher_inner, teacher_outer) - teacher_lse
-            _, pull = _divergence_terms(z - lse, log_q, of_student, of_teacher, log_own, log_other)
+            column = start + tl.arange(0, BLOCK)
+            z = _tempered(student, column, columns, inner, outer)
+            log_q = _tempered(teacher, column, columns, teacher_inner, teacher_outer) - teacher_lse
+            _, pull = _divergence_terms(z - lse, log_q, of_student, of_teacher, log_student_share, log_teacher_share)
             dz = (pull - tl.exp(z - lse) * total_pull) * outer * tl.load(weights + row)
             if inner != 0:
-                capped = tl.where(at < columns, z / outer, 0.0)
+                capped = tl.where(column < columns, z / outer, 0.0)
                 dz *= inner * (1 - capped * capped)
-            tl.store(dlogits + row * columns + at, dz.to(dlogits.dtype.element_ty), mask=at < columns)
+            tl.store(dlogits + row * columns + column, dz.to(dlogits.dtype.element_ty), mask=column < columns)
 
 
 def divergence(
@@ -204,7 +209,7 @@ def divergence(
     assert student.stride(1) == teacher.stride(1) == 1
     results = student.new_empty(rows, 3, dtype=torch.float32)
     dlogits = None if weights is None else student.new_empty(rows, columns, dtype=dtype)
-    tensors = student, teacher, *_dense(weights), results, dlogits
+    tensors = student, teacher, *_contiguous(weights), results, dlogits
     numbers = map(float, (*transforms[0], *transforms[1], kind.of_student, kind.of_teacher, *kind.log_shares))
     block = min(4096, triton.next_power_of_2(columns))
     _divergence[(rows,)](*tensors, student.stride(0), teacher.stride(0), columns, *numbers, block, num_warps=8)
@@ -215,16 +220,16 @@ def divergence(
 
 
 @triton.jit
-def _turn(
+def _rotation_factors(
     cos: tl.tensor, sin: tl.tensor, token: tl.tensor, column: tl.tensor, inside: tl.tensor, half: int
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each feature's partner in the rotation, its own factor, and the partner's."""
-    is_first, turned = column < half, column < 2 * half
-    partner = tl.where(is_first, column + half, tl.where(turned, column - half, column))
-    at = token[:, None] * half + tl.where(is_first, column, column - half)[None, :]
-    own = tl.load(cos + at, mask=inside & turned[None, :], other=1.0).to(tl.float32)
-    other = tl.load(sin + at, mask=inside & turned[None, :], other=0.0).to(tl.float32)
-    return partner, own, tl.where(is_first[None, :], -other, other)
+    """Returns each feature's partner in the rotation, the factor on the feature, and the factor on the partner."""
+    is_first, rotated = column < half, column < 2 * half
+    partner = tl.where(is_first, column + half, tl.where(rotated, column - half, column))
+    offsets = token[:, None] * half + tl.where(is_first, column, column - half)[None, :]
+    cos_factor = tl.load(cos + offsets, mask=inside & rotated[None, :], other=1.0).to(tl.float32)
+    sin_factor = tl.load(sin + offsets, mask=inside & rotated[None, :], other=0.0).to(tl.float32)
+    return partner, cos_factor, tl.where(is_first[None, :], -sin_factor, sin_factor)
 
 
 @triton.jit
@@ -248,21 +253,21 @@ def _rms_norm_forward(
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = tl.arange(0, BLOCK)
-    at, inside = row[:, None] * width + column[None, :], (row < rows)[:, None] & (column < width)[None, :]
-    values = tl.load(x + at, mask=inside, other=0.0).to(tl.float32)
+    offsets, inside = row[:, None] * width + column[None, :], (row < rows)[:, None] & (column < width)[None, :]
+    values = tl.load(x + offsets, mask=inside, other=0.0).to(tl.float32)
     if added is not None:  # the sum is rounded first, as the backward pass will see it
-        rounded = (values + tl.load(added + at, mask=inside, other=0.0).to(tl.float32)).to(total.dtype.element_ty)
-        tl.store(total + at, rounded, mask=inside)
+        rounded = (values + tl.load(added + offsets, mask=inside, other=0.0).to(tl.float32)).to(total.dtype.element_ty)
+        tl.store(total + offsets, rounded, mask=inside)
         values = rounded.to(tl.float32)
     scale = 1 / tl.sqrt(tl.sum(values * values, 1) / width + eps)
     tl.store(rstd + row, scale, mask=row < rows)
     values *= (tl.load(weight + column, mask=column < width, other=0.0).to(tl.float32) + offset)[None, :]
     if cos is not None:
-        partner, own, other = _turn(cos, sin, row // heads, column, inside, half)
+        partner, cos_factor, sin_factor = _rotation_factors(cos, sin, row // heads, column, inside, half)
         paired = tl.load(x + row[:, None] * width + partner[None, :], mask=inside, other=0.0).to(tl.float32)
         paired *= (tl.load(weight + partner, mask=column < width, other=0.0).to(tl.float32) + offset)[None, :]
-        values = values * own + paired * other
-    tl.store(y + at, (values * scale[:, None]).to(y.dtype.element_ty), mask=inside)
+        values = values * cos_factor + paired * sin_factor
+    tl.store(y + offsets, (values * scale[:, None]).to(y.dtype.element_ty), mask=inside)
 
 
 @triton.jit
@@ -290,35 +295,35 @@ def _rms_norm_backward(
     total = tl.zeros((BLOCK,), tl.float32)
     for first in range(program * ROWS, rows, tl.num_programs(0) * ROWS):
         row = tl.arange(0, ROWS).to(tl.int64) + first
-        at, inside = row[:, None] * width + column[None, :], (row < rows)[:, None] & (column < width)[None, :]
+        offsets, inside = row[:, None] * width + column[None, :], (row < rows)[:, None] & (column < width)[None, :]
         scale = tl.load(rstd + row, mask=row < rows, other=0.0)[:, None]
-        unit = tl.load(x + at, mask=inside, other=0.0).to(tl.float32) * scale
-        grad = tl.load(dy + at, mask=inside, other=0.0).to(tl.float32)
+        unit = tl.load(x + offsets, mask=inside, other=0.0).to(tl.float32) * scale
+        grad = tl.load(dy + offsets, mask=inside, other=0.0).to(tl.float32)
         if cos is not None:
-            partner, own, other = _turn(cos, sin, row // heads, column, inside, half)
+            partner, cos_factor, sin_factor = _rotation_factors(cos, sin, row // heads, column, inside, half)
             paired = tl.load(dy + row[:, None] * width + partner[None, :], mask=inside, other=0.0).to(tl.float32)
-            grad = grad * own - paired * other
+            grad = grad * cos_factor - paired * sin_factor
         total += tl.sum(grad * unit, 0)
         grad *= gain[None, :]
         grad = (grad - unit * (tl.sum(grad * unit, 1)[:, None] / width)) * scale
         if dtotal is not None:
-            grad += tl.load(dtotal + at, mask=inside, other=0.0).to(tl.float32)
-        tl.store(dx + at, grad.to(dx.dtype.element_ty), mask=inside)
+            grad += tl.load(dtotal + offsets, mask=inside, other=0.0).to(tl.float32)
+        tl.store(dx + offsets, grad.to(dx.dtype.element_ty), mask=inside)
     tl.store(dweight + program.to(tl.int64) * width + column, total, mask=column < width)
 
 
 def _norm_shapes(x: Tensor, cos: Tensor | None) -> tuple[tuple[int, int, int, int], dict[str, int]]:
-    """Rows, width, heads and rotated pairs, and then the launch's options."""
+    """Returns (rows, width, heads, rotated pairs), and the options of the launch."""
     width, block = x.shape[-1], triton.next_power_of_2(x.shape[-1])
     sizes = x.numel() // width, width, *((1, 1) if cos is None else (x.shape[1], cos.shape[1]))
     return sizes, {"ROWS": max(1, 2048 // block), "BLOCK": block, "num_warps": min(16, max(4, block // 512))}
 
 
-def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
+def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
-def _normed(
+def _launch_norm_forward(
     x: Tensor,
     weight: Tensor,
     eps: float,
@@ -330,12 +335,12 @@ def _normed(
 ) -> tuple[Tensor, Tensor]:
     sizes, blocks = _norm_shapes(x, cos)
     y, rstd = x.new_empty(x.shape), x.new_empty(sizes[0], dtype=torch.float32)
-    tensors = _dense(x, added, total, cos, sin, weight, y, rstd)
+    tensors = _contiguous(x, added, total, cos, sin, weight, y, rstd)
     _rms_norm_forward[(triton.cdiv(sizes[0], blocks["ROWS"]),)](*tensors, *sizes, eps, offset, **blocks)
     return y, rstd
 
 
-def _norm_gradients(
+def _launch_norm_backward(
     dy: Tensor,
     x: Tensor,
     weight: Tensor,
@@ -348,40 +353,40 @@ def _norm_gradients(
     sizes, blocks = _norm_shapes(x, cos)
     programs = min(512, triton.cdiv(sizes[0], blocks["ROWS"]))
     dx, dweight = x.new_empty(x.shape), x.new_empty(programs, sizes[1], dtype=torch.float32)
-    tensors = _dense(dy, dtotal, x, cos, sin, weight, rstd, dx, dweight)
+    tensors = _contiguous(dy, dtotal, x, cos, sin, weight, rstd, dx, dweight)
     _rms_norm_backward[(programs,)](*tensors, *sizes, offset, **blocks)
     return dx, dweight.sum(0).to(weight.dtype)
 
 
 def rms_norm_forward(x: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
-    return _normed(x, weight, eps, offset)
+    return _launch_norm_forward(x, weight, eps, offset)
 
 
 def rms_norm_backward(dy: Tensor, x: Tensor, weight: Tensor, rstd: Tensor, offset: float) -> tuple[Tensor, Tensor]:
-    return _norm_gradients(dy, x, weight, rstd, offset)
+    return _launch_norm_backward(dy, x, weight, rstd, offset)
 
 
 def add_norm_forward(x: Tensor, added: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, ...]:
     total = x.new_empty(x.shape)
-    return *_normed(x, weight, eps, offset, added, total), total
+    return *_launch_norm_forward(x, weight, eps, offset, added, total), total
 
 
 def add_norm_backward(
     dy: Tensor, dtotal: Tensor, total: Tensor, weight: Tensor, rstd: Tensor, offset: float
 ) -> tuple[Tensor, Tensor]:
-    return _norm_gradients(dy, total, weight, rstd, offset, dtotal)
+    return _launch_norm_backward(dy, total, weight, rstd, offset, dtotal)
 
 
 def norm_rope_forward(
     x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor, eps: float, offset: float
 ) -> tuple[Tensor, Tensor]:
-    return _normed(x, weight, eps, offset, cos=cos, sin=sin)
+    return _launch_norm_forward(x, weight, eps, offset, cos=cos, sin=sin)
 
 
 def norm_rope_backward(
     dy: Tensor, x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor, rstd: Tensor, offset: float
 ) -> tuple[Tensor, Tensor]:
-    return _norm_gradients(dy, x, weight, rstd, offset, cos=cos, sin=sin)
+    return _launch_norm_backward(dy, x, weight, rstd, offset, cos=cos, sin=sin)
 
 
 # RoPE
@@ -407,13 +412,13 @@ def _rope(
     head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS)).to(tl.int64)[:, None]
     feature = tl.arange(0, BLOCK)[None, :]
     source, target = x + token * token_stride + head * head_stride, out + (token * heads + head) * width
-    turned = (head < heads) & (feature < half)
+    rotated = (head < heads) & (feature < half)
     c = tl.load(cos + token * angle_stride + feature, mask=feature < half, other=0.0).to(tl.float32)
     s = tl.load(sin + token * angle_stride + feature, mask=feature < half, other=0.0).to(tl.float32) * sign
-    first = tl.load(source + feature, mask=turned, other=0.0).to(tl.float32)
-    second = tl.load(source + half + feature, mask=turned, other=0.0).to(tl.float32)
-    tl.store(target + feature, (first * c - second * s).to(out.dtype.element_ty), mask=turned)
-    tl.store(target + half + feature, (second * c + first * s).to(out.dtype.element_ty), mask=turned)
+    first = tl.load(source + feature, mask=rotated, other=0.0).to(tl.float32)
+    second = tl.load(source + half + feature, mask=rotated, other=0.0).to(tl.float32)
+    tl.store(target + feature, (first * c - second * s).to(out.dtype.element_ty), mask=rotated)
+    tl.store(target + half + feature, (second * c + first * s).to(out.dtype.element_ty), mask=rotated)
     rest = 2 * half + feature
     kept = (head < heads) & (rest < width)
     tl.store(target + rest, tl.load(source + rest, mask=kept, other=0.0), mask=kept)
@@ -438,23 +443,23 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, inverse: bool) -> Tensor:
 
 @triton.jit
 def _swiglu_forward(gate: tl.tensor, up: tl.tensor, y: tl.tensor, size: tl.int64, BLOCK: tl.constexpr) -> None:
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    g = tl.load(gate + at, mask=at < size, other=0.0).to(tl.float32)
-    u = tl.load(up + at, mask=at < size, other=0.0).to(tl.float32)
-    tl.store(y + at, (g * tl.sigmoid(g) * u).to(y.dtype.element_ty), mask=at < size)
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    g = tl.load(gate + offsets, mask=offsets < size, other=0.0).to(tl.float32)
+    u = tl.load(up + offsets, mask=offsets < size, other=0.0).to(tl.float32)
+    tl.store(y + offsets, (g * tl.sigmoid(g) * u).to(y.dtype.element_ty), mask=offsets < size)
 
 
 @triton.jit
 def _swiglu_backward(
     dy: tl.tensor, gate: tl.tensor, up: tl.tensor, dgate: tl.tensor, dup: tl.tensor, size: tl.int64, BLOCK: tl.constexpr
 ) -> None:
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    g = tl.load(gate + at, mask=at < size, other=0.0).to(tl.float32)
-    u = tl.load(up + at, mask=at < size, other=0.0).to(tl.float32)
-    grad = tl.load(dy + at, mask=at < size, other=0.0).to(tl.float32)
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    g = tl.load(gate + offsets, mask=offsets < size, other=0.0).to(tl.float32)
+    u = tl.load(up + offsets, mask=offsets < size, other=0.0).to(tl.float32)
+    grad = tl.load(dy + offsets, mask=offsets < size, other=0.0).to(tl.float32)
     s = tl.sigmoid(g)
-    tl.store(dgate + at, (grad * u * s * (1 + g * (1 - s))).to(dgate.dtype.element_ty), mask=at < size)
-    tl.store(dup + at, (grad * g * s).to(dup.dtype.element_ty), mask=at < size)
+    tl.store(dgate + offsets, (grad * u * s * (1 + g * (1 - s))).to(dgate.dtype.element_ty), mask=offsets < size)
+    tl.store(dup + offsets, (grad * g * s).to(dup.dtype.element_ty), mask=offsets < size)
 
 
 def swiglu_forward(gate: Tensor, up: Tensor) -> Tensor:
@@ -502,7 +507,7 @@ def _decode_attention(
     head = (sequence * kv_heads + kv_head) * group + member
     real = (member < group)[:, None] & (feature < width)[None, :]
     query = tl.load(q + head[:, None] * width + feature[None, :], mask=real, other=0.0)
-    own_table = table + tl.load(rows + sequence).to(tl.int64) * capacity
+    sequence_table = table + tl.load(rows + sequence).to(tl.int64) * capacity
     end = tl.load(ends + sequence).to(tl.int32)
     start = tl.maximum(end - window, 0)
 
@@ -510,10 +515,10 @@ def _decode_attention(
     summed = tl.zeros((GROUP, WIDTH), tl.float32)
     for first in range(start + part * KEYS, end, parts * KEYS):
         key = first + tl.arange(0, KEYS)
-        page = tl.load(own_table + key, mask=key < end, other=0).to(tl.int64)
-        at = (page[:, None] * kv_heads + kv_head) * width + feature[None, :]
+        page = tl.load(sequence_table + key, mask=key < end, other=0).to(tl.int64)
+        offsets = (page[:, None] * kv_heads + kv_head) * width + feature[None, :]
         inside = (key < end)[:, None] & (feature < width)[None, :]
-        keys, values = tl.load(k + at, mask=inside, other=0.0), tl.load(v + at, mask=inside, other=0.0)
+        keys, values = tl.load(k + offsets, mask=inside, other=0.0), tl.load(v + offsets, mask=inside, other=0.0)
         if HALF:
             scores = tl.dot(query, tl.trans(keys)) * scale
         else:
@@ -531,7 +536,7 @@ def _decode_attention(
         total = total * shrink + tl.sum(weights, 1)
         top = new_top
 
-    total = tl.maximum(total, 1.0)  # it is below 1 only if this part had no keys
+    total = tl.maximum(total, 1.0)  # the total is below 1 only if this part had no keys
     row = part.to(tl.int64) * sequences * kv_heads * group + head
     tl.store(out + row[:, None] * width + feature[None, :], summed / total[:, None], mask=real)
     tl.store(lse + row, top + tl.log(total), mask=member < group)

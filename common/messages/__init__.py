@@ -9,15 +9,11 @@ from tqdm import tqdm
 
 from common.messages.credentials import hide, hide_known
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Stop(Exception):
     """A problem that the user can fix. The message says what was seen and what to do about it."""
-
-
-class BadRows(Stop):
-    """The data cannot be used as it is."""
 
 
 def require(condition: object, message: str) -> None:
@@ -28,13 +24,14 @@ def require(condition: object, message: str) -> None:
 
 def printable(text: str) -> str:
     """Spell out control characters, so that text from a data file cannot drive the terminal, and hide credentials."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", hide(text))
+    return _CONTROL_CHARACTER.sub(lambda match: f"\\x{ord(match[0]):02x}", hide(text))
 
 
 def say(text: str) -> None:
     """Print once per job, above the progress bar."""
     if os.environ.get("RANK", "0") == "0":
         encoding = sys.stdout.encoding or "utf-8"
+        # Characters that the terminal's encoding lacks become escapes, where printing them would raise.
         tqdm.write(printable(text).encode(encoding, "backslashreplace").decode(encoding))
         sys.stdout.flush()
 
@@ -52,8 +49,8 @@ def first_line(error: BaseException | str) -> str:
 
 
 def shorten(text: str, limit: int = 200) -> str:
-    """`text` with its middle left out if it is long."""
+    """`text`, with its middle left out if it has over `limit` characters."""
     if len(text) <= limit:
         return text
-    text = hide_known(text)  # or half of one might be left
+    text = hide_known(text)  # before the cut, which might leave half of a credential
     return f"{text[: limit // 2]} [... {len(text) - limit} characters ...] {text[-limit // 2 :]}"

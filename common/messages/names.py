@@ -4,5 +4,6 @@ import re
 
 
 def words_of(name: str) -> str:
-    """In lower case with spaces between, so that apiKey, API_KEY and --api-key are all "api key"."""
-    return " ".join(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+    """A name as lower-case words with spaces between, so that apiKey, API_KEY and --api-key are all "api key"."""
+    split_at_capitals = re.sub("(?<=[a-z])(?=[A-Z])", " ", name)
+    return " ".join(re.findall("[a-z]+", split_at_capitals.lower()))

@@ -1,11 +1,8 @@
 """A transformers model behind one forward: a pack goes in, and log-probs or scores come out."""
 
-import copy
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, overload
 
@@ -18,44 +15,40 @@ from common import distributed, kernels, memory
 from common.data import Group
 from common.distributed import utilisation
 from common.hub import ModelSource
-from common.kernels import delta, twins
-from common.kernels.cpu import native, widening
+from common.kernels import delta, hardware, reference
+from common.kernels.hardware import PACK_TOKENS, FusedForwards
 from common.messages import require
-from common.model import accumulation, attention, deltanet, experts, families, lora, planning, tokens
-from common.model.arithmetic import PACK_TOKENS, Arithmetic, cpu_pack_tokens
-from common.model.context import Slice
-from common.model.divergence import Logits
-from common.model.fused import find_fused, install, recomputed, switchable
-from common.model.fused_lora import find_adapters
-from common.model.head import Head
-from common.model.packing import Layout, Pack, Piece
+from common.model import families
+from common.model.building import apply_rope_by_row, build_on_meta, find_blocks
+from common.model.layers import attention, deltanet, experts
+from common.model.layers.divergence import Logits
+from common.model.layers.fused import find_fused, install, recomputed, switchable
+from common.model.layers.head import Head
+from common.model.lora import added_tokens, lora
+from common.model.lora.fused import find_adapters
+from common.model.packs import made_up, planning
+from common.model.packs.cost import Arithmetic
+from common.model.packs.packing import Layout, Pack, Piece
+from common.model.parallel import accumulation
+from common.model.parallel.context import Slice
+from common.model.switches import disabled
 from common.private import of_transformers
 
 T = TypeVar("T")
-_SWITCHES = ("prefix", "packing", "head", "kernels", "graphs", "gathered")
-
-
-def disabled(name: str) -> bool:
-    """Whether $PLAINTUNE_DISABLE, a list with commas, turns this speed-up off."""
-    names = set(filter(None, os.environ.get("PLAINTUNE_DISABLE", "").split(",")))
-    require(names <= set(_SWITCHES), f"PLAINTUNE_DISABLE has an unknown name. Choose from: {', '.join(_SWITCHES)}.")
-    return name in names
+_LAYOUT_NAMES = {"shared": "shared-prefix packs", "packed": "packs", "padded": "per-sequence"}
 
 
 def compute_dtype(precision: str) -> torch.dtype:
-    """For "auto": bf16 where the hardware multiplies it natively."""
+    """The dtype for --precision. "auto" is bf16 if every rank's device multiplies it natively."""
     if precision == "auto":
-        if distributed.device().type == "cuda":
-            native = torch.cuda.get_device_capability() >= (8, 0)
-        else:
-            native = widening.cpu_multiplies_bf16()
-        precision = "bf16" if all(distributed.gather(native)) else "fp32"
+        is_native = hardware.multiplies_bf16(distributed.device())
+        precision = "bf16" if all(distributed.gather(is_native)) else "fp32"
     return torch.bfloat16 if precision == "bf16" else torch.float32
 
 
 @dataclasses.dataclass(frozen=True)
 class Route:
-    """Which of our replacements a forward pass uses. With none of them, it is transformers' own."""
+    """The speed-ups that a forward pass uses. With the defaults, the forward pass is transformers' own."""
 
     layout: Layout = "padded"
     fused: bool = False
@@ -63,30 +56,36 @@ class Route:
     eager: bool = False  # in the padded layout: eager attention even if the model has SDPA
 
 
-class _Prepared(NamedTuple):
-    """This rank's packs of a batch, of which the first is built."""
+class _PreparedBatch(NamedTuple):
+    """This rank's packs of a batch. The first is already built, and the others are built when they are reached."""
 
-    key: object
-    total: int
+    key: object  # from `Model._batch_key`
+    pack_count: int
     packs: Iterator[Pack]
 
 
 class States(NamedTuple):
-    """Of the last layer, at the places that the head reads. Ranks that share a pack each have `which` of those."""
+    """The last layer's states at the places in a pack that the head reads.
+
+    A place is an index into the pack's tokens. With context parallelism, `logits` and `targets` cover only the places
+    in this rank's slice of the pack, and then one spare place, so that they are never empty.
+    """
 
     logits: Logits
     targets: Tensor
-    total: int  # places in the whole pack
-    part: Slice | None
-    which: Tensor | None
+    place_count: int  # in the whole pack
+    context_slice: Slice | None = None
+    place_index: Tensor | None = None  # for each place in the slice, its index among the whole pack's places
 
     def joined(self, values: Tensor) -> Tensor:
-        """At all places, from those at this rank's."""
-        return values if self.part is None or self.which is None else self.part.joined(values, self.which, self.total)
+        """The values at all of the pack's places, given the values at the places in this rank's slice."""
+        if self.context_slice is None or self.place_index is None:
+            return values
+        return self.context_slice.joined(values, self.place_index, self.place_count)
 
 
 class Model(nn.Module):
-    """Built on the meta device. Shard `blocks` and then the whole, and fill it with `load_weights`.
+    """A model that starts on the meta device. Shard `blocks` and then the whole, and fill it with `load_weights`.
 
     `head` is "lm" for log-probs and "score" for a reward. The model stays in eval mode, which turns off dropout and
     router noise alike.
@@ -108,75 +107,148 @@ class Model(nn.Module):
         trainable: bool = True,
     ) -> None:
         super().__init__()
-        device = distributed.device()
-        self.source, self.dtype, self.kind, self.max_length = source, dtype, head, max_length
-        self.stage: Literal["empty", "loaded", "checked", "training"] = "empty"  # for calls that have an order
-        self.offloaded = self.keeps_gathered = (
-            False  # `load_weights` sets the first, and `keep_gathered_if_roomy` the second
-        )
-        self._upcoming: tuple[Sequence[Group], bool] | None = None
-        self._prepared: _Prepared | None = None
+        self.source = source
+        self.dtype = dtype
+        self.kind = head
+        self.max_length = max_length
         self.lora = lora.Settings(lora_rank, lora_alpha or 2 * lora_rank) if lora_rank else None
-        with ThreadPoolExecutor(1) as background:  # the compiler works while transformers is being imported
-            builds = [native.keep_freed_pages, lambda: native.library(dtype)] * (device.type == "cpu")
-            compiled = background.map(lambda build: build(), builds)
-            self.hf: Any = _build(source, head)
-        list(compiled)
-        self.config: Any = self.hf.config.get_text_config()
-        decoder = self.hf.get_decoder() if self.config is not self.hf.config else self.hf
-        self.blocks = list(_blocks(self.hf))
-        """The layers, each of which is worth a `fully_shard` call of its own."""
-        routers = experts.find(decoder)
-        self.experts, self.recurrent = [experts.Experts(module) for module in routers], deltanet.find(decoder)
-        self.context: Any = None
-        """The ranks that share each pack. `parallel.split` sets it."""
-        for flag, is_set in (("--lora-experts", lora_experts), ("--freeze-router", freeze_router)):
-            require(any(routers.values()) or not is_set, f"{source.name} has no fused experts. Leave {flag} out.")
-        require(self.lora or not lora_experts, "--lora-experts does nothing without --lora-rank. Set both.")
+        self._chosen_pack_tokens = pack_tokens
+        self._init_run_state()
 
-        if self.lora:
-            lora.add_adapters(self.hf, list(_blocks(decoder)), self.lora)
-            for each in self.experts if lora_experts else ():
-                each.add_adapters(self.lora.rank, self.lora.alpha / self.lora.rank)
+        with hardware.compiling_in_background(distributed.device(), dtype):  # while transformers is being imported
+            self.hf: Any = build_on_meta(source, head)
+        self.config: Any = self.hf.config.get_text_config()
+        self.blocks = find_blocks(self.hf)
+        """The layers, each of which is worth a `fully_shard` call of its own."""
+        is_multimodal = self.config is not self.hf.config
+        decoder = self.hf.get_decoder() if is_multimodal else self.hf
+        self.experts = self._wrap_experts(decoder, lora_experts, freeze_router)
+        self.recurrent = deltanet.find(decoder)  # the layers of linear attention that we can replace
+
+        # The order matters: each step below depends on which parameters the earlier steps added or froze.
+        self._add_adapters(decoder, lora_experts)
+        self._choose_trained_parameters(decoder, trainable, freeze_router)
+        self.token_rows = added_tokens.TrainedRows(self.hf, source.trained_ids if self.lora and head == "lm" else ())
+        self._cast_parameters()
+        self.eval()
+        self.arithmetic = Arithmetic.of(self, find_blocks(decoder), activation_checkpointing)
+
+        self.why_padded = self._why_padded()
+        """The reason that the model runs one sequence a row, or None if it can run packs."""
+        self._replace_sequence_layers()
+        self._choose_kernels()
+        self._fused = self._install_fused_forwards(decoder, activation_checkpointing)
+        self.use(self._fastest_route())
+
+    def _init_run_state(self) -> None:
+        """Give a first value to each attribute that changes as a run goes on."""
+        self.stage: Literal["empty", "loaded", "checked", "training"] = "empty"
+        """How far start-up has come. Calls that must be made in order check the stage."""
+        self.offloaded = False
+        """Whether the shards live on the host. `load_weights` sets it."""
+        self.keeps_gathered = False
+        """Whether weights stay gathered from one pack to the next. `keep_gathered_if_roomy` sets it."""
+        self.context_parallel_group: Any = None
+        """The process group of the ranks that share each pack, or None. `parallel.split` sets it."""
+        self.longest_sample: int | None = None
+        """The length of the longest prompt plus sampled response, if the run samples. `costliest_pack` sets it."""
+        self.last_attention: attention.PackAttention | None = None
+        """The attention of the latest packed forward pass, which has noted the kernels and windows that it used."""
+        self._batch_to_prefetch: tuple[Sequence[Group], bool] | None = None  # the arguments of `prefetch`
+        self._prefetched: _PreparedBatch | None = None
+
+    def _wrap_experts(self, decoder: nn.Module, lora_experts: bool, freeze_router: bool) -> list[experts.Experts]:
+        """Wrap each module of fused experts, and refuse --lora-experts or --freeze-router if it would do nothing."""
+        routers_by_module = experts.find(decoder)
+        has_routed_experts = any(routers_by_module.values())
+        if not has_routed_experts:
+            require(not lora_experts, f"{self.source.name} has no fused experts. Leave --lora-experts out.")
+            require(not freeze_router, f"{self.source.name} has no fused experts. Leave --freeze-router out.")
+        if lora_experts:
+            require(self.lora, "--lora-experts does nothing without --lora-rank. Set both.")
+        return [experts.Experts(module) for module in routers_by_module]
+
+    def _add_adapters(self, decoder: nn.Module, lora_experts: bool) -> None:
+        if not self.lora:
+            return
+        lora.add_adapters(self.hf, find_blocks(decoder), self.lora)
+        if lora_experts:
+            for layer in self.experts:
+                layer.add_adapters(self.lora.rank, self.lora.alpha / self.lora.rank)
+
+    def _choose_trained_parameters(self, decoder: nn.Module, trainable: bool, freeze_router: bool) -> None:
         self.hf.requires_grad_(False)  # a vision tower stays frozen
         if trainable:
-            adapters = [module for name, module in self.hf.named_modules() if name.endswith(("lora_A", "lora_B"))]
-            for module in (adapters or [decoder]) + ([self.output_layer] if head == "score" or not adapters else []):
+            for module in self._trained_modules(decoder):
                 module.requires_grad_(True)
-        self._token_layers = tokens.add_adapters(self.hf, source.new_ids) if self.lora and source.new_ids else []
-        for router in chain(*experts.find(decoder).values()) if freeze_router else ():
-            router.requires_grad_(False)
-        for parameter in self.parameters():  # only what trains needs an fp32 master copy
-            parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
-        self.eval()
-        self.arithmetic = Arithmetic.of(self, list(_blocks(decoder)), activation_checkpointing)
-        self._chosen_pack_tokens = pack_tokens
-        self.longest_sample: int | None = None
-        """With its prompt, if the model trains on what it samples."""
+        if freeze_router:
+            for router in chain.from_iterable(experts.find(decoder).values()):
+                router.requires_grad_(False)
 
-        self.why_padded = families.why_not_packed(self.hf, self.config, max_length, len(self.recurrent))
+    def _trained_modules(self, decoder: nn.Module) -> list[nn.Module]:
+        adapters = [module for name, module in self.hf.named_modules() if name.endswith(("lora_A", "lora_B"))]
+        if not adapters:
+            return [decoder, self.output_layer]
+        if self.kind == "score":
+            return [*adapters, self.output_layer]  # a score head has no adapter, and trains whole
+        return adapters
+
+    def _cast_parameters(self) -> None:
+        """Only a parameter that trains needs an fp32 master copy."""
+        for parameter in self.parameters():
+            parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else self.dtype)
+
+    def _why_padded(self) -> str | None:
+        if disabled("packing"):
+            return "PLAINTUNE_DISABLE says so"
+        return families.why_not_packed(self.hf, self.config, self.max_length, len(self.recurrent))
+
+    def _replace_sequence_layers(self) -> None:
+        """Take over the layers that must know where each sequence lies: linear attention and length-dependent RoPE."""
         for layer in self.recurrent:
             deltanet.replace(layer)
-        self.scan = delta.fastest(device.type, dtype) if self.recurrent else delta.plain
-        self._rope_by_row = max_length > (families.rope_switch_length(self.config) or max_length)
+        self._rope_by_row = families.rope_can_switch(self.config, self.max_length)
         if self._rope_by_row:
-            _rotate_rows_apart(self.hf)
+            apply_rope_by_row(self.hf)
+
+    def _choose_kernels(self) -> None:
+        """Take the device's fastest kernels. The self-check replaces any that it finds wrong."""
+        device = distributed.device()
+        self.scan = delta.fastest(device.type, self.dtype) if self.recurrent else delta.plain  # for linear attention
         self.head = Head.of(self.config, device)
-        self.attention_kernels, self.ops = kernels.attention_kernels(device), kernels.fastest(device, dtype)
-        self._fused = find_fused(decoder, self.ops)
-        if widening.helps(device, dtype):
-            self._fused |= widening.find_linears(decoder)
+        self.attention_kernels = kernels.attention_kernels(device)
+        self.ops = kernels.fastest(device, self.dtype)  # the module that has the fused kernels
+
+    def _install_fused_forwards(self, decoder: nn.Module, activation_checkpointing: bool) -> FusedForwards:
+        """Give each module that has a fused kernel a forward that `use` can switch, and return those kernels.
+
+        `use` never replaces a module's forward again, so a script may wrap that forward.
+        """
+        fused = find_fused(decoder, self.ops)
+        linears = hardware.replacement_linears(decoder, distributed.device(), self.dtype)
+        if linears is None:  # torch's own matmul is fast enough here
+            fused |= find_adapters(decoder)
         else:
-            self._fused |= find_adapters(decoder)
-        forwards: dict[nn.Module, Any] = dict.fromkeys(self._fused, switchable)
-        forwards |= dict.fromkeys(self.blocks, recomputed) if activation_checkpointing else {}
+            fused |= linears
+
+        forwards: dict[nn.Module, Any] = dict.fromkeys(fused, switchable)
+        if activation_checkpointing:
+            forwards |= dict.fromkeys(self.blocks, recomputed)
         for module, forward in forwards.items():
-            install(module, forward)  # once, so that a script may wrap it
-        self.last_attention: attention.PackAttention | None = None
-        if disabled("packing"):
-            self.why_padded = "PLAINTUNE_DISABLE says so"
-        layout: Layout = "padded" if self.why_padded else "packed" if disabled("prefix") else "shared"
-        self.use(Route(layout, fused=not disabled("kernels"), chunked_head=not disabled("head")))
+            install(module, forward)
+        return fused
+
+    def _fastest_route(self) -> Route:
+        layout: Layout
+        if self.why_padded:
+            layout = "padded"
+        elif disabled("prefix"):
+            layout = "packed"
+        else:
+            layout = "shared"
+        return Route(layout, fused=not disabled("kernels"), chunked_head=not disabled("head"))
+
+    # Parts of the model.
 
     @property
     def output_layer(self) -> Any:
@@ -184,70 +256,110 @@ class Model(nn.Module):
 
     @functools.cached_property
     def sharded_modules(self) -> list[FSDPModule]:
-        """Once it has weights."""
+        """The modules that FSDP manages. The list is cached, so read it only once the model has its weights."""
         return [module for module in self.modules() if isinstance(module, FSDPModule)]
 
     @functools.cached_property
     def sharded_parameters(self) -> list[nn.Parameter]:
-        """As the optimizer has them. Walking the modules for every loop over packs would keep a GPU waiting."""
+        """The parameters as the optimizer has them. Walking the modules for each batch would keep a GPU waiting."""
         accumulation.reshard(self)
         return list(self.parameters())
 
+    def keep_gathered_if_roomy(self, extra_bytes: int = 0) -> None:
+        """Let all weights stay gathered, if they and `extra_bytes` fit in memory on top of its peak use so far.
+
+        Every rank must call this.
+        """
+        # On one rank in fp32 there is nothing to communicate or cast, so gathered weights would be a mere copy.
+        would_only_copy = distributed.world() == 1 and self.dtype == torch.float32
+        has_room = accumulation.gathered_bytes(self) + extra_bytes < memory.room_above_the_peak()
+        must_reshard = would_only_copy or not has_room or disabled("gathered")
+        self.keeps_gathered = not distributed.any_rank(must_reshard)
+
+    # The route and its kernels.
+
+    def use(self, route: Route) -> None:
+        """Take `route` in the forward passes from now on."""
+        self.route = route
+        of_transformers.set_attention(self.hf, self.config, self._attention_implementation())
+        for module, (_, forward) in self._fused.items():
+            module.fused_forward = forward if route.fused else None  # type: ignore[assignment]
+
+    def _attention_implementation(self) -> str:
+        """The name under which transformers knows the route's attention."""
+        if self.route.layout != "padded":
+            return attention.NAME
+        has_softcap = getattr(self.config, "attn_logit_softcapping", None)  # which SDPA cannot apply
+        if of_transformers.supports_sdpa(self.hf) and not has_softcap and not self.route.eager:
+            return "sdpa"
+        return "eager" if self.dtype == torch.float32 else attention.FP32_EAGER
+
+    def match_kernels(self, other: "Model") -> None:
+        """If `other` has the same source, take its route, so that equal weights give exactly equal log-probs."""
+        if other.source is self.source:
+            self.use(other.route)
+
+    def attention_for(self, paths: attention.Paths) -> attention.PackAttention:
+        """The attention for one pack. Fused attention and the fast delta rule are off when the fused kernels are."""
+        if self.route.fused:
+            return attention.PackAttention(paths, list(self.attention_kernels), self.scan)
+        return attention.PackAttention(paths, hardware.without_fused_attention(self.attention_kernels), delta.plain)
+
+    def describe(self) -> dict[str, Any]:
+        """The kernels in use. Call this after the self-check."""
+        expert_ranks = next((layer.group.size() for layer in self.experts if layer.group), None)
+        return {
+            "device": distributed.device().type,
+            "precision": "bf16" if self.dtype == torch.bfloat16 else "fp32",
+            "layout": _LAYOUT_NAMES[self.route.layout],
+            "attention": self._describe_attention(),
+            "head": self._describe_head(),
+            "fused": sorted({name for name, _ in self._fused.values()}) if self.route.fused else [],
+            "fused_by": self.ops.NAME if self.route.fused else None,
+            "expert_parallel": expert_ranks,
+            "context_parallel": self.ranks_per_pack if self.ranks_per_pack > 1 else None,
+        }
+
+    def _describe_attention(self) -> str:
+        if self.route.layout != "padded" and self.last_attention:
+            return " + ".join(sorted(self.last_attention.used))
+        return of_transformers.attention_of(self.config)
+
+    def _describe_head(self) -> str:
+        if self.kind == "score":
+            return "score"
+        return "chunked" if self.route.chunked_head else "whole logits"
+
+    # From a batch to packs.
+
+    @property
+    def ranks_per_pack(self) -> int:
+        """The number of ranks that share each pack."""
+        if self.context_parallel_group and self.route.layout != "padded":
+            return self.context_parallel_group.size()
+        return 1
+
     @property
     def pack_tokens(self) -> int:
-        """The user's choice, or else what suits this model and device."""
+        """The tokens in one rank's forward pass: the user's choice, or else what suits this model and device."""
         if self._chosen_pack_tokens:
             return self._chosen_pack_tokens
         gpu_bytes = distributed.smallest_gpu_bytes() if distributed.device().type == "cuda" else None
         return self.default_pack_tokens(gpu_bytes, self.longest_sample)
 
     def default_pack_tokens(self, gpu_bytes: float | None, longest_sample: int | None) -> int:
-        """On a GPU of that size, or else on a CPU."""
+        """The tokens in a pack that suit a GPU with `gpu_bytes` of memory. None stands for having no GPU."""
         if gpu_bytes is None:
-            return cpu_pack_tokens(longest_sample)
-        if self.route.layout == "padded" or not self.route.chunked_head:  # these need more memory for a token
+            return hardware.pack_tokens_without_gpu(longest_sample)
+        if self.route.layout == "padded" or not self.route.chunked_head:  # padding and whole logits cost memory
             return PACK_TOKENS["cuda"]
         return self.arithmetic.gpu_pack_tokens(gpu_bytes)
 
-    def use(self, route: Route) -> None:
-        self.route = route
-        has_sdpa = of_transformers.supports_sdpa(self.hf) and not getattr(
-            self.config, "attn_logit_softcapping", None
-        )  # it has no cap
-        eager = "eager" if self.dtype == torch.float32 else attention.WIDE_EAGER
-        own = "sdpa" if has_sdpa and not route.eager else eager
-        of_transformers.set_attention(self.hf, self.config, own if route.layout == "padded" else attention.NAME)
-        for module, (_, forward) in self._fused.items():
-            vars(module)["fused_forward"] = forward if route.fused else None
-
-    def match_kernels(self, other: "Model") -> None:
-        """If `other` has the same source, compute as it does, so that equal weights give exactly equal log-probs."""
-        if other.source is self.source:
-            self.use(other.route)
-
-    def describe(self) -> dict[str, Any]:
-        """The kernels in use, once the self-check has run."""
-        packed = self.route.layout != "padded" and self.last_attention
-        return {
-            "device": distributed.device().type,
-            "precision": "bf16" if self.dtype == torch.bfloat16 else "fp32",
-            "layout": {"shared": "shared-prefix packs", "packed": "packs", "padded": "per-sequence"}[self.route.layout],
-            "attention": " + ".join(sorted(packed.used)) if packed else of_transformers.attention_of(self.config),
-            "head": "score" if self.kind == "score" else "chunked" if self.route.chunked_head else "whole logits",
-            "fused": sorted({name for name, _ in self._fused.values()}) if self.route.fused else [],
-            "fused_by": self.ops.NAME if self.route.fused else None,
-            "expert_parallel": next((each.group.size() for each in self.experts if each.group), None),
-            "context_parallel": self.sharing if self.sharing > 1 else None,
-        }
-
-    @property
-    def sharing(self) -> int:
-        """The ranks that share each pack."""
-        return self.context.size() if self.context and self.route.layout != "padded" else 1
-
     def plan(self, groups: Sequence[Group], split: bool = False, room: Sequence[int] = ()) -> list[list[Piece]]:
-        world = distributed.world() // self.sharing
-        return planning.plan(groups, self.pack_tokens * self.sharing, self.route.layout, split, world, room)
+        """The pieces in each pack of a batch, over all ranks. The arguments are as for `packs`."""
+        budget = self.pack_tokens * self.ranks_per_pack
+        world = distributed.world() // self.ranks_per_pack
+        return planning.plan(groups, budget, self.route.layout, split, world, room)
 
     def packs(
         self, groups: Sequence[Group], split: bool = False, accumulate: bool = False, room: Sequence[int] = ()
@@ -256,61 +368,59 @@ class Model(nn.Module):
 
         `split` lets a group's responses go to different packs, which suits any loss that is a sum over responses.
         `accumulate` saves communication, for a loop that treats all packs alike and updates only after its end.
-        `room` has, for each group, tokens that its pack leaves free, as for a teacher's longer prompt.
+        `room` is, for each group, a number of tokens to leave free in its pack, such as for a teacher's longer prompt.
         """
-        if self._prepared and not room and self._prepared.key == self._key(groups, split):
-            prepared, self._prepared = self._prepared, None
+        # A prefetched batch was planned without `room`, so it serves only a call that asks for none.
+        if self._prefetched and not room and self._prefetched.key == self._batch_key(groups, split):
+            batch = self._prefetched
+            self._prefetched = None
         else:
-            prepared = self._prepare(groups, split, room)
-        packs = self._then_prefetching(prepared.packs)
-        return accumulation.accumulating(self, packs, prepared.total) if accumulate else packs
+            batch = self._prepare(groups, split, room)
+        packs = self._yield_then_prefetch(batch.packs)
+        return accumulation.accumulating(self, packs, batch.pack_count) if accumulate else packs
 
     def prefetch(self, groups: Sequence[Group], split: bool = False) -> None:
         """Plan this batch and read its first pack when the next loop over packs ends, while the device is busy."""
-        self._upcoming = groups, split
+        self._batch_to_prefetch = groups, split
 
-    def _key(self, groups: Sequence[Group], split: bool) -> object:
+    def _batch_key(self, groups: Sequence[Group], split: bool) -> object:
+        """A value that is equal for two batches only if they give the same packs."""
         return [group.place for group in groups], split, self.route.layout, self.pack_tokens
 
-    def _prepare(self, groups: Sequence[Group], split: bool, room: Sequence[int] = ()) -> _Prepared:
-        """Of the ranks that share a pack, the first gets its results."""
-        key, mine = self._key(groups, split), planning.my_share(self.plan(groups, split, room), self.sharing)
-        helps = distributed.rank() % self.sharing > 0
-        packs = (Pack(pieces, self.route.layout, distributed.device(), helps) for pieces in mine)
-        return _Prepared(key, len(mine), chain(list(islice(packs, 1)), packs))
+    def _prepare(self, groups: Sequence[Group], split: bool, room: Sequence[int] = ()) -> _PreparedBatch:
+        key = self._batch_key(groups, split)
+        pieces_by_pack = planning.share_of_this_rank(self.plan(groups, split, room), self.ranks_per_pack)
+        # Of the ranks that share a pack, only the first gets the results. The others compute their slices for it.
+        for_another_rank = distributed.rank() % self.ranks_per_pack > 0
+        packs = (Pack(pieces, self.route.layout, distributed.device(), for_another_rank) for pieces in pieces_by_pack)
+        built_now = list(islice(packs, 1))  # the first pack, if there is one
+        return _PreparedBatch(key, len(pieces_by_pack), chain(built_now, packs))
 
-    def _then_prefetching(self, packs: Iterator[Pack]) -> Iterator[Pack]:
+    def _yield_then_prefetch(self, packs: Iterator[Pack]) -> Iterator[Pack]:
         for pack in packs:
             with utilisation.computing():
                 yield pack
-        if self._upcoming:
-            self._prepared, self._upcoming = self._prepare(*self._upcoming), None
-
-    def keep_gathered_if_roomy(self, to_come: int = 0) -> None:
-        """Let all weights stay gathered, if they fit on top of the peak so far and `to_come` bytes. All ranks call."""
-        only_copies = distributed.world() == 1 and self.dtype == torch.float32
-        has_room = accumulation.gathered_bytes(self) + to_come < memory.room_above_the_peak()
-        self.keeps_gathered = not distributed.any_rank(only_copies or not has_room or disabled("gathered"))
+        if self._batch_to_prefetch:
+            self._prefetched = self._prepare(*self._batch_to_prefetch)
+            self._batch_to_prefetch = None
 
     def costliest_pack(self, lengths: np.ndarray, batch_size: int, split: bool = False, trees: bool = False) -> Pack:
-        """A made-up pack that needs as much memory as any from rows of these `lengths`, (rows, 1 + responses).
+        """A made-up pack that needs as much memory as any real pack of this data can.
 
-        With `trees`, a row's responses may share long histories.
+        `lengths` is (rows, 1 + responses): the tokens of each row's prompt, and then of each of its responses. With
+        `trees`, a row's responses may share long histories.
         """
-        budget, world = self.pack_tokens * self.sharing, distributed.world() // self.sharing
-        pieces = planning.costliest(lengths, batch_size, budget, self.route.layout, split, world)
+        budget = self.pack_tokens * self.ranks_per_pack
+        world = distributed.world() // self.ranks_per_pack
+        pieces = made_up.costliest(lengths, batch_size, budget, self.route.layout, split, world)
         if trees and self.route.layout == "shared":
-            pieces = planning.with_branches(pieces, lengths.shape[1] - 1, budget)
+            responses_per_row = lengths.shape[1] - 1
+            pieces = made_up.with_branches(pieces, responses_per_row, budget)
         pack = Pack(pieces, self.route.layout, distributed.device())
         pack.is_made_up = True
         return pack
 
-    def attention_for(self, paths: attention.Paths) -> attention.PackAttention:
-        """Our C attention and the fast delta rule come and go with the other fused kernels."""
-        usable = [
-            kernel for kernel in self.attention_kernels if self.route.fused or kernel.name != kernels.cpu.FLASH.name
-        ]
-        return attention.PackAttention(paths, usable, self.scan if self.route.fused else delta.plain)
+    # The forward pass.
 
     @overload
     def forward(
@@ -319,115 +429,102 @@ class Model(nn.Module):
     @overload
     def forward(self, pack: Pack, temperature: float = 1.0, *, entropy: Literal[True]) -> tuple[Tensor, Tensor]: ...
     @overload
-    def forward(self, pack: Pack, *, own_head: Callable[[States], T]) -> T: ...
+    def forward(self, pack: Pack, *, custom_head: Callable[[States], T]) -> T: ...
     def forward(
         self,
         pack: Pack,
         temperature: float = 1.0,
         entropy: bool = False,
         per_token: bool = False,
-        own_head: Callable[[States], Any] | None = None,
+        custom_head: Callable[[States], Any] | None = None,
     ) -> Any:
-        """fp32 log-probs of the trained tokens, (R, L) with zeros past each end; with `entropy`, a pair of such.
+        """fp32 log-probs of the trained tokens, (R, L) for R responses, with zeros past each response's end.
 
-        With a score head: one score for each response, (R,), read at its last token. `per_token` gives a critic's
-        values instead, (R, L): for each trained token, the score of all that comes before it. With `own_head`, what
-        that makes of the last layer's states, while the head's weights are gathered.
+        With `entropy`, the result is a pair: those log-probs, and the entropies in the same shape.
+
+        A score head gives one score for each response, (R,), read at its last token. With `per_token` it gives a
+        critic's values instead, (R, L): for each trained token, the score of all that comes before it.
+
+        `custom_head` takes the place of the head. It is called with the final states while the head's weights are
+        gathered, and its result is returned.
         """
         if self.stage == "training" and not pack.is_filler:
             utilisation.add_flops(self.arithmetic.flops(pack, torch.is_grad_enabled()))
-        reads = "lm" if per_token else self.kind
-        with tokens.adapted(self._token_layers, self.source.new_ids):
-            states = self._states(pack, reads)
-            if own_head:
-                return own_head(states)
-            values = states.joined(torch.stack(self._values(states, temperature, entropy), 1)).unbind(1)
-        if reads == "score":
-            return values[0][: pack.count].clone()
-        tables = [pack.by_response(value).clone() for value in values]  # FSDP's hooks need no views
-        return (tables[0], tables[1]) if entropy else tables[0]
+        reads_as = "lm" if per_token else self.kind  # a critic's score head reads where an "lm" head would
+        with self.token_rows.added():
+            states = self._states(pack, reads_as)
+            if custom_head:
+                return custom_head(states)
+            # Column 0 has each place's log-prob or score. With `entropy`, column 1 has its entropy.
+            columns = states.joined(self._apply_head(states, temperature, entropy)).unbind(1)
+        # The results are cloned because FSDP's hooks must not be given views.
+        if reads_as == "score":
+            return columns[0][: pack.count].clone()
+        token_values = pack.by_response(columns[0]).clone()
+        if entropy:
+            return token_values, pack.by_response(columns[1]).clone()
+        return token_values
 
-    def _states(self, pack: Pack, reads: str) -> States:
+    def _states(self, pack: Pack, reads_as: str) -> States:
+        """Run the layers. `reads_as` "lm" reads before each trained token, and "score" at each response's end."""
         memory.now.pack = f"a pack of {pack.tokens:,} tokens whose longest sequence has {pack.longest:,}"
-        inputs: dict[str, Any] = {"input_ids": pack.input_ids, "use_cache": False}
-        places, targets, part, which = pack.predictors if reads == "lm" else pack.last, pack.targets, None, None
-        for each in self.experts:
-            each.balanced = pack.is_made_up
+        for layer in self.experts:
+            layer.balanced = pack.is_made_up  # made-up tokens are alike, and would crowd a few experts
+
+        inputs: dict[str, Any] = {"input_ids": pack.input_ids}
         if pack.layout != "padded":
             self.last_attention = self.attention_for(attention.Paths(pack.spans, pack.key_index, pack.branches))
+            if self.context_parallel_group:
+                context_slice = Slice(self.last_attention, pack.tokens, self.context_parallel_group)
+                return self._states_of_slice(pack, reads_as, context_slice)
             inputs |= {"position_ids": pack.position_ids, "attend": self.last_attention}
-            if self.context:
-                part = Slice(self.last_attention, pack.tokens, self.context)
-                inputs |= {
-                    "input_ids": part.of(pack.input_ids),
-                    "position_ids": part.of(pack.position_ids),
-                    "attend": part,
-                }
-                which, places = part.own(pack.places[reads], targets.device)
-                targets = targets[which.clamp(max=len(targets) - 1)]
-        elif self._rope_by_row:  # the mask keeps transformers from reading the padding's zeros as new sequences
+        elif self._rope_by_row:
+            # Without a mask, transformers would take each position 0 in the padding for the start of a new sequence.
             inputs |= {"position_ids": pack.position_ids, "attention_mask": torch.ones_like(pack.input_ids)}
+        places = pack.predictors if reads_as == "lm" else pack.last
+        return States(self._logits_at(places, inputs), pack.targets, len(pack.places[reads_as]))
 
+    def _states_of_slice(self, pack: Pack, reads_as: str, context_slice: Slice) -> States:
+        """Run the layers on this rank's slice of a pack that several ranks share."""
+        inputs = {
+            "input_ids": context_slice.of(pack.input_ids),
+            "position_ids": context_slice.of(pack.position_ids),
+            "attend": context_slice,
+        }
+        all_places = pack.places[reads_as]
+        place_index, places_in_slice = context_slice.locate(all_places, pack.targets.device)
+        targets = pack.targets[place_index.clamp(max=len(pack.targets) - 1)]  # any target does for the spare place
+        return States(self._logits_at(places_in_slice, inputs), targets, len(all_places), context_slice, place_index)
+
+    def _logits_at(self, places: Tensor, inputs: dict[str, Any]) -> Logits:
+        """Call transformers' model. The result holds hidden states, or whole logits if an "lm" head is not chunked."""
         if self.kind == "lm" and not self.route.chunked_head:
-            logits = Logits(self.hf(**inputs).logits.flatten(0, 1)[places].float(), None, None, Head())
-        else:
-            hidden = self.hf.base_model(**inputs).last_hidden_state.flatten(0, 1).index_select(0, places)
-            logits = Logits(hidden, self.output_layer.weight, self.output_layer.bias, self.head)
-        return States(logits, targets, len(pack.places[reads]), part, which)
+            logits = self.hf(**inputs, use_cache=False).logits.flatten(0, 1)[places].float()
+            return Logits(logits, None, None, Head())
+        hidden = self.hf.base_model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1).index_select(0, places)
+        return Logits(hidden, self.output_layer.weight, self.output_layer.bias, self.head)
 
-    def _values(self, states: States, temperature: float, entropy: bool) -> list[Tensor]:
-        (hidden, weight, *_), targets = states.logits, states.targets
-        if weight is None:
-            logp = (hidden / temperature).log_softmax(-1)
-            entropies = [-(logp.exp() * logp.clamp(min=-1e4)).sum(-1)] if entropy else []
-            return [logp.gather(1, targets[:, None]).squeeze(1), *entropies]
-        if self.kind == "score":
-            return [(hidden.float() @ weight.float().T)[:, 0]]
-        ops = self.ops if self.route.fused else twins
-        return list(self.head.logprobs(hidden, self.output_layer, targets, temperature, entropy, ops))[: 1 + entropy]
+    def _apply_head(self, states: States, temperature: float, entropy: bool) -> Tensor:
+        """Each place's score or log-prob, (places, 1). With `entropy`, its log-prob and entropy, (places, 2)."""
+        hidden, weight = states.logits.hidden, states.logits.weight
+        if weight is None:  # `hidden` is then the model's own logits
+            columns = _logprobs_of_whole_logits(hidden, states.targets, temperature, entropy)
+        elif self.kind == "score":
+            columns = [(hidden.float() @ weight.float().T)[:, 0]]
+        else:
+            ops = self.ops if self.route.fused else reference
+            logp, entropies = self.head.logprobs(hidden, self.output_layer, states.targets, temperature, entropy, ops)
+            columns = [logp, entropies] if entropy else [logp]
+        return torch.stack(columns, 1)
 
     if TYPE_CHECKING:
         __call__ = forward
 
 
-@memory.no_garbage_collection()
-def _build(source: ModelSource, head: str) -> Any:
-    attention.register()
-    kind, config = families.model_class(source, head), copy.deepcopy(source.config)
-    config.__dict__.pop("quantization_config", None)  # MXFP4 is dequantised as it is read
-    if head == "score":
-        config.num_labels = 1
-    text = config.get_text_config()
-    if getattr(text, "output_router_logits", False):
-        text.output_router_logits = False
-    with torch.device("meta"):
-        model = of_transformers.from_config(kind, config)
-    layer = getattr(model, "score", None) if head == "score" else model.get_output_embeddings()
-    require(
-        isinstance(layer, nn.Linear) and (head == "lm" or layer.bias is None),
-        f"The head of {kind.__name__} is not a single linear layer, so it cannot be trained here. "
-        "Choose another model.",
-    )
-    # Buffers such as RoPE's frequencies are in no file. Initialising sets them, and skips the meta parameters.
-    for module in model.modules():
-        of_transformers.mark_uninitialised(module)
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
-    model.initialize_weights()
-    return model
-
-
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    for child in module.children():
-        yield from child if isinstance(child, nn.ModuleList) else _blocks(child)
-
-
-def _rotate_rows_apart(model: nn.Module) -> None:
-    """Length-dependent RoPE looks at the longest row of a batch. Show it one row at a time, without the padding."""
-
-    def forward(own: Any, x: Tensor, position_ids: Tensor, *rest: Any, **named: Any) -> tuple[Tensor, ...]:
-        return tuple(map(torch.cat, zip(*(own(x, row[None], *rest, **named) for row in position_ids), strict=True)))
-
-    for module in model.modules():
-        if type(module).__name__.endswith("RotaryEmbedding"):
-            module.forward = functools.partial(forward, module.forward)
+def _logprobs_of_whole_logits(logits: Tensor, targets: Tensor, temperature: float, entropy: bool) -> list[Tensor]:
+    """The targets' log-probs, and with `entropy` also the entropies, each (places,)."""
+    logp = (logits / temperature).log_softmax(-1)
+    # The clamp keeps a log-prob of -inf from giving 0 * -inf, which is NaN.
+    entropies = [-(logp.exp() * logp.clamp(min=-1e4)).sum(-1)] if entropy else []
+    token_logp = logp.gather(1, targets[:, None]).squeeze(1)
+    return [token_logp, *entropies]

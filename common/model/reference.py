@@ -9,14 +9,15 @@ from torch import Tensor
 from tqdm import tqdm
 
 from common import distributed, memory
-from common.data import Rows
-from common.files import cache_dir, code_digest, digest, writing
-from common.kernels.cpu import native
+from common.data import Group, Rows
+from common.files import cache_dir, code_digest, digest, library_versions, writing
+from common.kernels import hardware
 from common.messages import Stop, require, warn
-from common.model.accumulation import frozen_weights
 from common.model.model import Model
+from common.model.parallel.accumulation import frozen_weights
 
-_ACTIVATION_BYTES = 128  # for each token and hidden feature: ample for one layer without gradients
+_ACTIVATION_BYTES = 128  # per token and per hidden feature: ample for one layer without gradients
+_CHECKSUM_BYTES = 32  # at the start of each file in the cache
 
 
 @memory.phase("the reference pass")
@@ -24,60 +25,96 @@ _ACTIVATION_BYTES = 128  # for each token and hidden feature: ample for one laye
 def reference_logps(model: Model, rows: Rows, batches: list[list[int]]) -> Tensor:
     """Each response's summed log-prob under `model` as it is now, (rows, responses). Rows in no batch get NaN.
 
-    The batches are packed just as training will pack them, because bf16 rounding depends on the pack. Each batch is
-    cached under a hash of all that its result depends on.
+    Each batch is a list of indices into `rows`. The batches are packed just as training will pack them, because bf16
+    rounding depends on the pack. Each batch is cached under a hash of all that its result depends on.
     """
-    import transformers
-
     require(
         model.stage != "training",
         "reference_logps needs the weights that the model was loaded with. Call it before `run.begin`.",
     )
-    device = distributed.device()
-    hardware = torch.cuda.get_device_name() if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
-    threads = torch.get_num_threads() if device.type == "cpu" else None
-    build = getattr(native.library(model.dtype), "fingerprint", None) if device.type == "cpu" else None
-    software = torch.__version__, transformers.__version__, code_digest(), build
-    key, folder = digest(model.source.fingerprint, model.describe(), hardware, threads, software), None
-    with suppress(Stop):
-        folder = cache_dir("reference") / key
-    can_write = distributed.rank() == 0
+    cache = _Cache(model)
+    rows_key = rows.fingerprint, rows.columns_fingerprint  # the first covers the ids, the second the masks
+    responses_per_row = rows.lengths.shape[1] - 1
+    table = torch.full((len(rows), responses_per_row), torch.nan)
 
-    content, width = (rows.fingerprint, rows.columns_fingerprint), rows.lengths.shape[1] - 1  # the ids, and the masks
-    table = torch.full((len(rows), width), torch.nan)
-    tokens = max(model.pack_tokens, int(rows.lengths.sum(1).max(initial=0)) // model.sharing)
-    model.keep_gathered_if_roomy(_ACTIVATION_BYTES * tokens * model.config.hidden_size)
+    model.keep_gathered_if_roomy(_activation_bytes(model, rows))
     with frozen_weights(model):
         for batch in tqdm(batches, "reference", unit=" batches", delay=2, leave=False, disable=distributed.rank() > 0):
             groups = rows.groups(batch)
-            layout = [[piece.index for piece in pack] for pack in model.plan(groups)]
-            name = digest(content, batch, layout)
-            cached = distributed.gather(_read(folder / name) if folder and distributed.rank() == 0 else None)[0]
-            if cached is None:
-                seq_logp = torch.zeros(len(batch), width, device=device)
-                for pack in model.packs(groups):
-                    seq_logp[pack.groups] = model(pack).sum(-1).view(-1, width)
-                cached = distributed.sum_over_ranks(seq_logp).numpy()
-                if can_write and not (can_write := bool(folder and _write(folder / name, cached.tobytes()))):
-                    warn("The cache cannot be written, so the reference's log-probs are not kept. See PLAINTUNE_CACHE.")
-            known = table[batch]  # of a row that a mixture repeats
-            table[batch] = torch.where(known.isnan(), torch.tensor(cached).view(-1, width), known)
+            group_indices_by_pack = [[piece.index for piece in pack] for pack in model.plan(groups)]
+            batch_key = digest(rows_key, batch, group_indices_by_pack)
+            seq_logp = cache.read(batch_key)
+            if seq_logp is None:
+                seq_logp = _compute_batch(model, groups, responses_per_row)
+                cache.write(batch_key, seq_logp)
+            # Fill in only the rows that are still NaN: a mixture of data sets may repeat a row of an earlier batch.
+            earlier_logp = table[batch]
+            new_logp = torch.tensor(seq_logp).view(-1, responses_per_row)
+            table[batch] = torch.where(earlier_logp.isnan(), new_logp, earlier_logp)
     return table
 
 
+def _activation_bytes(model: Model, rows: Rows) -> int:
+    """The memory that one rank's largest forward pass needs. A single row may be larger than a pack."""
+    largest_row = int(rows.lengths.sum(1).max(initial=0))
+    tokens = max(model.pack_tokens, largest_row // model.ranks_per_pack)
+    return _ACTIVATION_BYTES * tokens * model.config.hidden_size
+
+
+def _compute_batch(model: Model, groups: list[Group], responses_per_row: int) -> np.ndarray:
+    """The summed log-probs of one batch, (groups, responses), on every rank."""
+    seq_logp = torch.zeros(len(groups), responses_per_row, device=distributed.device())
+    for pack in model.packs(groups):
+        seq_logp[pack.groups] = model(pack).sum(-1).view(-1, responses_per_row)
+    # Each group is filled in on one rank and is zero on the others, so the sum collects them all.
+    return distributed.sum_over_ranks(seq_logp).numpy()
+
+
+class _Cache:
+    """One model's log-probs on disk, in a file for each batch. Only rank 0 touches the files."""
+
+    def __init__(self, model: Model) -> None:
+        processor, threads, kernel_build = hardware.identity(distributed.device(), model.dtype)
+        software = torch.__version__, library_versions(), code_digest(), kernel_build
+        key = digest(model.source.fingerprint, model.describe(), processor, threads, software)
+        self._folder: Path | None = None
+        with suppress(Stop):  # the run can do without a cache, and `write` warns of that
+            self._folder = cache_dir("reference") / key
+        self._should_write = distributed.rank() == 0
+
+    def read(self, name: str) -> np.ndarray | None:
+        """A batch's log-probs, flattened, or None if they are not cached. Every rank must call this."""
+        return distributed.from_rank_0(lambda: _read(self._folder / name) if self._folder else None)
+
+    def write(self, name: str, seq_logp: np.ndarray) -> None:
+        """Store a batch's log-probs. The first failure gives a warning, and ends all writing."""
+        if not self._should_write:
+            return
+        if self._folder is None or not _write(self._folder / name, seq_logp.tobytes()):
+            self._should_write = False
+            warn("The cache cannot be written, so the reference's log-probs are not kept. See PLAINTUNE_CACHE.")
+
+
+def _checksum(path: Path, values: bytes) -> bytes:
+    return digest(path.name, values).encode()
+
+
 def _write(path: Path, values: bytes) -> bool:
-    with suppress(OSError):
+    """Returns whether the file could be written."""
+    try:
         path.parent.mkdir(exist_ok=True)
         with writing(path) as partial:
-            partial.write_bytes(digest(path.name, values).encode() + values)
-        return True
-    return False
+            partial.write_bytes(_checksum(path, values) + values)
+    except OSError:
+        return False
+    return True
 
 
 def _read(path: Path) -> np.ndarray | None:
-    """None unless every byte is as it was written."""
-    with suppress(OSError):
+    """The file's values, or None unless every byte is as it was written."""
+    try:
         content = path.read_bytes()
-        if content[:32] == digest(path.name, content[32:]).encode():
-            return np.frombuffer(content[32:], np.float32)
-    return None
+    except OSError:
+        return None
+    checksum, values = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+    return np.frombuffer(values, np.float32) if checksum == _checksum(path, values) else None

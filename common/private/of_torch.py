@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 
 FUSED_ADAMW = torch.ops.aten._fused_adamw_
-CHECKPOINT_CLASSES = (  # that the index of a checkpoint names, beside public ones
+# The private names that a checkpoint's index refers to.
+CHECKPOINT_CLASSES = (
     "torch.distributed.checkpoint.metadata._MEM_FORMAT_ENCODING",
     "torch.distributed.checkpoint.filesystem._StorageInfo",
     "torch.serialization._get_layout",
@@ -37,32 +38,37 @@ def is_grouped_mm(function: Any) -> bool:
     return function is torch._grouped_mm
 
 
-def flash_attention_forward(*arguments: Any, **named: Any) -> Any:
-    return torch.ops.aten._flash_attention_forward(*arguments, **named)
+def flash_attention_forward(*args: Any, **kwargs: Any) -> Any:
+    return torch.ops.aten._flash_attention_forward(*args, **kwargs)
 
 
-def flash_attention_backward(*arguments: Any, **named: Any) -> Any:
-    return torch.ops.aten._flash_attention_backward(*arguments, **named)
+def flash_attention_backward(*args: Any, **kwargs: Any) -> Any:
+    return torch.ops.aten._flash_attention_backward(*args, **kwargs)
 
 
 def children(module: torch.nn.Module) -> dict[str, Any]:
-    """The live table, in which any callable may stand in for a child."""
+    """The module's live table of children, in which any callable may stand in for a child."""
     return module._modules
 
 
 @contextmanager
 def keeping_reshard_settings(modules: Sequence[Any]) -> Iterator[None]:
-    """FSDP lets one set when its modules reshard, but not ask. This puts back what the block changes."""
-    groups: list[Any] = []
-    for state in (module._get_fsdp_state() for module in modules):
-        own = getattr(state, "_fsdp_param_groups", None)  # torch 2.11 has one at most
-        groups += filter(None, [state._fsdp_param_group]) if own is None else own
+    """Restore the modules' resharding settings after the block. FSDP has setters for those, but no getters."""
+    groups = [group for module in modules for group in _fsdp_param_groups(module)]
     settings = [(group.post_forward_mesh_info, group.reshard_after_backward) for group in groups]
     try:
         yield
     finally:
         for group, setting in zip(groups, settings, strict=True):
             group.post_forward_mesh_info, group.reshard_after_backward = setting
+
+
+def _fsdp_param_groups(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)
+    if groups is not None:
+        return groups
+    return [state._fsdp_param_group] if state._fsdp_param_group else []  # torch 2.11 has one at most
 
 
 def fsdp_memory_tracker() -> Any:
@@ -72,7 +78,7 @@ def fsdp_memory_tracker() -> Any:
 
 
 def fake_store() -> dist.Store:
-    """Importing it also registers the "fake" backend."""
+    """A store for the "fake" backend, which this function's import also registers."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     return FakeStore()

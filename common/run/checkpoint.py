@@ -1,9 +1,11 @@
-"""Sharded checkpoints of the trainable weights and the optimizers. One is visible only when whole."""
+"""Lists, checks and loads sharded checkpoints of the trainable weights and the optimizers. saving.py writes them.
+
+A checkpoint is a folder RUN/checkpoints/step-N, which gets that name only when it is whole.
+"""
 
 import shutil
 import warnings
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,10 @@ from torch.optim import Optimizer
 
 from common import distributed, memory, records
 from common.files import digest, file_digest, read_json, unpickle
+from common.flags.checks import as_option
 from common.messages import Stop, require
 from common.private import of_torch
+from common.records import Config, earlier_releases
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -27,88 +31,141 @@ _METADATA_CLASSES = {
     "pathlib.PosixPath",
     "pathlib._local.PosixPath",
 }
+_FLAGS_OF_THE_TRAINED_WEIGHTS = ("lora_rank", "lora_alpha", "lora_experts", "freeze_router", "add_tokens")
 
 
-def live_tensors(model: Any, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
-    """The live tensors, and nothing else: reading any other kind of value back would mean unpickling it."""
-    names = {parameter: name for name, parameter in model.hf.named_parameters() if parameter.requires_grad}
-    tensors = {}
-    for number, optimizer in enumerate(optimizers):
-        for parameter in (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad):
-            name = names.setdefault(parameter, f"outside the model {len(names)}")
-            require(parameter.grad is not None or optimizer.state, "Call `run.begin` before using checkpoints.")
-            for kind, value in optimizer.state.get(parameter, {}).items():
-                require(isinstance(value, Tensor), f"The optimizer's {kind!r} is not a tensor, so it cannot be saved.")
-                tensors[f"optimizer{number or ''}/{kind}/{name}"] = value
-    return {f"weights/{name}": parameter.detach() for parameter, name in names.items()} | tensors
+def listed(root: Path) -> list[Path]:
+    """The checkpoints under `root`, newest first."""
+    folders = [path for path in root.glob("step-*") if path.name.removeprefix("step-").isdigit()]
+    return sorted(folders, key=step_of, reverse=True)
 
 
-def prune(root: Path, keep: int, spared: Collection[int]) -> None:
-    """Delete all but the newest `keep`, and those of the `spared` steps."""
-    for old in [folder for folder in listed(root) if step_of(folder) not in spared][keep:]:
-        shutil.rmtree(old.replace(root / f".{old.name}.partial"))  # renamed first, so that no half of it stays visible
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step-"))
 
 
-def latest(root: Path) -> tuple[Path | None, dict[Path, str]]:
+def newest(root: Path) -> Path | None:
+    """The newest checkpoint under `root`, which may be damaged."""
+    folders = listed(root)
+    return folders[0] if folders else None
+
+
+def newest_whole(root: Path) -> tuple[Path | None, dict[Path, str]]:
     """The newest whole checkpoint, and what is wrong with each later one. Every rank must call this."""
     damaged: dict[Path, str] = {}
     for folder in distributed.from_rank_0(lambda: listed(root)):
-        if not (problem := damage(folder)):
+        problem = damage(folder)
+        if not problem:
             return folder, damaged
         damaged[folder] = problem
     return None, damaged
 
 
-def named(name: str) -> Path:
-    """The checkpoint that --init-from names, itself or as a run's newest. It may not exist."""
-    path = Path(name).expanduser()
-    return [*listed(path / "checkpoints"), path][0]
-
-
-def fingerprint(folder: Path) -> str | None:
-    """Of its tensors, if it is a checkpoint."""
-    with suppress(Stop, KeyError, TypeError):
-        return digest([found for name, found in read_json(folder / MANIFEST)["files"].items() if name != ".metadata"])
-    return None
-
-
-def check_start(name: str, config: dict[str, Any]) -> Path:
-    """The checkpoint that --init-from names, which must fit the run with this `config`. Every rank must call this."""
-    path = distributed.from_rank_0(lambda: named(name))
-    require(path.is_dir(), f"--init-from {name}: there is no such folder. Pass RUN/checkpoints/step-N.")
-    problem = damage(path)
-    require(not problem, f"--init-from {path} is no whole checkpoint ({problem}). Pass RUN/checkpoints/step-N.")
-    if (path.parent.parent / "config.json").is_file():
-        before = config["flag-defaults"] | records.read_config(path.parent.parent)
-        require(
-            before["inputs"]["model"] == config["inputs"]["model"],
-            f"--init-from {path} was trained from {before['model']}. Pass that as --model: it stays the reference.",
-        )
-        for key in ("lora_rank", "lora_alpha", "lora_experts", "freeze_router", "add_tokens"):
-            flag = f"--{key.replace('_', '-')}"
-            require(
-                (before.get(key) or None) == (config.get(key) or None),
-                f"--init-from {path} had {flag} {before.get(key)}. Pass that too.",
-            )
-    return path
-
-
-def watches(folder: Path) -> dict[str, Any]:
-    """What `save` was told of them. The first release stored nothing."""
-    return read_json(folder / MANIFEST).get("watches") or {}
+def prune(root: Path, keep: int, spared_steps: Collection[int]) -> None:
+    """Delete all checkpoints but those of the `spared_steps` and the newest `keep` of the others."""
+    deletable = [folder for folder in listed(root) if step_of(folder) not in spared_steps]
+    for folder in deletable[keep:]:
+        hidden = folder.replace(root / f".{folder.name}.partial")  # so that no half of a checkpoint stays visible
+        shutil.rmtree(hidden)
 
 
 def damage(folder: Path) -> str:
     """What is wrong with a checkpoint, or "" if nothing is. Every rank must call this."""
     try:
         manifest = read_json(folder / MANIFEST)
-        version, files = manifest["format"], manifest["files"]
+        version = manifest["format"]
+        expected_digests = manifest["files"]
     except (Stop, KeyError, TypeError):
-        distributed.barrier()
+        distributed.barrier()  # no rank goes on, and perhaps moves the folder, until all have looked
         return f"{MANIFEST} is missing or cut short"
     require(version == FORMAT, f"{folder} has format {version}, but this release reads {FORMAT}. Upgrade plaintune.")
-    wrong = [name for name, found in zip(files, _digests(folder, list(files)), strict=True) if found != files[name]]
-    return f"{wrong[0]} is missing, cut short or altered" if wrong else ""
+    names = list(expected_digests)
+    for name, actual_digest in zip(names, _file_digests(folder, names), strict=True):
+        if actual_digest != expected_digests[name]:
+            return f"{name} is missing, cut short or altered"
+    return ""
+
+
+def _file_digests(folder: Path, names: list[str]) -> list[str]:
+    """The digest of each file, or "" for one that is missing. The ranks share the reading."""
+    local_paths = [folder / name for name in names[distributed.rank() :: distributed.world()]]
+    return distributed.interleave([file_digest(path) if path.is_file() else "" for path in local_paths])
+
+
+def fingerprint(folder: Path) -> str | None:
+    """A hash of a checkpoint's files but torch's index (.metadata), or None if `folder` is no checkpoint."""
+    try:
+        digests = read_json(folder / MANIFEST)["files"]
+        return digest([file_hash for name, file_hash in digests.items() if name != ".metadata"])
+    except (Stop, KeyError, TypeError):
+        return None
+
+
+def config_of(folder: Path) -> Config:
+    """The config of a checkpoint's run, or {} if the checkpoint has been moved out of its run directory."""
+    run_dir = folder.parent.parent
+    return records.read_config(run_dir) if (run_dir / "config.json").is_file() else {}
+
+
+def watch_states(folder: Path) -> dict[str, Any]:
+    """The state that each watch had at this checkpoint, by the watch's name."""
+    return earlier_releases.watch_states(read_json(folder / MANIFEST))
+
+
+def resolve(init_from: str) -> Path:
+    """The checkpoint that --init-from names, directly or as a run directory's newest. It may not exist."""
+    path = Path(init_from).expanduser()
+    return newest(path / "checkpoints") or path
+
+
+def check_init_from(config: Config) -> Path:
+    """The checkpoint of --init-from, which must be whole and fit the run of `config`. Every rank must call this."""
+    name = config["init_from"]
+    path = distributed.from_rank_0(lambda: resolve(name))
+    require(path.is_dir(), f"--init-from {name}: there is no such folder. Pass RUN/checkpoints/step-N.")
+    problem = damage(path)
+    require(not problem, f"--init-from {path} is no whole checkpoint ({problem}). Pass RUN/checkpoints/step-N.")
+    if stored := config_of(path):
+        stored_or_default = config["flag-defaults"] | stored  # for the flags that were added since that run
+        _require_same_model(path, stored_or_default, config)
+    return path
+
+
+def _require_same_model(path: Path, before: Config, now: Config) -> None:
+    require(
+        before["inputs"]["model"] == now["inputs"]["model"],
+        f"--init-from {path} was trained from {before['model']}. Pass that as --model: it stays the reference.",
+    )
+    for name in _FLAGS_OF_THE_TRAINED_WEIGHTS:
+        require(
+            (before.get(name) or None) == (now.get(name) or None),  # 0, False, [] and a missing flag all mean off
+            f"--init-from {path} had {as_option(name)} {before.get(name)}. Pass that too.",
+        )
+
+
+def live_tensors(model: Any, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
+    """The trainable weights and the optimizers' state, uncopied, under their keys in a checkpoint.
+
+    A checkpoint holds only tensors, because reading any other kind of value back would mean unpickling it.
+    """
+    names = {parameter: name for name, parameter in model.hf.named_parameters() if parameter.requires_grad}
+    optimizer_state = {}
+    for number, optimizer in enumerate(optimizers):
+        prefix = f"optimizer{number}" if number else "optimizer"
+        for parameter in trained_parameters(optimizer):
+            # A parameter that the script trains beside the model has no name, so it gets a numbered one.
+            name = names.setdefault(parameter, f"outside the model {len(names)}")
+            is_allocated = parameter.grad is not None or optimizer.state  # by the memory check of `run.begin`
+            require(is_allocated, "Call `run.begin` before using checkpoints.")
+            for kind, value in optimizer.state.get(parameter, {}).items():
+                require(isinstance(value, Tensor), f"The optimizer's {kind!r} is not a tensor, so it cannot be saved.")
+                optimizer_state[f"{prefix}/{kind}/{name}"] = value
+    weights = {f"weights/{name}": parameter.detach() for parameter, name in names.items()}
+    return weights | optimizer_state
+
+
+def trained_parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"] if parameter.requires_grad]
 
 
 @memory.phase("loading a checkpoint")
@@ -121,12 +178,18 @@ def restore(folder: Path | None, model: Any, *optimizers: Optimizer) -> None:
         with warnings.catch_warnings(action="ignore"):
             dcp.load(live_tensors(model, optimizers), storage_reader=_SafeReader(folder))
     except dcp.CheckpointException as error:
-        cause = next(iter(error.failures.values()))[0]
+        cause = first_cause(error)
         raise Stop(f"{folder} does not fit this model and optimizer ({cause}). Use another --run-dir.") from None
 
 
+def first_cause(error: dcp.CheckpointException) -> BaseException:
+    """The first of the ranks' errors that torch has collected."""
+    cause, _traceback = next(iter(error.failures.values()))
+    return cause
+
+
 class _SafeReader(dcp.FileSystemReader):
-    """torch's reader unpickles its index without limits. Tensors themselves it loads with `weights_only`."""
+    """Unpickles the index without running code, whereas torch's reader may run it. Tensors use `weights_only`."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
@@ -139,18 +202,3 @@ class _SafeReader(dcp.FileSystemReader):
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return self._index
-
-
-def listed(root: Path) -> list[Path]:
-    """Newest first."""
-    folders = [path for path in root.glob("step-*") if path.name.removeprefix("step-").isdigit()]
-    return sorted(folders, key=step_of, reverse=True)
-
-
-def step_of(folder: Path) -> int:
-    return int(folder.name.removeprefix("step-"))
-
-
-def _digests(folder: Path, names: list[str]) -> list[str]:
-    mine = [folder / name for name in names[distributed.rank() :: distributed.world()]]
-    return distributed.interleave([file_digest(path) if path.is_file() else "" for path in mine])

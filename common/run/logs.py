@@ -2,9 +2,7 @@
 
 import json
 import os
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
@@ -12,28 +10,40 @@ from common import distributed, records
 from common.files import sync
 from common.messages import say
 from common.messages.credentials import hide_known
-from common.run import directory
+from common.records import METRICS_FILE, ROLLOUTS_FILE, Config, Record
 from common.run.tracker import Tracker
 
-Record = dict[str, Any]
+LOG_FILES = (METRICS_FILE, ROLLOUTS_FILE)
 
 
 class Logs:
-    """Making one cuts the logs back to `start_step`. Every rank has the `last` record, and rank 0 writes."""
+    """A run's logs. Making one cuts the files back to `start_step`. Every rank makes one, and rank 0 writes."""
 
-    def __init__(self, folder: Path, config: Record, start_step: int) -> None:
-        self._folder, self._writes = folder, distributed.rank() == 0
-        last, self._last_offset = distributed.from_rank_0(lambda: directory.rewind(folder, start_step))
+    def __init__(self, folder: Path, config: Config, start_step: int) -> None:
+        self._folder = folder
+        self._config = config
+        self._start_step = start_step
+        self._writes = distributed.rank() == 0
+
+        last, last_offset = distributed.from_rank_0(lambda: rewind(folder, start_step))
         self.last: Record = last
-        self._config, self._start_step = config, start_step
+        """The metrics of the latest step, on every rank."""
+        self._last_offset = last_offset  # where its line starts in metrics.jsonl
+        self._last_has_a_line = True  # in metrics.jsonl
+        self._last_is_sent = True  # to the trackers
+
+        self._history: list[Record] | None = None
         self._trackers: list[Tracker] = []
-        self._episodes: list[Record] = []  # for the trackers
-        self._is_tracked, self._is_written = True, True
+        self._unsent_episodes: list[Record] = []
         self._bar: tqdm | None = None
 
     def start_trackers(self) -> None:
-        names = [*(["wandb"] if self._config.get("wandb_project") else []), *self._config.get("log_to", ())]
-        self._trackers = [Tracker(name, self._config, self._folder, self._start_step) for name in names if self._writes]
+        if not self._writes:
+            return
+        names = list(self._config["log_to"])
+        if self._config["wandb_project"]:
+            names.insert(0, "wandb")
+        self._trackers = [Tracker(name, self._config, self._folder, self._start_step) for name in names]
 
     def progress_bar(self) -> tqdm:
         total = self._config["steps"]
@@ -42,72 +52,140 @@ class Logs:
         )
         return self._bar
 
-    @cached_property
+    @property
     def history(self) -> list[Record]:
-        logged = records.read_lines(self._folder / "metrics.jsonl")
-        return [record for record in logged if record["step"] < self.last["step"]] + [self.last] if self.last else []
+        """The metrics of every step so far. The file is read on first use, and `add` then keeps the list current."""
+        if self._history is None:
+            logged = records.read_lines(self._folder / METRICS_FILE)
+            self._history = []
+            if self.last:
+                # The latest step comes from memory: its line may be unwritten, and `add` updates it in place.
+                self._history += [record for record in logged if record["step"] < self.last["step"]]
+                self._history.append(self.last)
+        return self._history
 
     def add(self, record: Record) -> bool:
-        """To the line of its step, in memory. Returns whether that line is new."""
-        if is_new := self.last.get("step") != record["step"]:
-            self.track()
-            self.last, self._is_written = dict(record), False
-            vars(self).get("history", []).append(self.last)
-        self.last |= record
-        self._is_tracked = False
-        return is_new
+        """Add metrics to the record of their step, in memory. Returns whether they are that step's first."""
+        is_new_step = self.last.get("step") != record["step"]
+        if is_new_step:
+            self.send_to_trackers()
+            self.last = dict(record)
+            self._last_has_a_line = False
+            if self._history is not None:
+                self._history.append(self.last)
+        else:
+            self.last.update(record)
+        self._last_is_sent = False
+        return is_new_step
 
-    def write(self, record: Record) -> None:
-        """The last line, and on the screen any evaluation that `record` added to it."""
+    def write(self, added: Record) -> None:
+        """Write the latest step's line, and print any evaluation among the metrics that were just `added`."""
         if not self._writes:
             return
-        (self._folder / "metrics.jsonl").touch()
-        with (self._folder / "metrics.jsonl").open("r+b") as file:
-            self._last_offset = file.seek(self._last_offset) if self._is_written else file.seek(0, os.SEEK_END)
+        self._write_last_line()
+        if self._bar is not None:
+            self._bar.set_postfix_str(_describe_progress(self.last), refresh=False)
+        if "eval/count" in added:
+            say(f"step {added['step']}: {_describe_evaluation(added)}")
+
+    def _write_last_line(self) -> None:
+        """Append the latest step's line to metrics.jsonl, or replace the line that the step already has."""
+        path = self._folder / METRICS_FILE
+        path.touch()
+        with path.open("r+b") as file:
+            if self._last_has_a_line:
+                file.seek(self._last_offset)
+            else:
+                self._last_offset = file.seek(0, os.SEEK_END)
             file.write(_as_line(self.last))
             file.truncate()
-        self._is_written = True
-        if self._bar is not None:
-            shown = [
-                f"{name} {self.last[f'train/{name}']:.4f}"
-                for name in ("loss", "reward")
-                if f"train/{name}" in self.last
-            ]
-            speed = f"{self.last.get('perf/tokens_per_second', 0):,.0f} tokens/s"
-            self._bar.set_postfix_str(", ".join([*shown, speed]), False)
-        if "eval/count" in record:
-            say(f"step {record['step']}: {_describe_evaluation(record)}")
+        self._last_has_a_line = True
 
-    def write_episodes(self, lines: list[Record]) -> None:
-        if self._writes and lines:
-            encoded = list(map(_as_line, lines))
-            self._episodes += map(json.loads, encoded if self._trackers else ())
-            with (self._folder / "rollouts.jsonl").open("ab") as file:
-                file.write(b"".join(encoded))
+    def write_episodes(self, episodes: list[Record]) -> None:
+        if not (self._writes and episodes):
+            return
+        lines = [_as_line(episode) for episode in episodes]
+        if self._trackers:  # parsed back from the lines, in which credentials are hidden
+            self._unsent_episodes += [json.loads(line) for line in lines]
+        with (self._folder / ROLLOUTS_FILE).open("ab") as file:
+            file.write(b"".join(lines))
 
     def flush(self) -> None:
-        """To the disk, before a checkpoint that counts on them."""
-        for name in directory.LOGS if self._writes else ():
+        """Flush the logs to the disk, before a checkpoint that counts on them."""
+        if not self._writes:
+            return
+        for name in LOG_FILES:
             if (self._folder / name).is_file():
                 sync(self._folder / name)
 
-    def track(self) -> None:
-        """Send the last line to the trackers, once nothing more will be added to it."""
-        if not self._is_tracked:
-            episodes = [line for line in self._episodes if line["step"] <= self.last["step"]]
-            del self._episodes[: len(episodes)]
-            for tracker in self._trackers:
-                tracker.log(self.last, episodes)
-        self._is_tracked = True
+    def send_to_trackers(self) -> None:
+        """Send the latest step's metrics and episodes. Call this once nothing more will be added to that step."""
+        if self._last_is_sent:
+            return
+        episodes = [episode for episode in self._unsent_episodes if episode["step"] <= self.last["step"]]
+        del self._unsent_episodes[: len(episodes)]  # the list is in the order of the steps
+        for tracker in self._trackers:
+            tracker.log(self.last, episodes)
+        self._last_is_sent = True
 
     def close(self, failed: bool = False) -> None:
-        self.track()
+        self.send_to_trackers()
         for tracker in self._trackers:
             tracker.finish(failed)
 
 
+def rewind(folder: Path, step: int) -> tuple[Record, int]:
+    """Cut the logs back to the checkpoint of `step`. Returns the last metrics that remain, and their line's offset.
+
+    The lines that are cut are appended to the files in replaced/.
+    """
+    _rewind_file(folder / ROLLOUTS_FILE, step)
+    return _rewind_file(folder / METRICS_FILE, step)
+
+
+def _rewind_file(path: Path, step: int) -> tuple[Record, int]:
+    if not path.is_file():
+        return {}, 0
+    record, line_start, line_end = _last_line_up_to(path, step)
+    if line_end < path.stat().st_size:
+        _copy_to_replaced(path, line_end)
+    os.truncate(path, line_end)
+    # A kill may have left the last line without its newline.
+    with path.open("r+b") as file:
+        file.seek(max(0, line_end - 1))
+        last_byte = file.read()
+        if last_byte not in (b"", b"\n"):
+            file.write(b"\n")
+    return record, line_start
+
+
+def _last_line_up_to(path: Path, step: int) -> tuple[Record, int, int]:
+    """The last record to keep, with the byte offsets of its line. A run that starts at step 0 keeps none."""
+    if step:
+        for record, start, end in records.read_backwards(path):
+            if record["step"] <= step:
+                return record, start, end
+    return {}, 0, 0
+
+
+def _copy_to_replaced(path: Path, offset: int) -> None:
+    """Append a log's lines from `offset` on to the file of the same name in replaced/."""
+    replaced = path.parent / "replaced" / path.name
+    replaced.parent.mkdir(exist_ok=True)
+    with path.open("rb") as source, replaced.open("ab") as target:
+        source.seek(offset)
+        target.writelines(line.rstrip(b"\n") + b"\n" for line in source)
+    sync(replaced)
+
+
 def _as_line(record: Record) -> bytes:
     return hide_known(json.dumps(record, default=str)).encode() + b"\n"
+
+
+def _describe_progress(record: Record) -> str:
+    parts = [f"{name} {record[f'train/{name}']:.4f}" for name in ("loss", "reward") if f"train/{name}" in record]
+    parts.append(f"{record.get('perf/tokens_per_second', 0):,.0f} tokens/s")
+    return ", ".join(parts)
 
 
 def _describe_evaluation(record: Record) -> str:

@@ -14,63 +14,89 @@ from common.kernels.cpu.skipping import SkipMatmuls
 from common.messages import require
 from common.model import Divergence, Model, Pack, Teacher
 from common.records import Workload
+from common.run.checkpoint import trained_parameters
 
 
 def longest_prompt(data: Data, work: Workload, max_length: int) -> int:
-    """That a sampler can be given, in tokens."""
-    if work.any_context:
+    """The most tokens in a prompt that the sampler can be given."""
+    if work.any_context:  # the user's code writes the prompts, so only --max-length bounds them
         return max_length - work.new_tokens
     return int(max(rows.lengths.max(initial=0) for rows in (data.train, data.eval)))
 
 
 def sampler_prompt_tokens(data: Data, work: Workload, max_length: int) -> int:
-    """What a sampler needs beside `work.new_tokens`: room for the longest prompt, and for an evaluation's budget."""
-    tokens = longest_prompt(data, work, max_length)
+    """The tokens that the sampler must hold for one sequence beyond `work.new_tokens`.
+
+    That is the longest prompt, or more if an evaluation's prompt and --eval-max-new-tokens need more.
+    """
+    prompt_tokens = longest_prompt(data, work, max_length)
     if work.any_context or not work.eval_new_tokens or not len(data.eval):
-        return tokens
-    longest = int(data.eval.lengths.max()) + work.eval_new_tokens
+        return prompt_tokens
+    eval_row_tokens = int(data.eval.lengths.max()) + work.eval_new_tokens
     require(
-        longest <= max_length,
-        f"With --eval-max-new-tokens, the longest evaluation row needs {longest:,} tokens, and --max-length allows "
-        f"{max_length:,}. Raise that, or lower the other.",
+        eval_row_tokens <= max_length,
+        f"With --eval-max-new-tokens, the longest evaluation row needs {eval_row_tokens:,} tokens, and --max-length "
+        f"allows {max_length:,}. Raise that, or lower the other.",
     )
-    return max(tokens, longest - work.new_tokens)
+    return max(prompt_tokens, eval_row_tokens - work.new_tokens)
 
 
 def costliest_pack(model: Model, data: Data, order: Order, work: Workload) -> Pack:
     """A made-up pack that needs as much memory as any in the run."""
     if work.samples:
-        prompt = longest_prompt(data, work, model.max_length)
-        lengths, model.longest_sample = np.array(work.sampled_lengths(prompt)), prompt + work.new_tokens
+        prompt_tokens = longest_prompt(data, work, model.max_length)
+        model.longest_sample = prompt_tokens + work.new_tokens
+        lengths = np.array(work.sampled_lengths(prompt_tokens))
         return model.costliest_pack(lengths, work.rows, split=True, trees=work.any_context)
     if work.every_turn:
         return model.costliest_pack(data.train.bounds(work.rows), work.rows, split=True, trees=True)
     return model.costliest_pack(data.train.lengths[order.used_rows()], work.rows)
 
 
-def check_memory(model: Model, optimizers: Sequence[Optimizer], pack: Pack, teacher: Teacher | None) -> None:
-    """It changes no weight."""
+def check_memory(
+    model: Model, optimizers: Sequence[Optimizer], pack: Pack, teacher: Teacher | None, critic: Model | None
+) -> None:
+    """Run `pack` forward and backward with the optimizers' state in memory. No weight changes."""
     with memory.phase("the memory check"), ExitStack() as stack:
         if distributed.device().type == "cpu":
+            # Only the allocations matter, so matmuls are skipped. A compiled block would run them all the same.
             stack.enter_context(SkipMatmuls())
-            stack.enter_context(torch.compiler.set_stance("force_eager"))  # or a fork's compiled blocks would not skip
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         allocate_state(*optimizers)
-        (teacher.compare(pack, Divergence(0.5, 0.5, 0.5), 1.0).total if teacher else model(pack).sum()).backward()
+        if teacher:
+            jensen_shannon = Divergence(0.5, 0.5, 0.5)  # has both KL terms
+            teacher.compare(pack, jensen_shannon, 1.0).total.backward()
+        else:
+            model(pack).sum().backward()
+        if critic:
+            critic_pack = Pack(pack.pieces, critic.route.layout, distributed.device())
+            critic_pack.is_made_up = True
+            critic(critic_pack, per_token=True).sum().backward()
+    # The gradients stay allocated, as they will be in training.
     model.zero_grad(set_to_none=False)
+    if critic:
+        critic.zero_grad(set_to_none=False)
 
 
 def allocate_state(*optimizers: Optimizer) -> None:
     """Create the gradients and the optimizers' state now, all zero. They would otherwise appear after step 1."""
     for optimizer in optimizers:
-        groups, rates = optimizer.param_groups, [group["lr"] for group in optimizer.param_groups]
-        trained = [parameter for group in groups for parameter in group["params"] if parameter.requires_grad]
-        for parameter in trained:
+        parameters = trained_parameters(optimizer)
+        for parameter in parameters:
             parameter.grad = torch.zeros_like(parameter)
-        for group in groups:
-            group["lr"] = 0 * group["lr"]
-        optimizer.step()  # which leaves the weights alone
-        for group, rate in zip(groups, rates, strict=True):
-            group["lr"] = rate
-        for value in (value for parameter in trained for value in optimizer.state.get(parameter, {}).values()):
-            if isinstance(value, Tensor):
-                distributed.local(value).zero_()  # the step count too, or Adam's bias correction would start at 2
+        _step_without_moving(optimizer)
+        for parameter in parameters:
+            for value in optimizer.state.get(parameter, {}).values():
+                if isinstance(value, Tensor):
+                    distributed.local(value).zero_()  # the step count too, or Adam's bias correction would start at 2
+
+
+def _step_without_moving(optimizer: Optimizer) -> None:
+    """Take a step at a learning rate of 0, which leaves the weights alone."""
+    groups = optimizer.param_groups
+    rates = [group["lr"] for group in groups]
+    for group in groups:
+        group["lr"] = 0 * group["lr"]  # a rate that is a tensor stays one
+    optimizer.step()
+    for group, rate in zip(groups, rates, strict=True):
+        group["lr"] = rate

@@ -18,15 +18,17 @@ from common.data.groups import count_tokens
 from common.distributed import utilisation
 from common.failure import StopTogether, job, stopping_together
 from common.files import write_json
-from common.flags import inert
+from common.flags import RunFlags, inert
 from common.hub import ModelSource
-from common.messages import Stop, require, say, warn
+from common.messages import Stop, require, say
 from common.model import Model, Pack, Teacher, compute_dtype, export_model
-from common.run import checkpoint, claim, directory, guards, results, signals, state
-from common.run.guards import Watch, WeightWatch
+from common.records import Record, Workload
+from common.run import checkpoint, claim, directory, guards, results, signals, state, token_rows
 from common.run.logs import Logs
 from common.run.memory_check import check_memory
+from common.run.model_card import model_card
 from common.run.saving import Saver
+from common.run.watches import Watch, WeightWatch
 
 
 class UserCode(Protocol):
@@ -34,85 +36,106 @@ class UserCode(Protocol):
 
     files: list[Path]
     fingerprints: dict[str, str]
-    worst: dict[str, dict[str, float]]
 
 
 class Run:
     """Claims a run directory for a new run, or for the same run again. Every rank makes one; rank 0 writes.
 
-    A run is the same if its flags, code, data, model, `reference` and `rewards` are, and any other `inputs`. Those are
-    fingerprints, and a flag that has one under its name is compared by it. With the `rates` of all steps, a run can be
-    extended. `args` must have run_dir, wandb_project, save_every and keep_checkpoints. It also reads init_from,
-    on_edit, eval_only, eval_from, stop_at, keep_best, log_to and profile, where `args` has them.
+    A run is the same if its flags, code, data, model, `reference`, `rewards` and `inputs` are. `inputs` maps names to
+    fingerprints of anything else that fixes the result. A flag that is named there is compared by its fingerprint, not
+    by its value. A run can be extended only if it is given `rates`, the learning rate of every step.
     """
 
     def __init__(
         self,
         script: str,
-        args: Any,
+        args: RunFlags,
         data: Data,
         steps: int,
         inputs: dict[str, Any] | None = None,
         *,
-        work: records.Workload | None = None,
+        work: Workload | None = None,
         rates: Sequence[float] = (),
         reference: ModelSource | None = None,
         rewards: UserCode | None = None,
     ) -> None:
-        for name in ("run_dir", "wandb_project", "save_every", "keep_checkpoints"):
-            require(hasattr(args, name), f"Run reads the flag {name}, which this script lacks. Put it back in Args.")
+        self._data = data
         self._splits_groups = bool(work and work.every_turn)
-        self._data, self._eval_only = data, getattr(args, "eval_only", False)
-        require(
-            len(data.eval) or not self._eval_only, "--eval-only needs rows: pass --eval-data, or raise --eval-size."
-        )
-        if rates or not steps:
-            guards.check_schedule(rates, getattr(args, "warmup_steps", 0))
-        self._steps, self._peak_rate = 0 if self._eval_only else steps, max(rates, default=math.inf)
-        self._best = results.Best(args.keep_best) if getattr(args, "keep_best", None) else None
-        require(len(data.eval) or not self._best, "--keep-best needs rows: pass --eval-data, or raise --eval-size.")
-
-        self._eval_from = 0 if self._eval_only else getattr(args, "eval_from", 0)
-        self._target = results.Target(args.stop_at) if getattr(args, "stop_at", None) and not self._eval_only else None
-        require(len(data.eval) or not self._target, "--stop-at needs rows: pass --eval-data, or raise --eval-size.")
+        self._set_schedule(args, steps, rates)
+        self._set_goals(args)
         inert.report(args, evaluates=len(data.eval) > 0, steps=steps)
-        dtype = compute_dtype(getattr(args, "precision", "auto"))
+        dtype = compute_dtype(args.precision)
         self._peak_flops = utilisation.peak_flops(dtype)
-        known = {"model": data.chat.source.fingerprint, "precision": str(dtype)}
-        known |= {"ref_model": reference.fingerprint} if reference else {}
-        known |= rewards.fingerprints if rewards else {}
-        self._config = claim.describe(
-            Path(script), args, data, known | (inputs or {}), rewards.files if rewards else ()
-        )
-        self._config |= {"steps": self._steps, "step-samples": work and work.step_samples}
+
+        fingerprints = _fingerprints(data.chat.source, dtype, reference, rewards) | (inputs or {})
+        self._config = claim.describe(Path(script), args, data, fingerprints, rewards.files if rewards else ())
+        self._config["steps"] = self._steps
+        self._config["step-samples"] = work.step_samples if work else None
         self._claim = claim.Claim(Path(script), self._config, data, rates)
         self.dir: Path = self._claim.folder
         self.finished: bool = self._claim.finished
         """Whether this run had already ended. The script then has nothing to do."""
         if self.finished:
-            early = self._claim.before.get("stopped-at")
-            reason = "" if early is None else f": it reached --stop-at in step {early:,}"
-            say(f"This run is already finished{reason}. Its model is {self.dir / 'model'}")
+            self._say_already_finished()
             return
-        self.start_step = self._saved = checkpoint.step_of(self._claim.checkpoint) if self._claim.checkpoint else 0
+
+        self._choose_token_rows(work)
+        self.start_step = checkpoint.step_of(self._claim.checkpoint) if self._claim.checkpoint else 0
         self._stored_state = state.load(self._claim.checkpoint)
         self.state: dict[str, Any] = dict(self._stored_state)
-        """A fork's own numbers, lists and tensors. Every checkpoint holds them, and a resumed run has them back."""
-        self._saved_state = ""  # its fingerprint
-        self._state_after: tuple[int, dict[str, Any]] = 0, {}  # the last step that has ended, and a copy from then
-        self._by_row: dict[str, Any] = {}
+        """A script's own numbers, lists and tensors. Every checkpoint holds them, and a resumed run has them back."""
+
+        # `begin` sets these.
         self._model: Model | None = None
         self._optimizers: Sequence[Optimizer] = ()
-        self._stepped: set[Optimizer] = set()
-        self._updated_since_log = False
         self._watches: Sequence[Watch] = ()
-        self._rewards = rewards
-        self._worst_rewards: dict[str, Any] = {}  # as of the last log, since a later step may have begun by the save
 
-    @property
-    def history(self) -> list[dict[str, Any]]:
-        """All that was logged so far, one record a step, on every rank. It is read when first asked for."""
-        return self._logs.history
+        # These change from step to step. A step has ended once the script's loop has asked for the next.
+        self._saved_step = self.start_step
+        self._saved_state_fingerprint = ""
+        self._ended_step = 0
+        self._state_after_ended_step: dict[str, Any] = {}
+        self._stepped_optimizers: set[Optimizer] = set()
+        self._updated_since_log = False
+        self._row_results: dict[str, Any] = {}  # for evaluation.json, from `evaluation` until `log`
+
+    def _set_schedule(self, args: RunFlags, steps: int, rates: Sequence[float]) -> None:
+        self._eval_only = args.eval_only
+        if args.eval_only:
+            self._require_eval_rows("--eval-only")
+        if rates or not steps:  # a script need not pass `rates`, but a run of zero steps is refused even then
+            guards.check_schedule(rates, args.warmup_steps)
+        self._steps = 0 if args.eval_only else steps
+        self._eval_from = 0 if args.eval_only else args.eval_from
+        self._peak_lr = max(rates, default=math.inf)
+
+    def _set_goals(self, args: RunFlags) -> None:
+        self._best: results.Best | None = None
+        if args.keep_best:
+            self._best = results.Best(args.keep_best, vars(args))
+            self._require_eval_rows("--keep-best")
+        self._target: results.Target | None = None
+        if args.stop_at and not args.eval_only:
+            self._target = results.Target(args.stop_at, vars(args))
+            self._require_eval_rows("--stop-at")
+
+    def _require_eval_rows(self, flag: str) -> None:
+        require(len(self._data.eval), f"{flag} needs rows: pass --eval-data, or raise --eval-size.")
+
+    def _say_already_finished(self) -> None:
+        stopped_at = self._claim.before.get("stopped-at")
+        reason = "" if stopped_at is None else f": it reached --stop-at in step {stopped_at:,}"
+        say(f"This run is already finished{reason}. Its model is {self.dir / 'model'}")
+
+    def _choose_token_rows(self, work: Workload | None) -> None:
+        """Choose the tokens whose rows of the embedding and the head a LoRA run trains."""
+        chat = self._data.chat
+        chat.source.trained_ids = token_rows.choose(chat, self._claim, work)
+        self._config["trained-token-rows"] = chat.source.trained_ids
+        if chat.source.trained_ids and self._config.get("lora_rank") and not chat.scoring:
+            token_rows.announce(chat, work)
+
+    # Beginning
 
     def begin(
         self,
@@ -122,47 +145,106 @@ class Run:
         watches: Sequence[Watch] | None = None,
         kernels: dict[str, Any] | None = None,
         teacher: Teacher | None = None,
+        critic: Model | None = None,
     ) -> None:
         """Check that the `costliest` pack fits beside the optimizers' state, then load the checkpoint, if there is one.
 
-        From here on, `save` stores the model and these optimizers, and `log` shows each step to the `watches`. By
-        default there is one, which stops a run whose weights do not move. A `teacher` takes part in the check.
+        From here on, `save` stores the model and these optimizers, and `log` shows each step's metrics to the
+        `watches`, which are guards that may stop the run. The default watch stops a run whose weights do not move.
+        A `teacher` or `critic` runs in the memory check too. `kernels` adds to the kernels that the run reports.
         """
         require(model.stage == "checked", "Call load_weights and then self_check on the model before `run.begin`.")
-        owned = {p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
-        for name in (name for name, p in model.named_parameters() if p.requires_grad and p not in owned):
-            raise Stop(f"{name} is in none of the optimizers that `run.begin` got. Pass them all, or freeze it.")
-        kernels, own_checkpoint, self._model = model.describe() | (kernels or {}), self._claim.checkpoint, model
+        _require_an_optimizer_for_each_weight(model, optimizers)
+        self._model = model
+        kernels = model.describe() | (kernels or {})
         if self._eval_only:
             checkpoint.restore(self._claim.init_from, model)
-            return self._commit(kernels)
-        self._optimizers, self._watches = (
-            optimizers,
-            [WeightWatch(model, self._peak_rate)] if watches is None else watches,
-        )
+            self._commit(kernels)
+            return
+
+        self._optimizers = optimizers
+        self._watches = [WeightWatch(model, self._peak_lr)] if watches is None else watches
         guards.warn_of_filler(model, self._config["step-samples"])
-        check_memory(model, optimizers, costliest, teacher)
+        check_memory(model, optimizers, costliest, teacher, critic)
         model.keep_gathered_if_roomy()
         model.stage = "training"
-        distributed.from_rank_0(lambda: directory.clear_exports(self.dir, self._claim.before, self._config))
-        self._catch_up_on_best()
-        checkpoint.restore(own_checkpoint or self._claim.init_from, model, *optimizers)
-        self.state.update(self._stored_state)  # over any starting values that the script has set since
+
+        self._bring_exports_up_to_date()  # this may load older checkpoints, so it goes before the restore
+        checkpoint.restore(self._claim.checkpoint or self._claim.init_from, model, *optimizers)
+        self.state.update(self._stored_state)  # replaces starting values that the script set after making the `Run`
+
         kernels["pack_tokens"] = model.pack_tokens
-        self._commit(kernels | {"weights": "gathered once a step" if model.keeps_gathered else None})
-        kept = self._config.get("kept-checkpoints", ())
-        self._saver = Saver(self.dir / "checkpoints", self._config["keep_checkpoints"], kept)
-        job.rescue, job.finish_saving = self._rescue, self._saver.wait
-        stored = checkpoint.watches(own_checkpoint) if own_checkpoint else {}
-        if self._rewards:
-            self._worst_rewards = stored.get("worst rewards", {})
-            self._rewards.worst |= self._worst_rewards
+        kernels["weights"] = "gathered once a step" if model.keeps_gathered else None
+        self._commit(kernels)
+        self._start_saver()
+        self._restore_watches()
+
+    def _bring_exports_up_to_date(self) -> None:
+        """Clear away stale exports, and catch --keep-best and --stop-at up with the steps that were logged earlier."""
+        distributed.from_rank_0(lambda: directory.clear_exports(self.dir, self._claim.before, self._config))
+        if self.start_step and (self._best or self._target):
+            self._note_lowest_reward(distributed.from_rank_0(self._lowest_logged_reward))
+        if self.start_step and self._best:
+            self._export_best_of_earlier_steps(self._best)
+
+    def _logged_before_this_start(self) -> Iterator[Record]:
+        for record in records.read_forwards(self.dir / records.METRICS_FILE):
+            if record["step"] <= self.start_step:
+                yield record
+
+    def _lowest_logged_reward(self) -> float:
+        return min((records.lowest_reward(record, "eval") for record in self._logged_before_this_start()), default=0)
+
+    def _export_best_of_earlier_steps(self, best: results.Best) -> None:
+        """Export the best earlier step whose weights can still be had, if it beats best/, as for a new --keep-best."""
+        root = self.dir / "checkpoints"
+        with stopping_together():
+            available_steps = {checkpoint.step_of(folder) for folder in checkpoint.listed(root)}
+            if not self._config["init_from"]:
+                available_steps.add(0)  # the model still has its starting weights
+            candidates = []
+            if distributed.rank() == 0:
+                candidates = [line for line in self._logged_before_this_start() if line["step"] in available_steps]
+            ranked = best.ranked(candidates, self.dir / "best")
+        for record in distributed.gather(ranked)[0]:  # rank 0's list, best first
+            folder = root / f"step-{record['step']}" if record["step"] else None
+            if folder and checkpoint.damage(folder):
+                continue
+            checkpoint.restore(folder, self._model)
+            self._export(self._data.chat, "best", record)
+            return
+
+    def _commit(self, kernels: dict[str, Any]) -> None:
+        """Open the logs and write the config. The run is now sure to start, so logs past its checkpoint are cut."""
+        self._config["kernels"] = kernels
+        self._logs = Logs(self.dir, self._config, self.start_step)
+        distributed.from_rank_0(self._claim.commit)
+        say(f"kernels: {_describe_kernels(kernels)}")
+        resumed = f", resuming after step {self.start_step}" if self.start_step else ""
+        say(f"run: {self._steps:,} steps on {distributed.world()} rank(s), in {self.dir}{resumed}")
+        self._logs.start_trackers()
+        job.close_trackers = lambda: self._logs.close(failed=True)
+
+    def _start_saver(self) -> None:
+        spared_steps = self._config.get("kept-checkpoints", ())
+        self._saver = Saver(self.dir / "checkpoints", self._config["keep_checkpoints"], spared_steps)
+        job.save_before_exit = self._save_before_exit
+        job.finish_saving = self._saver.wait
+
+    def _restore_watches(self) -> None:
+        """Give each watch its state from the checkpoint. A watch that has none there sees the logged steps again."""
+        resumed_from = self._claim.checkpoint
+        stored_states = checkpoint.watch_states(resumed_from) if resumed_from else {}
         for watch in self._watches:
             if isinstance(watch, WeightWatch) and self._claim.init_from:
-                watch.start_here()
-            watch.state = stored.get(_name(watch), watch.state)
-            for record in self.history if own_checkpoint and watch.state and _name(watch) not in stored else ():
-                watch.see(record)
+                watch.reset_starting_weights()
+            if _watch_name(watch) in stored_states:
+                watch.state = stored_states[_watch_name(watch)]
+            elif resumed_from and watch.state:
+                for record in self.history:
+                    watch.see(record)
+
+    # Stepping
 
     def steps(self, prefetch: Order | None = None) -> Iterator[int]:
         """The steps still to do, counted from 1, under a progress bar. A signal or --stop-at ends them early.
@@ -171,101 +253,187 @@ class Run:
         """
         require(self._model, "Call `run.begin` before `run.steps`, or nothing is resumed.")
         assert self._model
+        signals.defer()  # until `finish` has written the model
         with (
-            signals.deferred(),
-            register_optimizer_step_pre_hook(self._note_update),
-            register_optimizer_step_post_hook(lambda optimizer, *_: utilisation.note_work(optimizer, False)),
-            utilisation.watching_the_device(),
+            register_optimizer_step_pre_hook(self._before_update),
+            register_optimizer_step_post_hook(self._after_update),
+            utilisation.polling_the_device(),
             self._logs.progress_bar() as bar,
         ):
-            self._logs.track()
+            self._logs.send_to_trackers()
             for step in range(self.start_step + 1, self._steps + 1):
-                if self._is_at_its_target():
+                if self._has_reached_target():
                     break
-                self._step_began = utilisation.read()
+                self._counters_at_step_start = utilisation.read()
                 if prefetch and step < self._steps:
                     self._model.prefetch(self._data.train.groups(prefetch.rows(step + 1)), self._splits_groups)
                 memory.now.phase = f"step {step}"
-                with self._profiled(step):
+                with self._profiler(step):
                     yield step
                 bar.update()
-                self._refuse_unknown_optimizers()
-                has_changed = state.fingerprint(self.state) != self._saved_state
-                stopping = distributed.any_rank(job.signalled_at is not None)
-                if distributed.any_rank(has_changed) if self._saved == step else stopping:
-                    self.save(step)  # perhaps again, if the script changed `state` after it saved
-                self._state_after = step, copy.deepcopy(self.state)
-                self._logs.track()
-                self._saver.raise_if_failed()
-                if stopping:
-                    self._saver.wait()
-                    raise StopTogether(f"Stopped by a signal after step {step}, which is saved.")
+                self._end_step(step)
             if not self._eval_only:
                 self._saver.wait()
 
+    def _end_step(self, step: int) -> None:
+        """Save after a signal, or again if `state` has changed since this step was saved. A signal stops the run."""
+        self._refuse_unknown_optimizers()
+        state_has_changed = state.fingerprint(self.state) != self._saved_state_fingerprint
+        is_signalled = distributed.any_rank(job.signalled_at is not None)
+        if self._saved_step == step:
+            if distributed.any_rank(state_has_changed):  # the script changed `state` after it saved
+                self.save(step)
+        elif is_signalled:
+            self.save(step)
+        self._state_after_ended_step = copy.deepcopy(self.state)
+        self._ended_step = step
+        self._logs.send_to_trackers()
+        self._saver.raise_if_failed()
+        if is_signalled:
+            self._saver.wait()
+            raise StopTogether(f"Stopped by a signal after step {step}, which is saved.")
+
+    def _before_update(self, optimizer: Optimizer, *_: Any) -> None:
+        utilisation.note_work(optimizer, True)
+        self._stepped_optimizers.add(optimizer)
+        self._updated_since_log = True
+
+    def _after_update(self, optimizer: Optimizer, *_: Any) -> None:
+        utilisation.note_work(optimizer, False)
+
+    def _profiler(self, step: int) -> AbstractContextManager[object]:
+        """With --profile, rank 0 profiles the second step of this start, since the first warms up."""
+        profiled_step = min(self.start_step + 2, self._steps)
+        if not (self._config["profile"] and distributed.rank() == 0 and step == profiled_step):
+            return nullcontext()
+        path = str(self.dir / "profile.json")
+        return torch.profiler.profile(on_trace_ready=lambda profile: profile.export_chrome_trace(path))
+
     def is_due(self, step: int, every: int) -> bool:
+        """Whether `step` is a multiple of `every`. With `every` at 0, no step is due."""
         return every > 0 and step % every == 0
 
-    def evaluation_is_due(self, step: int, every: int) -> bool:
-        """At --eval-from, and from then on at `every` and after the last step, unless the step has one logged."""
-        require(self._model, "Call `run.begin` before the first evaluation, or nothing is resumed.")
-        done = self._logs.last.get("step") == step and "eval/count" in self._logs.last
-        is_due = step >= self._eval_from and (step in (self._eval_from, self._steps) or self.is_due(step, every))
-        return len(self._data.eval) > 0 and is_due and not done
-
-    def evaluation(self, measure: Callable[[slice], dict[str, float]], by_row: dict[str, Tensor]) -> dict[str, float]:
-        """The metrics to log, given those of any run of evaluation rows. `by_row` has values whose mean is a metric."""
-        self._by_row = results.by_row(self._data.eval, self._data.chat, by_row) if distributed.rank() == 0 else {}
-        count = len(self._data.eval)
-        return self._data.eval.together_and_apart(lambda rows: measure(rows) | {"eval/count": len(range(count)[rows])})
-
     def perf(self, groups: Sequence[Group]) -> dict[str, float]:
-        """Speed since this step began, over all ranks or of the worst. A prompt's tokens count once."""
+        """The perf/ metrics since this step began. A prompt's tokens count once. Every rank must call this.
+
+        Tokens and MFU cover all ranks. Peak memory and `host_share`, the share of the time in which the device was
+        idle, are those of the worst rank.
+        """
         tokens = sum(map(count_tokens, groups))
         if distributed.device().type == "cuda":
             torch.cuda.synchronize()
-        seconds, idle_seconds, flops = (
-            now - then for now, then in zip(utilisation.read(), self._step_began, strict=True)
-        )
+        counters = zip(utilisation.read(), self._counters_at_step_start, strict=True)
+        seconds, idle_seconds, flops = [now - at_start for now, at_start in counters]
+        # Each rank fills in one row, so the sum over ranks gathers the rows.
         by_rank = torch.zeros(distributed.world(), 3, dtype=torch.float64)
         by_rank[distributed.rank()] = torch.tensor([memory.peak_gib(), idle_seconds / seconds, flops / seconds])
-        peak_gib, host_share, rate = distributed.sum_over_ranks(by_rank).T
-        metrics = {"step_seconds": seconds, "tokens_per_second": tokens / seconds}
-        metrics |= {"peak_memory_gib": peak_gib.max().item(), "host_share": host_share.max().item()}
-        metrics |= {"mfu": rate.mean().item() / self._peak_flops} if self._peak_flops else {}
-        return {f"perf/{name}": value for name, value in metrics.items()}
+        peak_gib, host_share, flops_per_second = distributed.sum_over_ranks(by_rank).T  # each (ranks,)
+        metrics = {
+            "perf/step_seconds": seconds,
+            "perf/tokens_per_second": tokens / seconds,
+            "perf/peak_memory_gib": peak_gib.max().item(),
+            "perf/host_share": host_share.max().item(),
+        }
+        if self._peak_flops:
+            metrics["perf/mfu"] = flops_per_second.mean().item() / self._peak_flops
+        return metrics
+
+    # Evaluating and logging
+
+    def evaluation_is_due(self, step: int, every: int) -> bool:
+        """Whether to evaluate: at --eval-from, multiples of `every` and the last step, but never twice in a step."""
+        require(self._model, "Call `run.begin` before the first evaluation, or nothing is resumed.")
+        if not len(self._data.eval) or step < self._eval_from:
+            return False
+        is_already_evaluated = self._logs.last.get("step") == step and "eval/count" in self._logs.last
+        if is_already_evaluated:
+            return False
+        return step in (self._eval_from, self._steps) or self.is_due(step, every)
+
+    def evaluation(self, measure: Callable[[slice], dict[str, float]], by_row: dict[str, Tensor]) -> dict[str, float]:
+        """The metrics to log, for all evaluation rows and for each source.
+
+        `measure` gives the metrics of a slice of the rows. `by_row` maps a metric to its (rows,) values, which go
+        into evaluation.json.
+        """
+        eval_rows = self._data.eval
+        if distributed.rank() == 0:
+            self._row_results = results.row_results(eval_rows, self._data.chat, by_row)
+
+        def measure_and_count(rows: slice) -> dict[str, float]:
+            row_numbers = range(len(eval_rows))[rows]
+            return measure(rows) | {"eval/count": len(row_numbers)}
+
+        return eval_rows.together_and_apart(measure_and_count)
+
+    @property
+    def history(self) -> list[Record]:
+        """All that was logged so far, one record a step, on every rank. It is read when first asked for."""
+        return self._logs.history
 
     def log(self, step: int, metrics: dict[str, Any]) -> None:
-        """Write a step's one line of metrics.jsonl, or add to it. The watches see the first call."""
+        """Write a step's one line of metrics.jsonl, or add to it. Watches see only a step's first call."""
         require(self._model, "Call `run.begin` before `run.log`.")
-        record = {"step": step} | {name: v.item() if isinstance(v, Tensor) else v for name, v in metrics.items()}
-        for name, value in record.items():
-            require(
-                not name.startswith("eval/") or not isinstance(value, float) or math.isfinite(value),
-                f"Step {step}: {name} is non-finite ({value}). The likely cause is that training diverged. Lower --lr.",
-            )
-        is_new, self._updated_since_log = self._logs.add(record), False
-        if self._best and "eval/count" in record and not self._eval_only:  # first, so that no kill can skip it
-            with stopping_together():
-                is_best = distributed.rank() == 0 and self._best.is_beaten_by(record, self.dir / "best")
-            if distributed.gather(is_best)[0]:
-                self._export(self._data.chat, "best", self._logs.last)
-        if self._by_row:
-            write_json(self.dir / "evaluation.json", {"step": step} | self._by_row)
-            self._by_row = {}
+        record: Record = {"step": step}
+        for name, value in metrics.items():
+            record[name] = value.item() if isinstance(value, Tensor) else value
+        _require_finite_evaluation(step, record)
+        is_evaluation = "eval/count" in record
+        if is_evaluation:
+            record = self._without_means_that_hide_failures(record)
+            self._note_lowest_reward(records.lowest_reward(record, "eval"))
+
+        is_new_step = self._logs.add(record)
+        self._updated_since_log = False
+        if is_evaluation and self._best and not self._eval_only:
+            self._export_if_best(self._best, record)  # before the line is written, so that no kill can skip it
+        if self._row_results:
+            write_json(self.dir / "evaluation.json", {"step": step} | self._row_results)
+            self._row_results = {}
         self._logs.write(record)
-        if self._rewards:
-            self._worst_rewards = copy.deepcopy(self._rewards.worst)
-        for watch in self._watches if step and is_new else ():
+        if step and is_new_step:
+            self._show_to_watches(step, record)
+
+    def log_episodes(self, step: int, lines: list[Record], evaluation: bool = False) -> None:
+        """Add lines to rollouts.jsonl."""
+        labels = {"step": step, "eval": True} if evaluation else {"step": step}
+        self._logs.write_episodes([labels | line for line in lines])
+
+    def _without_means_that_hide_failures(self, record: Record) -> Record:
+        """Drop the mean rewards that score a failed episode as 0 while other episodes score below 0.
+
+        Their per-row values are dropped from evaluation.json too. The mean of the finished episodes always stays.
+        """
+        lowest = records.lowest_reward(record, "eval")
+        kept = {}
+        for name, value in record.items():
+            may_be_dropped = name.startswith("eval/") and not name.endswith("/finished_reward")
+            if may_be_dropped and records.hides_failures(record, name, self._config, lowest):
+                self._row_results.get("values", {}).pop(name, None)
+            else:
+                kept[name] = value
+        return kept
+
+    def _note_lowest_reward(self, reward: float) -> None:
+        if self._best:
+            self._best.see_reward(reward)
+        if self._target:
+            self._target.see_reward(reward)
+
+    def _export_if_best(self, best: results.Best, record: Record) -> None:
+        with stopping_together():
+            is_best = distributed.rank() == 0 and best.is_beaten_by(record, self.dir / "best")
+        if distributed.gather(is_best)[0]:
+            self._export(self._data.chat, "best", self._logs.last)
+
+    def _show_to_watches(self, step: int, record: Record) -> None:
+        for watch in self._watches:
             for name in watch.metrics:
                 require(name in record, f"Step {step} logs no {name}. Tell {type(watch).__name__} its new name.")
             watch.see(record)
             watch.judge(step)
 
-    def log_episodes(self, step: int, lines: list[dict[str, Any]], evaluation: bool = False) -> None:
-        """Add to rollouts.jsonl."""
-        start = {"step": step} | ({"eval": True} if evaluation else {})
-        self._logs.write_episodes([start | line for line in lines])
+    # Saving
 
     def save(self, step: int) -> None:
         """Checkpoint `step` once it is logged. It is written while the next steps run. Every rank must call this."""
@@ -275,104 +443,120 @@ class Run:
         )
         self._refuse_unknown_optimizers()
         self._logs.flush()
-        ended, state_then = self._state_after
-        own = state_then if ended == step else self.state  # a later step may have begun
+        # If `step` has ended, the next may have begun and changed `state`, so the copy from its end is saved.
+        run_state = self._state_after_ended_step if self._ended_step == step else self.state
         tensors = checkpoint.live_tensors(self._model, self._optimizers)
-        watches = {_name(watch): watch.state for watch in self._watches}
-        watches |= {"worst rewards": self._worst_rewards} if self._rewards else {}
+        watch_states = {_watch_name(watch): watch.state for watch in self._watches}
         may_go_on = step < self._steps and job.signalled_at is None
-        self._saver.save(step, tensors, watches, state.serialised(own), may_go_on)
-        self._saved, self._saved_state = step, state.fingerprint(own)
+        self._saver.save(step, tensors, watch_states, state.serialised(run_state), may_go_on)
+        self._saved_step = step
+        self._saved_state_fingerprint = state.fingerprint(run_state)
+
+    def _refuse_unknown_optimizers(self) -> None:
+        unknown = self._stepped_optimizers.difference(self._optimizers)
+        names = ", ".join(sorted(type(optimizer).__name__ for optimizer in unknown))
+        require(not names, f"{names} takes steps, but is left out of checkpoints. Pass every optimizer to `run.begin`.")
+
+    def _save_before_exit(self) -> str:
+        """Save the last logged step, if the weights are still that step's. Returns a line for the error message."""
+        step = self._logs.last.get("step", 0)
+        signals.defer()
+        if step > self._saved_step and not self._updated_since_log:
+            self.save(step)
+        self._saver.wait()
+        if not self._saved_step:
+            return ""
+        return f"\nThe same command resumes after step {self._saved_step}, which is saved."
+
+    # Finishing
 
     def finish(self, chat: Chat) -> None:
-        """The watches' last check, a last checkpoint, then the export, with `chat`'s template."""
+        """Run the watches' last check, save a last checkpoint, and export the model with `chat`'s template."""
         require(self._model, "Call `run.begin` before `run.finish`.")
+        signals.defer()
+        step = self._logs.last.get("step", self.start_step)
+        if self._has_reached_target():
+            self._note_early_stop(step)
+        for watch in self._watches:
+            watch.judge(step, finished=True)
+        self._config["passed-checks"] = True
+        distributed.from_rank_0(lambda: write_json(self.dir / "config.json", self._config))
         if not self._eval_only:
-            step = self._logs.last.get("step", self.start_step)
-            if self._is_at_its_target():
-                self._note_the_early_end(step)
-            with signals.deferred():
-                for watch in self._watches if step or not self._target else ():
-                    watch.judge(step, finished=True)
-                if self._config["save_every"] and self._saved != step:
-                    self.save(step)
-                self._saver.wait()
-            self._export(chat, "model", self._logs.last | {"step": step})
+            if self._config["save_every"] and self._saved_step != step:
+                self.save(step)
+            self._saver.wait()
+            self._export(chat, "model", self._logs.last | {"step": step}, between_writes=_stop_export_if_signalled)
+        signals.stop_deferring()
         self._logs.close()
         self._claim.release()
         say(f"Done. The results are in {self.dir}" if self._eval_only else f"Done. The model is {self.dir / 'model'}")
 
-    def _is_at_its_target(self) -> bool:
+    def _has_reached_target(self) -> bool:
         return self._target is not None and self._target.is_met_by(self._logs.last)
 
-    def _note_the_early_end(self, step: int) -> None:
+    def _note_early_stop(self, step: int) -> None:
         assert self._target
-        metric, self._config["stopped-at"] = self._target.metric, step
-        distributed.from_rank_0(lambda: write_json(self.dir / "config.json", self._config))
-        say(f"Step {step}: {metric} is {self._logs.last[metric]:.4g}, which reaches --stop-at {self._target.value:g}.")
-        if not step:
-            warn("The starting model reaches --stop-at already, so nothing was trained.")
+        metric = self._target.metric
+        reached = f"{metric} is {self._logs.last[metric]:.4g}, which reaches --stop-at {self._target.value:g}"
+        require(
+            step, f"Before step 1, {reached}. So nothing was trained, and no model was written. Set a harder target."
+        )
+        say(f"Step {step}: {reached}.")
+        self._config["stopped-at"] = step
 
-    def _commit(self, kernels: dict[str, Any]) -> None:
-        """The run is now sure to go on from its checkpoint, so what an earlier start left after that may go."""
-        self._config["kernels"] = kernels
-        self._logs = Logs(self.dir, self._config, self.start_step)
-        distributed.from_rank_0(self._claim.commit)
-        shown = {name: ", ".join(value) if isinstance(value, list) else value for name, value in kernels.items()}
-        say("kernels: " + "; ".join(f"{name} {value}" for name, value in shown.items() if value))
-        resumed = f", resuming after step {self.start_step}" if self.start_step else ""
-        say(f"run: {self._steps:,} steps on {distributed.world()} rank(s), in {self.dir}{resumed}")
-        self._logs.start_trackers()
-        job.last_words = lambda: self._logs.close(failed=True)
-
-    def _catch_up_on_best(self) -> None:
-        """--keep-best may be new to this run. The starting model and the checkpoints can still be had."""
-        if not (self._best and self.start_step):
-            return
-        root = self.dir / "checkpoints"
-        with stopping_together():
-            steps = {*map(checkpoint.step_of, checkpoint.listed(root)), *([] if self._config.get("init_from") else [0])}
-            logged = records.read_forwards(self.dir / "metrics.jsonl") if distributed.rank() == 0 else ()
-            available = [line for line in logged if line["step"] in steps and line["step"] <= self.start_step]
-            ranked = self._best.ranked(available, self.dir / "best")
-        for record in distributed.gather(ranked)[0]:
-            folder = root / f"step-{record['step']}" if record["step"] else None
-            if not (folder and checkpoint.damage(folder)):
-                checkpoint.restore(folder, self._model)
-                return self._export(self._data.chat, "best", record)
-
-    def _export(self, chat: Chat, name: str, record: dict[str, Any]) -> None:
+    def _export(self, chat: Chat, name: str, record: Record, between_writes: Callable[[], None] | None = None) -> None:
+        """Export the present weights to the folder `name`. `record` has the metrics of their step."""
         assert self._model
         source = self._model.source
-        card = results.model_card(self._config, source, self._model.kind, len(self._data.train), record)
-        export_model(self._model, chat, self.dir / name, results.export_note(self._config, source, record), card)
-
-    def _profiled(self, step: int) -> AbstractContextManager[object]:
-        """The second step that is taken, since the first warms up."""
-        if not self._config.get("profile") or distributed.rank() or step != min(self.start_step + 2, self._steps):
-            return nullcontext()
-        return torch.profiler.profile(
-            on_trace_ready=lambda done: done.export_chrome_trace(str(self.dir / "profile.json"))
-        )
-
-    def _refuse_unknown_optimizers(self) -> None:
-        names = ", ".join(sorted(type(optimizer).__name__ for optimizer in self._stepped.difference(self._optimizers)))
-        require(not names, f"{names} takes steps, but is left out of checkpoints. Pass every optimizer to `run.begin`.")
-
-    def _note_update(self, optimizer: Optimizer, *_: Any) -> None:
-        utilisation.note_work(optimizer, True)
-        self._stepped.add(optimizer)
-        self._updated_since_log = True
-
-    def _rescue(self) -> str:
-        """Save the last step that was logged, if the weights are still that step's."""
-        step = self._logs.last.get("step", 0)
-        with signals.deferred():
-            if step > self._saved and not self._updated_since_log:
-                self.save(step)
-            self._saver.wait()
-        return f"\nThe same command resumes after step {self._saved}, which is saved." if self._saved else ""
+        card = model_card(self._config, source, self._model.kind, len(self._data.train), record)
+        note = results.export_note(self._config, source, record)
+        export_model(self._model, chat, self.dir / name, note, card, between_writes)
 
 
-def _name(watch: Watch) -> str:
+def _fingerprints(
+    model: ModelSource, dtype: torch.dtype, reference: ModelSource | None, rewards: UserCode | None
+) -> dict[str, str]:
+    """The fingerprints of a run's models and rewards, each under the name of its flag."""
+    fingerprints = {"model": model.fingerprint, "precision": str(dtype)}
+    if reference:
+        fingerprints["ref_model"] = reference.fingerprint
+    if rewards:
+        fingerprints |= rewards.fingerprints
+    return fingerprints
+
+
+def _require_an_optimizer_for_each_weight(model: Model, optimizers: Sequence[Optimizer]) -> None:
+    optimized: set[Tensor] = set()
+    for optimizer in optimizers:
+        optimized.update(checkpoint.trained_parameters(optimizer))
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and parameter not in optimized:
+            raise Stop(f"{name} is in none of the optimizers that `run.begin` got. Pass them all, or freeze it.")
+
+
+def _require_finite_evaluation(step: int, record: Record) -> None:
+    for name, value in record.items():
+        if name.startswith("eval/") and isinstance(value, float) and not math.isfinite(value):
+            raise Stop(
+                f"Step {step}: {name} is non-finite ({value}). The likely cause is that training diverged. Lower --lr."
+            )
+
+
+def _stop_export_if_signalled() -> None:
+    """Give up the export, which may outlast the grace period after a signal. The error handler saves a checkpoint."""
+    if distributed.any_rank(job.signalled_at is not None):
+        raise StopTogether("Stopped by a signal before the model was exported.")
+
+
+def _describe_kernels(kernels: dict[str, Any]) -> str:
+    parts = []
+    for name, value in kernels.items():
+        shown = ", ".join(value) if isinstance(value, list) else value
+        if shown:
+            parts.append(f"{name} {shown}")
+    return "; ".join(parts)
+
+
+def _watch_name(watch: Watch) -> str:
+    """The key of a watch's state in a checkpoint."""
     return " ".join([type(watch).__name__, *watch.metrics])

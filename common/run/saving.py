@@ -1,124 +1,126 @@
 """Writes checkpoints beside training, which goes on as soon as the state has been copied."""
 
 import copy
-import io
 import shutil
 import warnings
 from collections import ChainMap
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
-import xxhash
 from torch import Tensor
-from torch.distributed.checkpoint.filesystem import FileSystem
 
 from common import distributed, memory
 from common.files import file_digest, publish, write_json
 from common.messages import Stop
 from common.run import checkpoint, state
 
-warnings.filterwarnings("ignore", module="torch.distributed.checkpoint")  # of a folder that a killed run left
+# torch warns when it writes over a partial folder that a killed run has left.
+warnings.filterwarnings("ignore", module="torch.distributed.checkpoint")
 
 
 class Saver:
-    """Every rank makes one, and makes the same calls. One checkpoint is written at a time, and then old ones go."""
+    """Writes one checkpoint at a time, and then deletes old ones. Every rank makes one, and makes the same calls."""
 
-    def __init__(self, root: Path, keep: int, spared: Collection[int]) -> None:
-        self._root, self._keep, self._spared = root, keep, spared
-        self._group, self._thread = distributed.background_group(), ThreadPoolExecutor(1)
+    def __init__(self, root: Path, keep: int, spared_steps: Collection[int]) -> None:
+        self._root = root
+        self._keep = keep
+        self._spared_steps = spared_steps
+        self._group = distributed.background_group()
+        self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
     @memory.phase("saving a checkpoint")
-    def save(self, step: int, tensors: dict[str, Tensor], watches: Any, own_state: bytes, may_go_on: bool) -> None:
-        """Write root/step-N. If training `may_go_on`, and there is room for a copy, this returns once that is made."""
+    def save(
+        self, step: int, tensors: dict[str, Tensor], watch_states: dict[str, Any], run_state: bytes, may_go_on: bool
+    ) -> None:
+        """Write root/step-N. If training `may_go_on` and the host has room, write a copy in the background."""
         self.wait()
-        if is_copied := may_go_on and _has_room_for_a_copy(tensors.values()):
+        in_background = may_go_on and _has_room_for_a_copy(tensors.values())
+        if in_background:
             tensors = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
-        self._writing = self._thread.submit(self._write, step, tensors, copy.deepcopy(watches), own_state)
-        if not is_copied:
+        self._writing = self._thread.submit(self._write, step, tensors, copy.deepcopy(watch_states), run_state)
+        if not in_background:
             self.wait()
 
     def wait(self) -> None:
-        """Until the last checkpoint is whole. If it could not be written, this says so."""
+        """Wait until the last checkpoint is whole, and raise if it could not be written."""
         if self._writing:
-            self._writing.exception()
+            self._writing.exception()  # blocks until the write has ended
             self.raise_if_failed()
 
     def raise_if_failed(self) -> None:
+        """Raise the error of a write that has failed, once. This does not wait."""
         if self._writing and self._writing.done():
-            written, self._writing = self._writing, None
-            written.result()
+            ended = self._writing
+            self._writing = None
+            ended.result()
 
-    def _write(self, step: int, tensors: dict[str, Tensor], watches: Any, own_state: bytes) -> None:
+    def _write(self, step: int, tensors: dict[str, Tensor], watch_states: dict[str, Any], run_state: bytes) -> None:
+        """Write a checkpoint on the background thread. All ranks succeed or fail together."""
         distributed.use_this_ranks_device()
         partial = self._root / f".step-{step}.partial"
-        writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)
-        writer.fs = files = _HashingFiles()
-        try:
-            dcp.save(tensors, storage_writer=writer, process_group=self._group)
-        except dcp.CheckpointException as error:  # on all ranks
-            cause = next(iter(error.failures.values()))[0]
-            if memory.is_out_of_memory(cause):
-                raise cause from None
-            problem = str(cause.__context__ or cause)
-        else:
-            tensors.clear()
-            # Each rank lists its own files, because NFS may not show it those of other nodes yet.
-            mine = {name: own.hexdigest() for name, own in files.hashes.items() if name.endswith(".distcp")}
-            digests = dict(ChainMap(*distributed.gather(mine, self._group)))
-            problem = self._publish(partial, step, digests, watches, own_state) if distributed.rank() == 0 else ""
-            problem = distributed.gather(problem, self._group)[0]
+        problem = self._write_tensors(partial, tensors)
+        if problem is None:
+            tensors.clear()  # frees the copy
+            digests = self._gather_digests(partial)
+            if distributed.rank() == 0:
+                problem = self._publish(partial, step, digests, watch_states, run_state)
+            problem = distributed.gather(problem, self._group)[0]  # rank 0's
         if problem:
             shutil.rmtree(partial, ignore_errors=True)
-            earlier = checkpoint.listed(self._root)
             raise Stop(
                 f"Step {step}: the checkpoint could not be written to {self._root} ({problem}). The likely cause is a "
                 "full disk or quota. Free space and run the same command: it continues from "
-                f"{earlier[0] if earlier else 'the start'}."
+                f"{checkpoint.newest(self._root) or 'the start'}."
             )
 
-    def _publish(self, partial: Path, step: int, digests: dict[str, str], watches: Any, own_state: bytes) -> str:
-        """Returns what went wrong, if anything did."""
+    def _write_tensors(self, partial: Path, tensors: dict[str, Tensor]) -> str | None:
+        """Write this rank's shards. Returns what went wrong on any rank, or None."""
+        writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)
         try:
-            if own_state:
-                (partial / state.FILE).write_bytes(own_state)
-            small = [".metadata", state.FILE] if own_state else [".metadata"]
-            listed = dict(sorted((digests | {name: file_digest(partial / name) for name in small}).items()))
-            manifest = {"format": checkpoint.FORMAT, "step": step, "files": listed, "watches": watches}
+            dcp.save(tensors, storage_writer=writer, process_group=self._group)
+        except dcp.CheckpointException as error:  # torch raises it on all ranks
+            cause = checkpoint.first_cause(error)
+            if memory.is_out_of_memory(cause):
+                raise cause from None
+            return str(cause.__context__ or cause)
+        return None
+
+    def _gather_digests(self, partial: Path) -> dict[str, str]:
+        """The digest of every shard file. Each rank hashes what it wrote, as NFS may not show it other nodes' yet."""
+        local_digests = {path.name: file_digest(path) for path in partial.glob(f"__{distributed.rank()}_*.distcp")}
+        return dict(ChainMap(*distributed.gather(local_digests, self._group)))
+
+    def _publish(
+        self, partial: Path, step: int, shard_digests: dict[str, str], watch_states: dict[str, Any], run_state: bytes
+    ) -> str | None:
+        """On rank 0, add the manifest, give the checkpoint its name and prune. Returns what went wrong, or None."""
+        digests = dict(shard_digests)
+        try:
+            if run_state:
+                (partial / state.FILE).write_bytes(run_state)
+                digests[state.FILE] = file_digest(partial / state.FILE)
+            digests[".metadata"] = file_digest(partial / ".metadata")
+            files = dict(sorted(digests.items()))
+            manifest = {"format": checkpoint.FORMAT, "step": step, "files": files, "watches": watch_states}
             write_json(partial / checkpoint.MANIFEST, manifest)
             publish(partial, self._root / f"step-{step}")
-            checkpoint.prune(self._root, self._keep, self._spared)
+            checkpoint.prune(self._root, self._keep, self._spared_steps)
         except OSError as error:
             return str(error)
-        return ""
+        return None
 
 
 def _has_room_for_a_copy(tensors: Collection[Tensor]) -> bool:
-    """torch's writer holds all of a GPU's tensors on the host in any case. Offloaded ones would be there twice."""
+    """Whether host memory can take a copy of this rank's shards.
+
+    A copy of tensors on a GPU costs nothing extra, because torch's writer would hold them all on the host in any case.
+    Offloaded tensors would be on the host twice. Scalars, such as Adam's step counts, are too small to matter.
+    """
     shards = [distributed.local(tensor) for tensor in tensors]
     if distributed.device().type == "cuda":
         return all(shard.is_cuda or shard.numel() <= 1 for shard in shards)
     return sum(shard.nbytes for shard in shards) < memory.spare_bytes()
-
-
-class _HashingFiles(FileSystem):
-    """Each file is hashed as it is written, so that none is read back."""
-
-    def __init__(self) -> None:
-        self.hashes: dict[str, xxhash.xxh3_128] = {}
-
-    @contextmanager
-    def create_stream(self, path: Any, mode: str) -> Iterator[io.IOBase]:
-        self.hashes[Path(path).name] = hashed = xxhash.xxh3_128()
-
-        class Stream(io.BufferedWriter):
-            def write(self, data: Any) -> int:
-                hashed.update(data)
-                return super().write(data)
-
-        with Stream(io.FileIO(path, "w")) as stream:
-            yield stream

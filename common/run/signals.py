@@ -3,46 +3,54 @@
 import os
 import signal
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from common.failure import job
 
 _SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP}
-_replaced: dict[int, Any] = {}
+_original_handlers: dict[int, Any] = {}
 _received: set[int] = set()
 
 
-@contextmanager
-def deferred() -> Iterator[None]:
-    """Inside, a signal only sets `job.signalled_at`. A hang-up that nohup ignores stays ignored."""
-    for number in _SIGNALS - ({signal.SIGHUP} if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else set()):
-        _replaced.setdefault(number, signal.signal(number, _note))
-    try:
-        yield
-    finally:
-        if job.signalled_at is None:  # else the job is ending, and a second signal must not cut that short
-            _restore()
+def defer() -> None:
+    """From here on, a signal only sets `job.signalled_at`. A SIGHUP that nohup ignores stays ignored."""
+    for number in _SIGNALS:
+        if number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN:
+            continue
+        previous_handler = signal.signal(number, _handle)
+        _original_handlers.setdefault(number, previous_handler)  # a second `defer` finds `_handle` installed
 
 
-def _note(number: int, frame: object) -> None:
+def stop_deferring() -> None:
+    """Restore the handlers, unless a signal has come: a second signal must not cut the job's shutdown short."""
+    if job.signalled_at is None:
+        _restore_handlers()
+
+
+def _handle(number: int, frame: object) -> None:
     if number == signal.SIGINT and number in _received:
         raise KeyboardInterrupt  # a second Ctrl-C does not wait
     _received.add(number)
-    job.signalled_at = job.signalled_at or time.monotonic()
+    if job.signalled_at is None:
+        job.signalled_at = time.monotonic()
     job.on_signal()
 
 
-def _restore() -> None:
-    while _replaced:
-        signal.signal(*_replaced.popitem())
+def _restore_handlers() -> None:
+    while _original_handlers:
+        number, handler = _original_handlers.popitem()
+        signal.signal(number, handler)
 
 
-def _mask(how: int) -> None:
-    signal.pthread_sigmask(how, _SIGNALS)
+def _block() -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
 
 
-# A child that a reward forks must stay one that can be terminated, from its first moment.
-os.register_at_fork(before=lambda: _mask(signal.SIG_BLOCK), after_in_child=_restore)
-os.register_at_fork(after_in_parent=lambda: _mask(signal.SIG_UNBLOCK), after_in_child=lambda: _mask(signal.SIG_UNBLOCK))
+def _unblock() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+
+
+# A child process that a reward function forks would inherit `_handle`, and so survive SIGTERM. Signals are therefore
+# blocked across the fork, until the child has the original handlers back. Hooks after a fork run in this order.
+os.register_at_fork(before=_block, after_in_child=_restore_handlers)
+os.register_at_fork(after_in_parent=_unblock, after_in_child=_unblock)

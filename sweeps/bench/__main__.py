@@ -6,46 +6,34 @@ Without TRL, the peer is a plain padded transformers loop. Run nothing else mean
 """
 
 import importlib.util
-import itertools
-import json
-import os
 import runpy
-import shutil
-import signal
 import statistics
-import subprocess
-import sys
 import tempfile
-import threading
-import time
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-from common import distributed, records
-from common.data.chat import Chat
-from common.data.columns import KNOWN_COLUMNS
-from common.data.groups import trained_flags
-from common.data.shapes import to_example
-from common.data.sources import find_source
-from common.data.turns import Malformed, Unusable, as_messages
-from common.files import read_json, write_json
+from common import distributed
+from common.data.chat.chat import Chat
+from common.files import write_json
 from common.flags import check_ranges, parse
 from common.hub import ModelSource
 from common.kernels.cpu import widening
-from common.messages import Stop, require, say, warn
+from common.messages import require, say, warn
 from common.model import Model
-from sweeps import random_models
 from sweeps.bench import flops
-from sweeps.command import ROOT, errors_exit_with_2
+from sweeps.bench.rows import SAMPLING_SCRIPTS, source_rows, write_rows
+from sweeps.bench.table import print_table
+from sweeps.bench.timing import Job, Timing, run_ours, run_peer, tune_peer
+from sweeps.lib import random_models
+from sweeps.lib.command import ROOT, errors_exit_with_2
+from sweeps.lib.results import Record
 
-BASELINE = Path(__file__).with_name("baseline.py")
 CALCULATOR = ROOT / "examples/calculator/calculator.py"
-SAMPLING = ("grpo", "distill")
 GAINS = {"prefix": "prefix sharing", "packing": "packing", "head": "the chunked head", "kernels": "fused kernels"}
 
 
@@ -87,217 +75,113 @@ class Args:
     """Write every measurement to this JSON file."""
 
 
-@dataclass
-class Timing:
-    seconds: float
-    step_seconds: list[float]  # empty if the run was stopped
-    peak_gib: float
-
-    @property
-    def steady(self) -> float:
-        """Seconds a step, without the first."""
-        return statistics.fmean(self.step_seconds[1:] or self.step_seconds)
+def samples_per_prompt(script: str, args: Args) -> int:
+    return args.group_size if script == "grpo" else 1
 
 
-def timed(command: list[str], folder: Path, limit: float | None, **environment: str) -> tuple[float, float, bool]:
-    """Wall seconds and peak resident GiB of one process, with cold data and reference caches, and if it finished."""
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
-    environment |= {"PLAINTUNE_CACHE": str(folder / "cache"), "HF_DATASETS_CACHE": str(folder / "datasets")}
-    with (folder / "log").open("wb") as log:
-        began = time.perf_counter()
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | environment)
-        timer = threading.Timer(limit or 0, os.kill, (process.pid, signal.SIGKILL))
-        if limit:
-            timer.start()
-        try:
-            _, status, usage = os.wait4(process.pid, 0)
-        finally:
-            timer.cancel()
-        seconds, process.returncode = time.perf_counter() - began, os.waitstatus_to_exitcode(status)
-    script, output = next(Path(part).name for part in command if part.endswith(".py")), (folder / "log").read_bytes()
-    require(not status or (limit and seconds >= limit), f"{script} failed:\n{output[-2000:].decode(errors='replace')}")
-    return seconds, usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20), not status
-
-
-def run_ours(job: dict[str, Any], folder: Path, disable: str = "") -> tuple[Timing, list[dict[str, Any]]]:
-    flags = {name: job[name] for name in ("model", "data", "batch_size", "lr", "precision", "max_length")}
-    flags |= {"max_steps": job["steps"], "eval_size": 0, "run_dir": folder / "run", "save_every": 0}  # as the peer
-    if job["script"] == "grpo":
-        flags |= {
-            "reward": f"{BASELINE}:varied",
-            "group_size": job["group_size"],
-            "max_new_tokens": job["max_new_tokens"],
-        }
-    if job["script"] == "distill":
-        flags |= {"teacher": job["teacher"], "max_new_tokens": job["max_new_tokens"]}
-    if "tool" in job:
-        flags |= {"tools": job["tool"], "max_turns": 3}
-    command = [
-        sys.executable,
-        str(ROOT / f"{job['script']}.py"),
-        *(f"--{name}={value}" for name, value in flags.items()),
-    ]
-    seconds, resident, _ = timed(command, folder, None, PLAINTUNE_DISABLE=disable)
-    metrics = records.read_lines(folder / "run/metrics.jsonl")
-    peak = metrics[-1]["perf/peak_memory_gib"] if torch.cuda.is_available() else resident
-    return Timing(seconds, [record["perf/step_seconds"] for record in metrics], peak), metrics
-
-
-def run_peer(job: dict[str, Any], folder: Path, limit: float | None = None) -> Timing:
-    write_json(folder.with_name("job.json"), job | {"out": folder / "run"})
-    command = [sys.executable, "-P", str(BASELINE), str(folder.with_name("job.json"))]
-    seconds, resident, finished = timed(command, folder, limit)
-    if not finished:
-        return Timing(seconds, [], 0 if torch.cuda.is_available() else resident)
-    result = read_json(folder / "run/step_seconds.json")
-    return Timing(seconds, result["step_seconds"], result["cuda_peak_gib"] or resident)
-
-
-def tune_peer(job: dict[str, Any], folder: Path, sizes: list[int]) -> dict[str, Any]:
-    """Its fastest setting. TRL checkpoints activations by default; that is used only if nothing fits without it."""
-    per_step, problem = job["batch_size"] * (job["group_size"] if job["script"] == "grpo" else 1), ""
-    if len(sizes) == 1:
-        require(per_step % sizes[0] == 0, f"--micro-batches {sizes[0]} does not divide {per_step}.")
-        return {"micro_batch": sizes[0], "checkpointing": False}
-    for checkpointing in (False, True):
-        best: tuple[float, dict[str, Any]] | None = None
-        for size in (size for size in sizes if per_step % size == 0):
-            setting = {"micro_batch": size, "checkpointing": checkpointing}
-            try:
-                seconds = run_peer(job | setting | {"steps": 1}, folder).step_seconds[0]
-            except Stop as error:
-                problem = str(error)
-                break
-            say(f"  the peer at micro-batch {size}: {seconds:.1f} s for a step")
-            if best is None or seconds < best[0]:
-                best = seconds, setting
-            elif seconds > 1.1 * best[0]:  # less could be noise
-                break
-        if best:
-            return best[1]
-    raise Stop(problem or f"None of --micro-batches divides {per_step}.")
-
-
-def source_rows(spec: str, responses: int) -> Iterator[Any]:
-    return find_source(spec, "any", responses).rows(KNOWN_COLUMNS, Counter())
-
-
-def write_rows(script: str, spec: str, count: int, chat: Chat, limit: int, path: Path) -> list[list[int]]:
-    """Write the first usable rows as messages, which both sides read alike. Returns each one's lengths."""
-    rows: list[dict[str, Any]] = []
-    responses, lengths = 0 if script in SAMPLING else 2, []
-    for row in source_rows(spec, responses):
-        try:
-            example = to_example(row.values, responses, {})
-            prompt, ids, _ = chat.encode(example.prompt, example.responses)
-            turns = chat.encode_turns(example.prompt, example.responses[0], None, False) if script == "sft" else None
-        except Malformed as error:
-            raise Stop(f"{row.where}: {error}") from None
-        except Unusable:
-            continue
-        if len(prompt) + max(map(len, ids), default=0) <= limit and not (ids and ids[0] == ids[1]):
-            sides = zip(("chosen", "rejected"), example.responses, strict=False)
-            rows.append(
-                {
-                    "prompt": as_messages(example.prompt, "user"),
-                    **{name: as_messages(text, "assistant") for name, text in sides},
-                }
-            )
-            lengths.append([len(prompt), *map(len, ids)])
-            if turns:
-                trained = sum(sum(trained_flags(response)) for response in turns.responses)
-                rows[-1] = {"messages": rows[-1]["prompt"] + rows[-1]["chosen"]}
-                lengths[-1] = [len(prompt) + len(ids[0]) - trained, trained]
-        if len(rows) == count:
-            path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-            say(f"  using {count} rows of {spec}, up to {row.where}")
-            return lengths
-    raise Stop(
-        f"{spec} has {len(rows)} usable rows, but the benchmark needs {count}. Lower the batch size or the steps."
-    )
-
-
-def bench(case: str, args: Args, peer: str, peak: float, scratch: Path) -> dict[str, Any]:
+def make_job(case: str, args: Args, peer: str, scratch: Path) -> Job:
     script = "grpo" if case == "tools" else case
-    say(f"\n{(title := f'{script}.py' + ' with a tool' * (case == 'tools'))}")
-    job: dict[str, Any] = asdict(args) | {
-        "script": script,
-        "baseline": peer,
-        "lr": 1e-6,
-        "data": scratch / "rows.jsonl",
-    }
-    spec, limit = args.pairs, args.max_length
-    samples = args.group_size if script == "grpo" else 1
-    if script in SAMPLING:
-        job |= {"batch_size": args.grpo_batch_size * args.group_size // samples, "steps": args.grpo_steps}
-        spec, limit = args.prompts, limit - args.max_new_tokens
+    job = asdict(args) | {"script": script, "baseline": peer, "lr": 1e-6, "data": scratch / "rows.jsonl"}
+    if script in SAMPLING_SCRIPTS:
+        job["batch_size"] = args.grpo_batch_size * args.group_size // samples_per_prompt(script, args)
+        job["steps"] = args.grpo_steps
     if case == "tools":
         job |= {"model": args.tool_model, "tool": f"{CALCULATOR}:calculate"}
+    return job
+
+
+def prepare_inputs(job: Job, args: Args, scratch: Path) -> tuple[ModelSource, list[list[float]]]:
+    """Download the job's models before any clock runs, and write its rows. Returns the model and the rows' lengths."""
+    script = job["script"]
+    spec = args.pairs
+    max_length = args.max_length
+    if script in SAMPLING_SCRIPTS:
+        spec = args.prompts
+        max_length -= args.max_new_tokens
+    if "tool" in job:
         runpy.run_path(str(CALCULATOR))["write"](scratch)
         spec = str(scratch / "sums.jsonl")
     chat = Chat(ModelSource(job["model"]))
     require(chat.template, f"{job['model']} has no chat template, which the peer needs. Choose an instruct model.")
-    for source in [chat.source, *([ModelSource(args.teacher)] if script == "distill" else [])]:
-        require(source.weight_files, "")  # downloads them before any clock runs
-    lengths: list[Any] = write_rows(script, spec, job["batch_size"] * job["steps"], chat, limit, job["data"])
-    job |= tune_peer(job, scratch / "peer", args.micro_batches)
+    sources = [chat.source, ModelSource(args.teacher)] if script == "distill" else [chat.source]
+    for source in sources:
+        require(source.weight_files, "")  # listing the files downloads them
+    return chat.source, write_rows(script, spec, job["batch_size"] * job["steps"], chat, max_length, job["data"])
+
+
+def time_both_sides(job: Job, args: Args, scratch: Path) -> tuple[dict[str, list[Timing]], list[Record]]:
+    """Time the peer and our script in turns. Returns the timings by side, and the metrics of our last run."""
+    peer = job["baseline"]
     timings: dict[str, list[Timing]] = {peer: [], "plaintune": []}
     for _ in range(args.repeats):
-        timings[peer].append(run_peer(job, scratch / "peer", args.peer_limit))
-        timing, metrics = run_ours(job, scratch / "ours")
-        timings["plaintune"].append(timing)
-        stopped = "" if timings[peer][-1].step_seconds else "stopped at "
-        say(f"  {peer} {stopped}{timings[peer][-1].seconds:.1f} s, plaintune {timing.seconds:.1f} s")
-    for switch, gain in GAINS.items() if args.ablations else ():
-        if (script, switch) != ("reward", "head"):
-            timings[f"without {gain}"] = [run_ours(job, scratch / "ours", switch)[0]]
+        theirs = run_peer(job, scratch / "peer", args.peer_limit)
+        ours, metrics = run_ours(job, scratch / "ours")
+        timings[peer].append(theirs)
+        timings["plaintune"].append(ours)
+        stopped = "" if theirs.step_seconds else "stopped at "
+        say(f"  {peer} {stopped}{theirs.seconds:.1f} s, plaintune {ours.seconds:.1f} s")
+    return timings, metrics
 
-    if script in SAMPLING:
-        mean_length = statistics.fmean(record["train/length"] for record in metrics)
-        lengths = [[prompt, *[mean_length] * samples] for (prompt,) in lengths]
-    model = Model(chat.source, torch.float32, max_length=1)
-    work = flops.useful_flops(model, lengths, script != "reward") / job["steps"]
-    tokens = sum(map(sum, lengths)) / job["steps"]
-    peer_seconds = statistics.median(timing.seconds for timing in timings[peer])
-    bound = "" if all(timing.step_seconds for timing in timings[peer]) else "at least "
-    say(
-        f"\n| {title} | Whole process (range) | Speed-up | Steady tokens/s | Peak GiB | Share of matmul peak "
-        "|\n|---|---|---|---|---|---|"
-    )
-    for name, runs in timings.items():
-        seconds, gib = [run.seconds for run in runs], max(run.peak_gib for run in runs)
-        label = (
-            f"{peer}, micro-batch {job['micro_batch']}{', checkpointing' * job['checkpointing']}"
-            if name == peer
-            else name
-        )
-        if name == peer and bound:
-            say(f"| {label}, stopped | {bound}{peer_seconds:.1f} s | | | {bound}{gib:.2f} | |")
+
+def time_ablations(job: Job, scratch: Path) -> dict[str, list[Timing]]:
+    timings = {}
+    for switch, gain in GAINS.items():
+        if job["script"] == "reward" and switch == "head":  # a reward model has no head over the vocabulary
             continue
-        steady = statistics.median(run.steady for run in runs)
-        spread = f" ({min(seconds):.1f} to {max(seconds):.1f})" if runs[1:] else ""
-        say(
-            f"| {label} | {statistics.median(seconds):.1f} s{spread} | "
-            f"{bound}{peer_seconds / statistics.median(seconds):.2f}x "
-            f"| {tokens / steady:,.0f} | {gib:.2f} | {work / steady / peak:.0%} |"
-        )
+        timing, _ = run_ours(job, scratch / "ours", disable=switch)
+        timings[f"without {gain}"] = [timing]
+    return timings
+
+
+def bench(case: str, args: Args, peer: str, peak_flops: float, scratch: Path) -> dict[str, Any]:
+    """Time one of --scripts, print its table, and return its measurements."""
+    title = "grpo.py with a tool" if case == "tools" else f"{case}.py"
+    say(f"\n{title}")
+    job = make_job(case, args, peer, scratch)
+    script = job["script"]
+    source, lengths = prepare_inputs(job, args, scratch)
+    job |= tune_peer(job, scratch / "peer", args.micro_batches)
+    timings, metrics = time_both_sides(job, args, scratch)
+    if args.ablations:
+        timings |= time_ablations(job, scratch)
+
+    if script in SAMPLING_SCRIPTS:
+        mean_length = statistics.fmean(record["train/length"] for record in metrics)
+        completions = [mean_length] * samples_per_prompt(script, args)
+        lengths = [[prompt, *completions] for (prompt,) in lengths]
+    model = Model(source, torch.float32, max_length=1)
+    step_flops = flops.useful_flops(model, lengths, with_head=script != "reward") / job["steps"]
+    step_tokens = sum(map(sum, lengths)) / job["steps"]
+    print_table(title, job, timings, step_tokens, step_flops, peak_flops)
     return {
         "micro_batch": job["micro_batch"],
-        "tokens_per_step": tokens,
+        "tokens_per_step": step_tokens,
         "timings": {name: list(map(asdict, runs)) for name, runs in timings.items()},
     }
 
 
-def main(args: Args) -> None:
-    positive = "batch_size steps grpo_batch_size grpo_steps group_size max_new_tokens max_length repeats peer_limit"
-    check_ranges(vars(args), positive, "")
-    peer = args.baseline if args.baseline != "auto" else "trl" if importlib.util.find_spec("trl") else "plain"
+def choose_peer(args: Args) -> str:
+    peer = args.baseline
+    if peer == "auto":
+        peer = "trl" if importlib.util.find_spec("trl") else "plain"
     require(
         "tools" not in args.scripts or (args.tool_model and peer == "trl" and CALCULATOR.is_file()),
         "`tools` needs TRL, a clone of the project, and --tool-model. Run examples/calculator/run.sh for that model.",
     )
     require("distill" not in args.scripts or peer == "trl", "`distill` needs TRL as its peer. Install it.")
+    return peer
+
+
+def vocabulary_texts(args: Args) -> Iterator[str]:
+    """The first rows of the data, from which a random model learns its vocabulary."""
+    sources = [source_rows(args.pairs, responses=2), source_rows(args.prompts, responses=0)]
+    return (str(row.values) for rows in sources for row in islice(rows, 2000))
+
+
+def main(args: Args) -> None:
+    positive = "batch_size steps grpo_batch_size grpo_steps group_size max_new_tokens max_length repeats peer_limit"
+    check_ranges(vars(args), positive, non_negative="")
+    peer = choose_peer(args)
     dtype = torch.bfloat16 if args.precision == "bf16" else torch.float32
     if widening.helps(distributed.device(), dtype):
         warn(
@@ -309,10 +193,7 @@ def main(args: Args) -> None:
     say(f"{args.model}, {args.precision}, on {hardware}; measured matmul peak {peak / 1e12:.2f} TFLOP/s")
     results: dict[str, Any] = {"format": 1, "flags": asdict(args), "hardware": hardware, "matmul_peak": peak}
     with tempfile.TemporaryDirectory() as scratch:
-        rows = itertools.chain(
-            *(itertools.islice(source_rows(*data), 2000) for data in ((args.pairs, 2), (args.prompts, 0)))
-        )
-        args.model = random_models.resolve(args.model, Path(scratch), (str(row.values) for row in rows))
+        args.model = random_models.resolve(args.model, Path(scratch), vocabulary_texts(args))
         for case in args.scripts:
             results[case] = bench(case, args, peer, peak, Path(scratch))
             if args.out:

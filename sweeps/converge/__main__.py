@@ -18,25 +18,16 @@ from tyro.conf import Positional
 
 from common.files import read_json, write_json
 from common.flags import parse
-from common.messages import Stop, require, say, warn
-from common.records import should_fall
-from sweeps.command import errors_exit_with_2
+from common.messages import require, say
 from sweeps.converge import mlperf
-from sweeps.converge.crossings import (
-    Entry,
-    Reference,
-    by_batch,
-    crossing,
-    measure,
-    rows_needed,
-    warn_about_rows,
-    warn_about_schedule,
-)
-from sweeps.converge.drawing import describe, plot
-from sweeps.converge.verdict import Verdict, judge
-from sweeps.results import find_results, require_metric
+from sweeps.converge.comparison import compare
+from sweeps.converge.crossings import Entry, by_batch, differing_flags, measure, samples_by_batch
+from sweeps.converge.drawing import plot
+from sweeps.converge.reference import load_reference, new_reference, save_reference
+from sweeps.converge.verdict import TOLERATED
+from sweeps.lib.command import errors_exit_with_2
+from sweeps.lib.results import find_results, require_metric
 
-FORMAT = 1
 EXIT_CODES = {"regression": 1, "unclear": 3, "pass": 0}  # worst first
 
 
@@ -60,7 +51,7 @@ class Check:
 
     runs: Positional[list[Path]]
     reference: Path = Path("reference.json")
-    tolerated: float = 1.5
+    tolerated: float = TOLERATED
     """A pass rules out a slowdown of this size."""
     plot: Path | None = None
     """Also draw the curves and the ratio into this image."""
@@ -90,51 +81,9 @@ class ToMlperf:
     reference: Path = Path("reference.json")
 
 
-def save(path: Path, reference: Reference) -> None:
-    for batch, entries in by_batch(reference["runs"]).items():
-        samples = ", ".join(f"{entry['samples']:.0f}" for entry in entries)
-        say(f"Batch size {batch}: {len(entries)} run(s) reach the target at {samples} samples")
-        if len(entries) < 3:
-            warn(
-                f"Batch size {batch} has only {len(entries)} run(s), too few to show the spread between seeds. "
-                "Six do well."
-            )
-    warn_about_schedule(reference["runs"], "reference", Check.tolerated)
-    warn_about_rows(reference["runs"], reference)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_json(path, reference)
-    say(f"Wrote {path}")
-
-
-def new_reference(args: Record | FromMlperf, benchmark: str = mlperf.BENCHMARK) -> Reference:
-    require(math.isfinite(args.target), f"--target is {args.target}, but it must be a finite number.")
-    goal = "min" if should_fall(args.metric, args.goal) else "max"
-    return {"format": FORMAT, "metric": args.metric, "target": args.target, "goal": goal, "benchmark": benchmark}
-
-
-def load(path: Path) -> Reference:
-    reference = read_json(path)
-    if (
-        not isinstance(reference, dict)
-        or not {"format", "metric", "target", "goal", "benchmark", "runs"} <= reference.keys()
-    ):
-        raise Stop(
-            f"{path} is not a reference file. Make one with `record`, or from MLPerf's points with `from-mlperf`."
-        )
-    require(
-        reference["format"] == FORMAT,
-        f"{path} has format {reference['format']}, but this release reads {FORMAT}. Upgrade.",
-    )
-    try:
-        if min(entry["samples"] * entry["batch"] * crossing(entry).estimate for entry in reference["runs"]) <= 0:
-            raise ValueError("samples must be above 0")
-    except (KeyError, TypeError, ValueError) as error:
-        raise Stop(f"{path}: a run in it is damaged ({error!r}). Record the reference again.") from None
-    return reference
-
-
 def record(args: Record) -> int:
-    reference, results = new_reference(args), find_results(args.runs)
+    reference = new_reference(args.metric, args.target, args.goal)
+    results = find_results(args.runs)
     require_metric(results, args.metric)
     reference["runs"] = [measure(result, reference) for result in results]
     short = [entry["run"] for entry in reference["runs"] if entry["samples"] is None]
@@ -144,21 +93,14 @@ def record(args: Record) -> int:
         "Leaving them out would make the reference look fast. Train longer, or choose an easier --target.",
     )
     for batch, entries in by_batch(reference["runs"]).items():
-        if differing := differing_flags(entries, entries[0]):
-            warn(f"The runs at batch size {batch} differ in more than their seed: {', '.join(differing)}.")
-    save(args.out, reference)
+        differing = differing_flags(entries, entries[0])
+        require(
+            not differing,
+            f"The runs at batch size {batch} differ in more than their seed: {', '.join(differing)}. Their spread "
+            "would not be that of one setting. Record only runs that share their flags.",
+        )
+    save_reference(args.out, reference)
     return 0
-
-
-def differing_flags(entries: list[Entry], other: Entry) -> list[str]:
-    pairs = ((name, value) for entry in entries for name, value in entry["flags"].items() if name != "seed")
-    return sorted(
-        {
-            f"{name} {value} (not {other['flags'][name]})"
-            for name, value in pairs
-            if other["flags"].get(name, value) != value
-        }
-    )
 
 
 def from_mlperf(args: FromMlperf) -> int:
@@ -168,40 +110,42 @@ def from_mlperf(args: FromMlperf) -> int:
     content = read_json(args.points)
     require(isinstance(content, dict) and content, f"{args.points} holds no reference convergence points.")
     points = mlperf.read_points(args.points, content)
-    runs = []
-    for point in points:
-        batch, first = point["batch"], math.ceil(args.first_eval[0] + args.first_eval[1] / point["batch"])
-        for samples in point["samples"]:
-            before = samples - args.eval_every * batch
-            schedule = [before, samples] if before >= first * batch else [samples]
-            runs.append(
-                {
-                    "run": str(args.points),
-                    "batch": batch,
-                    "samples": samples,
-                    "evaluated_at": schedule,
-                    "values": [],
-                    "flags": point["flags"],
-                }
-            )
-    save(args.out, new_reference(args, points[0]["benchmark"]) | {"runs": runs})
+    reference = new_reference(args.metric, args.target, args.goal, points[0]["benchmark"])
+    reference["runs"] = [_mlperf_entry(point, samples, args) for point in points for samples in point["samples"]]
+    save_reference(args.out, reference)
     return 0
 
 
+def _mlperf_entry(point: dict[str, Any], samples: float, args: FromMlperf) -> Entry:
+    """One of MLPerf's runs, which reached the target at `samples`. The flags say when it was evaluated before that."""
+    batch = point["batch"]
+    first_step = math.ceil(args.first_eval[0] + args.first_eval[1] / batch)
+    previous = samples - args.eval_every * batch
+    return {
+        "run": str(args.points),
+        "batch": batch,
+        "samples": samples,
+        "evaluated_at": [previous, samples] if previous >= first_step * batch else [samples],
+        "values": [],
+        "flags": point["flags"],
+    }
+
+
 def to_mlperf(args: ToMlperf) -> int:
-    reference = load(args.reference)
-    groups = by_batch(reference["runs"])
+    reference = load_reference(args.reference)
+    benchmark = reference["benchmark"]
     require(not any(args.out.glob("result_*.txt")), f"{args.out} already holds results. Choose another --out.")
     args.out.mkdir(parents=True, exist_ok=True)
-    samples = {batch: [entry["samples"] for entry in entries] for batch, entries in groups.items()}
-    flags = {batch: {k: v for k, v in entries[0]["flags"].items() if k != "seed"} for batch, entries in groups.items()}
-    write_json(args.out / "rcps.json", mlperf.as_rcp_json(reference["benchmark"], samples, flags))
-    for index, result in enumerate(find_results(args.runs) if args.runs else []):
+    flags = {}
+    for batch, entries in by_batch(reference["runs"]).items():
+        flags[batch] = {name: value for name, value in entries[0]["flags"].items() if name != "seed"}
+    write_json(args.out / "rcps.json", mlperf.as_rcp_json(benchmark, samples_by_batch(reference["runs"]), flags))
+    results = find_results(args.runs) if args.runs else []
+    for index, result in enumerate(results):
         entry = measure(result, reference)
         curve = list(zip(entry["evaluated_at"], entry["values"], strict=True))
-        (args.out / f"result_{index}.txt").write_text(
-            mlperf.result_log(reference["benchmark"], entry["batch"], curve, entry["samples"])
-        )
+        log = mlperf.result_log(benchmark, entry["batch"], curve, entry["samples"])
+        (args.out / f"result_{index}.txt").write_text(log)
     say(
         f"Check with: python -m mlperf_logging.rcp_checker {args.out} --rcp_version 6.1.0 --custom_rcps "
         f"{args.out / 'rcps.json'}"
@@ -211,50 +155,16 @@ def to_mlperf(args: ToMlperf) -> int:
 
 def check(args: Check) -> int:
     require(1 < args.tolerated < math.inf, f"--tolerated is {args.tolerated}, but a slowdown is a factor above 1.")
-    reference, results = load(args.reference), find_results(args.runs)
+    reference = load_reference(args.reference)
+    results = find_results(args.runs)
     if any(result.metrics for result in results):
         require_metric(results, reference["metric"])
-    groups, verdicts = by_batch(reference["runs"]), {}
     checked = by_batch([measure(result, reference) for result in results])
-    for batch, entries in checked.items():
-        say(f"Batch size {batch}: {len(entries)} run(s), target {reference['metric']} {reference['target']:g}")
-        lower, upper = (
-            max((b for b in groups if b <= batch), default=None),
-            min((b for b in groups if b >= batch), default=None),
-        )
-        if lower is None or upper is None:
-            verdict = Verdict(
-                "unclear",
-                f"The reference covers batch sizes {min(groups)} to {max(groups)}. Record 6 seeds at {batch}.",
-            )
-        else:
-            share = 0 if lower == upper else math.log(batch / lower) / math.log(upper / lower)
-            weights = {upper: share, lower: 1 - share}
-            verdict = judge(
-                [(w, [crossing(e) for e in groups[b]]) for b, w in weights.items()],
-                [crossing(e) for e in entries],
-                args.tolerated,
-            )
-            warn_about_schedule([entry for size in weights for entry in groups[size]], "reference", args.tolerated)
-            if lower != upper:
-                say(f"  The reference is interpolated between batch sizes {lower} and {upper}.")
-            elif differing := differing_flags(entries, groups[batch][0]):
-                say(f"  Flags that differ from the reference: {', '.join(differing)}")
-        warn_about_schedule(entries, "checked", args.tolerated)
-        warn_about_rows(entries, reference)
-        if verdict.outcome == "pass" and (rows := rows_needed(entries, reference)) and rows[1] > 4 * rows[0]:
-            verdict.outcome, verdict.reason = (
-                "unclear",
-                f"An untrained model could reach the target. {rows[1] - rows[0]:,} more evaluation rows would tell.",
-            )
-        samples = {size: [entry["samples"] for entry in runs] for size, runs in groups.items()}
-        passed, why = mlperf.verdict(reference["benchmark"], samples, batch, [entry["samples"] for entry in entries])
-        say(describe(verdict, args.tolerated))
-        say(f"  MLPerf's rule: {'no verdict' if passed is None else 'passed' if passed else 'failed'} ({why}).")
-        verdicts[batch] = verdict
+    verdicts = {batch: compare(reference, batch, entries, args.tolerated) for batch, entries in checked.items()}
     if args.plot:
         plot(args.plot, reference, checked, verdicts, args.tolerated)
-    return next(code for outcome, code in EXIT_CODES.items() if any(v.outcome == outcome for v in verdicts.values()))
+    outcomes = {verdict.outcome for verdict in verdicts.values()}
+    return next(code for outcome, code in EXIT_CODES.items() if outcome in outcomes)
 
 
 def main(argv: list[str]) -> int:

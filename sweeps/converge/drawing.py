@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 from common.messages import Stop, say
 from sweeps.converge.crossings import Entry, Reference
@@ -13,20 +14,30 @@ def describe(verdict: Verdict, tolerated: float) -> str:
     if verdict.ratio is None:
         return f"  {headline}. {verdict.reason}"
     low, estimate, high = verdict.ratio
-    reach = max(2 * tolerated, 1 / low, high)
-
-    def column(ratio: float) -> int:
-        return round(30 + 30 * math.log(ratio) / math.log(reach))
-
-    bar = " " * column(low) + "=" * (column(high) - column(low) + 1) + ">" * verdict.at_least
-    axis = "-" * column(1) + "|" + "-" * (column(tolerated) - column(1) - 1) + "!"
-    interval = f"95% interval: {low:.2f} {'or more' if verdict.at_least else f'to {high:.2f}'}"
+    if verdict.at_least:
+        factor, interval = f"at least {estimate:.2f}", f"{low:.2f} or more"
+    else:
+        factor, interval = f"{estimate:.2f}", f"{low:.2f} to {high:.2f}"
     return (
-        f"  {headline}. These runs need {'at least ' * verdict.at_least}{estimate:.2f} times the reference's samples "
-        f"({interval}). {verdict.reason}\n"
-        f"           {bar[: column(estimate)]}o{bar[column(estimate) + 1 :]}\n"
-        f"    faster {axis.ljust(61, '-')} slower    (| is 1x, ! is {tolerated:g}x)"
+        f"  {headline}. These runs need {factor} times the reference's samples (95% interval: {interval}). "
+        f"{verdict.reason}\n{_interval_bar(verdict.ratio, verdict.at_least, tolerated)}"
     )
+
+
+def _interval_bar(ratio: tuple[float, float, float], at_least: bool, tolerated: float) -> str:
+    """Two lines of text that draw the ratio's interval above a logarithmic axis, with 1x in its middle."""
+    low, estimate, high = ratio
+    axis_end = max(2 * tolerated, 1 / low, high)
+
+    def column(value: float) -> int:
+        return round(30 + 30 * math.log(value) / math.log(axis_end))
+
+    bar = " " * column(low) + "=" * (column(high) - column(low) + 1)
+    if at_least:
+        bar += ">"
+    bar = bar[: column(estimate)] + "o" + bar[column(estimate) + 1 :]
+    axis = "-" * column(1) + "|" + "-" * (column(tolerated) - column(1) - 1) + "!"
+    return f"           {bar}\n    faster {axis.ljust(61, '-')} slower    (| is 1x, ! is {tolerated:g}x)"
 
 
 def plot(
@@ -35,35 +46,35 @@ def plot(
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 3.4), layout="constrained")
-    curves, ratios = figure.subplots(1, 2, width_ratios=(2, 1))
-    for label, colour, entries in (
-        ("reference", "grey", reference["runs"]),
-        ("checked", "C0", sum(checked.values(), [])),
-    ):
-        for index, entry in enumerate(entry for entry in entries if entry["values"]):
-            curves.plot(
-                entry["evaluated_at"], entry["values"], ".-", color=colour, alpha=0.7, label=None if index else label
-            )
-    curves.axhline(reference["target"], color="black", linestyle=":", label="target")
-    curves.set_xlabel("samples")
-    curves.set_ylabel(reference["metric"], parse_math=False)
-    curves.legend(frameon=False)
-    for batch, verdict in verdicts.items():
-        if verdict.ratio:
-            low, estimate, high = verdict.ratio
-            ratios.errorbar(
-                [f"batch {batch}\n{verdict.outcome}"],
-                [estimate],
-                [[estimate - low], [high - estimate]],
-                fmt="o",
-                capsize=4,
-                lolims=verdict.at_least,
-            )
-    ratios.axhline(1, color="grey")
-    ratios.axhline(tolerated, color="C3", linestyle=":")
-    ratios.set_ylabel("samples / reference's samples")
+    left, right = figure.subplots(1, 2, width_ratios=(2, 1))
+    _plot_curves(left, reference, [entry for entries in checked.values() for entry in entries])
+    _plot_ratios(right, verdicts, tolerated)
     try:
         figure.savefig(path)
     except ValueError as error:
         raise Stop(f"--plot {path}: {error}") from None
     say(f"Wrote {path}")
+
+
+def _plot_curves(axes: Any, reference: Reference, checked: list[Entry]) -> None:
+    for side, colour, entries in (("reference", "grey", reference["runs"]), ("checked", "C0", checked)):
+        with_curves = [entry for entry in entries if entry["values"]]
+        for index, entry in enumerate(with_curves):
+            label = side if index == 0 else None
+            axes.plot(entry["evaluated_at"], entry["values"], ".-", color=colour, alpha=0.7, label=label)
+    axes.axhline(reference["target"], color="black", linestyle=":", label="target")
+    axes.set_xlabel("samples")
+    axes.set_ylabel(reference["metric"], parse_math=False)
+    axes.legend(frameon=False)
+
+
+def _plot_ratios(axes: Any, verdicts: dict[int, Verdict], tolerated: float) -> None:
+    for batch, verdict in verdicts.items():
+        if verdict.ratio:
+            low, estimate, high = verdict.ratio
+            label = f"batch {batch}\n{verdict.outcome}"
+            errors = [[estimate - low], [high - estimate]]
+            axes.errorbar([label], [estimate], errors, fmt="o", capsize=4, lolims=verdict.at_least)
+    axes.axhline(1, color="grey")
+    axes.axhline(tolerated, color="C3", linestyle=":")
+    axes.set_ylabel("samples / reference's samples")

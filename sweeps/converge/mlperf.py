@@ -3,6 +3,7 @@
 import json
 import math
 import statistics
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from scipy.special import stdtrit
 from common.messages import Stop
 
 BENCHMARK = "qwen35_397b_grpo"  # MLPerf's checker reads only the names of its own benchmarks
-_RUNS = {
+_SUBMITTED_RUNS = {
     "gpt3": 3,
     "llama31_405b": 3,
     "deepseekv3_671b": 3,
@@ -21,7 +22,7 @@ _RUNS = {
     "ssd": 5,
     "retinanet": 5,
 }
-_RUNS_ELSEWHERE = 10
+_DEFAULT_SUBMITTED_RUNS = 10
 
 
 class Point(NamedTuple):
@@ -67,7 +68,7 @@ def as_rcp_json(benchmark: str, samples: dict[int, list[float]], flags: dict[int
     }
 
 
-def result_log(benchmark: str, batch: int, curve: list[tuple[int, float]], at: float | None) -> str:
+def result_log(benchmark: str, batch: int, curve: list[tuple[int, float]], reached: float | None) -> str:
     """One run as MLLOG lines, up to the evaluation that reached the target. It records no times."""
     events: list[tuple[str, str, Any, dict[str, Any]]] = [
         ("POINT_IN_TIME", "submission_benchmark", benchmark, {}),
@@ -75,12 +76,12 @@ def result_log(benchmark: str, batch: int, curve: list[tuple[int, float]], at: f
         ("INTERVAL_START", "run_start", None, {}),
     ]
     for samples, value in curve:
-        if at is None or samples <= at:
+        if reached is None or samples <= reached:
             events.append(("POINT_IN_TIME", "eval_accuracy", value, {"samples_count": samples, "epoch_num": samples}))
-    events.append(("INTERVAL_END", "run_stop", None, {"status": "aborted" if at is None else "success"}))
+    events.append(("INTERVAL_END", "run_stop", None, {"status": "aborted" if reached is None else "success"}))
     lines = [
-        {"namespace": "", "time_ms": 0, "event_type": kind, "key": key, "value": value, "metadata": more}
-        for kind, key, value, more in events
+        {"namespace": "", "time_ms": 0, "event_type": kind, "key": key, "value": value, "metadata": metadata}
+        for kind, key, value, metadata in events
     ]
     return "".join(f":::MLLOG {json.dumps(line)}\n" for line in lines)
 
@@ -88,49 +89,65 @@ def result_log(benchmark: str, batch: int, curve: list[tuple[int, float]], at: f
 def verdict(
     benchmark: str, reference: dict[int, list[float]], batch: int, checked: list[float | None]
 ) -> tuple[bool | None, str]:
-    """What `rcp_checker` says, and why. None where it has no answer. It objects only to runs that are too fast."""
+    """Whether `rcp_checker` passes the runs, or None where it has no answer, and why.
+
+    The checker objects only to runs that are too fast.
+    """
     if min(len(checked), *map(len, reference.values())) < 3:
         return None, "it needs three or more runs on each side"
     if benchmark in ("unet3d", "llama31_405b"):
         return None, f"{benchmark} has rules of its own"
     if checked.count(None) > 1:
         return False, "more than one run did not converge"
-    submitted = _RUNS.get(benchmark, _RUNS_ELSEWHERE)
+    submitted = _SUBMITTED_RUNS.get(benchmark, _DEFAULT_SUBMITTED_RUNS)
     points = [
         Point(size, _trimmed_mean(runs), statistics.pstdev(runs), len(runs) - 2)
         for size, runs in sorted(reference.items())
     ]
     points = _pruned(points)
-    below, above = [p for p in points if p.batch <= batch], [p for p in points if p.batch >= batch]
+    below = [point for point in points if point.batch <= batch]
+    above = [point for point in points if point.batch >= batch]
     if not above:
         return False, f"it has no reference point at or above batch size {batch}"
-    point, how = above[0], f"the point at batch size {above[0].batch}"
-    if below and point.batch != batch:
-        point = _between(below[-1], above[0], batch)._replace(runs=2 * submitted)
-        how = f"a point interpolated between batch sizes {below[-1].batch} and {above[0].batch}"
-    # The lowest mean that a one-sided t-test at 5% would not call faster than the reference.
-    error = point.deviation * math.sqrt(1 / point.runs + 1 / (submitted - 2))
-    floor = point.mean - (float(stdtrit(point.runs + submitted - 4, 0.95)) * error if error else 0)
+    if below and above[0].batch != batch:
+        point = _interpolate(below[-1], above[0], batch)._replace(runs=2 * submitted)
+        origin = f"a point interpolated between batch sizes {below[-1].batch} and {above[0].batch}"
+    else:
+        point = above[0]
+        origin = f"the point at batch size {point.batch}"
+    floor = _lowest_allowed_mean(point, submitted)
     mean = _trimmed_mean([1e9 if samples is None else samples for samples in checked])
-    return mean >= floor, f"the trimmed mean is {mean:,.0f} samples, and {how} allows any from {max(floor, 0):,.0f} up"
+    why = f"the trimmed mean is {mean:,.0f} samples, and {origin} allows any from {max(floor, 0):,.0f} up"
+    return mean >= floor, why
+
+
+def _lowest_allowed_mean(point: Point, submitted: int) -> float:
+    """The lowest mean of `submitted` runs that a one-sided t-test at 5% would not call faster than `point`."""
+    error = point.deviation * math.sqrt(1 / point.runs + 1 / (submitted - 2))
+    if not error:
+        return point.mean
+    return point.mean - float(stdtrit(point.runs + submitted - 4, 0.95)) * error
 
 
 def _trimmed_mean(values: list[float]) -> float:
     return statistics.fmean(sorted(values)[1:-1])
 
 
-def _between(low: Point, high: Point, batch: int) -> Point:
+def _interpolate(low: Point, high: Point, batch: int) -> Point:
     share = (batch - low.batch) / (high.batch - low.batch)
-    return Point(
-        batch, low.mean + share * (high.mean - low.mean), low.deviation + share * (high.deviation - low.deviation), 0
-    )
+    mean = low.mean + share * (high.mean - low.mean)
+    deviation = low.deviation + share * (high.deviation - low.deviation)
+    return Point(batch, mean, deviation, runs=0)
 
 
 def _pruned(points: list[Point]) -> list[Point]:
     """Drop batch sizes below the fastest point, and points that are slower than the line between their neighbours."""
-    kept, *rest = points[points.index(min(points, key=lambda point: point.mean)) :]
-    result = [kept]
-    for point, following in zip(rest, rest[1:], strict=False):
-        if point.mean <= _between(result[-1], following, point.batch).mean:
-            result.append(point)
-    return result + rest[-1:]
+    fastest = min(points, key=lambda point: point.mean)
+    larger = points[points.index(fastest) + 1 :]
+    kept = [fastest]
+    for point, following in pairwise(larger):
+        if point.mean <= _interpolate(kept[-1], following, point.batch).mean:
+            kept.append(point)
+    if larger:
+        kept.append(larger[-1])
+    return kept

@@ -2,8 +2,7 @@
 # That is train/accuracy here. The held-out accuracy has an interval, which shows how little two pairs can tell.
 # Hardware: 8 x 80 GiB.
 # Differences: the rows of a step, since the shuffle is ours. Ties and rows over --max-length are dropped, and counted.
-# AdamW's betas are (0.9, 0.999), where NeMo-RL's default is (0.9, 0.98). The decay is that default's. The rate is
-# constant from step 1. The six seeds are ours.
+# The weight decay is NeMo-RL's default. The six seeds are ours.
 # Run at full size: no. It is tested for two steps on a tiny Qwen2.
 script: dpo.py
 ranks: 8
@@ -15,8 +14,8 @@ flags:
   max_length: 3200
   max_steps: 10
   beta: 0.05
-  lr: 5e-6
-  lr_schedule: constant
+  lr: 1e-6
+  warmup_steps: 10
   weight_decay: 0.1
   activation_checkpointing: true
 seeds: [0, 1, 2, 3, 4, 5]

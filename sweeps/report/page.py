@@ -2,6 +2,8 @@
 
 import base64
 import io
+import math
+from typing import Any
 
 import jinja2
 import numpy as np
@@ -10,11 +12,11 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from sweeps.lib.results import Result
 from sweeps.report import samples
-from sweeps.results import Result
 
-_DRAWN = 10  # settings in the charts
-_POINTS = 1000  # on a curve
+_MAX_DRAWN_SETTINGS = 10
+_MAX_POINTS = 1000  # on a curve
 _CHARTS = ("eval/loss", "train/loss", "train/reward", "train/grad_norm", "train/length", "train/entropy", "train/lr")
 _CHARTS_UNLESS_CONSTANT = ("train/turns", "train/tool_errors")
 _TEMPLATE = jinja2.Environment(autoescape=True).from_string("""<!doctype html>
@@ -34,7 +36,7 @@ th, td { text-align: left; vertical-align: top; padding: .3em 1.6em .3em 0; bord
 .texts { display: table; width: 100%; } .texts td { min-width: 4em; } .before-after { table-layout: fixed; }
 .turn + .turn { border-top: 1px dotted #b8c0cc; margin-top: .3em; padding-top: .3em; }
 </style></head><body>
-<h1>{{ runs }} runs, ranked by {{ metric }}</h1>
+<h1>{{ runs }} runs, {{ "ranked" if is_ranked else "not comparable" }} by {{ metric }}</h1>
 {% for note in notes %}<p class="note">{{ note }}</p>{% endfor %}
 <table id="ranking"><tr>{% for name in table[0] %}<th>{{ name }}</th>{% endfor %}</tr>
 {% for row in table[1:] %}{% set colour = colours[loop.index0] if loop.index0 < colours|length else "transparent" %}
@@ -44,7 +46,7 @@ th, td { text-align: left; vertical-align: top; padding: .3em 1.6em .3em 0; bord
 <h2>Curves</h2>
 <p>A line is the mean over seeds, and its band spans the lowest to the highest seed.
 In a long run, both also cover neighbouring steps.
-{% if table|length - 1 > colours|length %}Only the best {{ colours|length }} settings are drawn.{% endif %}</p>
+{% if table|length - 1 > colours|length %}Only the first {{ colours|length }} settings are drawn.{% endif %}</p>
 <div class="charts">{% for name, image in charts.items() %}
 <img alt="{{ name }}" src="data:image/svg+xml;base64,{{ image }}">{% endfor %}</div>
 {% for kind, title, header, rows in texts if rows %}<h2>{{ title }}</h2>
@@ -59,44 +61,80 @@ In a long run, both also cover neighbouring steps.
 
 
 def render(
-    settings: list[list[Result]], table: list[list[str]], notes: list[str], metric: str, texts: list[samples.Table]
+    settings: list[list[Result]],
+    table: list[list[str]],
+    notes: list[str],
+    metric: str,
+    texts: list[samples.Table],
+    is_ranked: bool,
 ) -> str:
-    """`settings` are in rank order, each with its seeds' runs. `table` has a header, then one row for each."""
-    results, drawn = [result for setting in settings for result in setting], settings[:_DRAWN]
+    """The page's HTML. `settings` are in rank order, each with its seeds' runs. `table` has a header and their rows."""
+    results = [result for setting in settings for result in setting]
+    drawn = settings[:_MAX_DRAWN_SETTINGS]
     colours = [to_hex(colormaps["tab10"](index)) for index in range(len(drawn))]
-    names = [name for name in dict.fromkeys((metric, *_CHARTS)) if any(result.having(name) for result in results)]
-    names += [n for n in _CHARTS_UNLESS_CONSTANT if len({r[n] for result in results for r in result.having(n)}) > 1]
+    charts = {name: _chart(drawn, colours, name) for name in _charted_metrics(results, metric)}
+    run_texts = [text for setting in drawn for text in samples.of_run(setting[0])]
     return _TEMPLATE.render(
         runs=len(results),
         metric=metric,
+        is_ranked=is_ranked,
         notes=notes,
         table=table,
         colours=colours,
-        charts={name: _chart(drawn, colours, name) for name in names},
-        texts=[*texts, *(table for setting in drawn for table in samples.of_run(setting[0]))],
-        shared={
-            name: value for name, value in results[0].flags.items() if all(r.flags.get(name) == value for r in results)
-        },
+        charts=charts,
+        texts=texts + run_texts,
+        shared=_shared_flags(results),
     )
 
 
+def _charted_metrics(results: list[Result], metric: str) -> list[str]:
+    names = []
+    for name in dict.fromkeys((metric, *_CHARTS)):
+        if any(result.records_with(name) for result in results):
+            names.append(name)
+    for name in _CHARTS_UNLESS_CONSTANT:
+        values = {record[name] for result in results for record in result.records_with(name)}
+        if len(values) > 1:
+            names.append(name)
+    return names
+
+
+def _shared_flags(results: list[Result]) -> dict[str, Any]:
+    flags = results[0].flags
+    return {name: value for name, value in flags.items() if all(result.flags.get(name) == value for result in results)}
+
+
+def _binned(points: list[tuple[int, float]]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Each bin's mean x, and its mean, lowest and highest y.
+
+    A bin holds all seeds' points at one x. In a long run, neighbouring steps share a bin too.
+    """
+    x, y = np.array(sorted(points)).T
+    _, starts = np.unique(x, return_index=True)
+    starts = starts[:: math.ceil(len(starts) / _MAX_POINTS)]
+    sizes = np.diff([*starts, len(x)])
+    mean_x = np.add.reduceat(x, starts) / sizes
+    mean_y = np.add.reduceat(y, starts) / sizes
+    return mean_x, mean_y, np.minimum.reduceat(y, starts), np.maximum.reduceat(y, starts)
+
+
 def _chart(settings: list[list[Result]], colours: list[str], metric: str) -> str:
+    """The curves of one metric, as an SVG image in base64."""
     figure = Figure(figsize=(4.2, 2.9), layout="constrained")
     axes = figure.subplots()
     for setting, colour in zip(settings, colours, strict=True):
-        points = [(result.samples(record), record[metric]) for result in setting for record in result.having(metric)]
+        points = []
+        for result in setting:
+            points += [(result.samples(record), record[metric]) for record in result.records_with(metric)]
         if not points:
             continue
-        at, values = np.array(sorted(points)).T
-        starts = np.unique(at, return_index=True)[1]
-        starts = starts[:: -(-len(starts) // _POINTS)]  # a long run's neighbouring steps share a point
-        x, mean = (np.add.reduceat(each, starts) / np.diff([*starts, len(at)]) for each in (at, values))
-        low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+        x, mean, low, high = _binned(points)
         axes.plot(x, mean, color=colour, linewidth=1.5, marker="o" if len(x) < 12 else None, markersize=3)
         axes.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)
     axes.set_title(metric, parse_math=False, fontsize=11)
     axes.set_xlabel("samples")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
+    image = io.BytesIO()
+    figure.savefig(image, format="svg", metadata={"Date": None})
     return base64.b64encode(image.getvalue()).decode()

@@ -9,100 +9,137 @@ from typing import Any, NamedTuple
 from common import records
 from common.files.text import open_text
 from common.messages import Stop
-from sweeps.results import Result
+from sweeps.lib.results import Result
 
-_ROLLOUTS, _PROMPTS, _PAIRS = 4, 20, 10
+_SHOWN_ROLLOUTS = 4
+_SHOWN_PROMPTS = 20
+_SHOWN_PAIRS = 10
 
 Line = dict[str, Any]
 
 
 class Table(NamedTuple):
-    """A cell is a list of texts, such as turns."""
+    """A table of the page. Each cell is a list of texts, such as turns."""
 
-    kind: str
+    kind: str  # its CSS class
     title: str
     header: list[str]
     rows: list[list[list[str]]]
 
 
 def of_run(result: Result) -> Iterator[Table]:
-    name, path = result.path.name, result.path / "rollouts.jsonl"
-    trained = (line for line, *_ in records.read_backwards(path) if not line.get("eval"))
+    """The tables of one run. The page leaves out any that has no rows."""
+    yield _last_rollouts(result)
+    if result.evaluations:
+        yield _first_and_last_evaluation(result)
+    yield _worst_pairs(result)
+
+
+def _rollouts_backwards(result: Result) -> Iterator[Line]:
+    return (line for line, *_ in records.read_backwards(result.path / "rollouts.jsonl"))
+
+
+def _last_rollouts(result: Result) -> Table:
+    trained = (line for line in _rollouts_backwards(result) if not line.get("eval"))
     rows = [
-        [[str(line["step"])], _rewards(line), _turns(line.get("prompt")), _said(line)]
-        for line in islice(trained, _ROLLOUTS)
+        [[str(line["step"])], _rewards(line), _turns(line.get("prompt")), _reply(line)]
+        for line in islice(trained, _SHOWN_ROLLOUTS)
     ]
-    yield Table("rollouts", f"Last rollouts of {name}", ["step", "reward", "prompt", "completion"], rows[::-1])
+    rows.reverse()
+    return Table("rollouts", f"Last rollouts of {result.path.name}", ["step", "reward", "prompt", "completion"], rows)
 
-    if steps := [record["step"] for record in result.having("eval/count")]:
-        first = takewhile(lambda line: line["step"] <= steps[0], records.read_forwards(path))
-        last = takewhile(lambda line: line["step"] >= steps[-1], (line for line, *_ in records.read_backwards(path)))
-        sides = {
-            f"step {step}": [line for line in lines if line.get("eval") and line["step"] == step]
-            for step, lines in ((steps[0], first), (steps[-1], reversed(list(last))))
-        }
-        yield side_by_side(f"The first and the last evaluation of {name}", sides)
 
-    pairs = result.by_row.get("worst", [])[:_PAIRS]
-    rows = [[[f"{p['margin']:.3g}", p["where"]], [p["prompt"]], [p["chosen"]], [p["rejected"]]] for p in pairs]
-    title = f"Held-out pairs that {name} gets most wrong. Check their labels"
-    yield Table("pairs", title, ["margin", "prompt", "labelled better", "labelled worse"], rows)
+def _first_and_last_evaluation(result: Result) -> Table:
+    """The two evaluations side by side. Only the two ends of rollouts.jsonl are read."""
+    first_step, last_step = result.evaluations[0]["step"], result.evaluations[-1]["step"]
+    head = takewhile(lambda line: line["step"] <= first_step, records.read_forwards(result.path / "rollouts.jsonl"))
+    tail = list(takewhile(lambda line: line["step"] >= last_step, _rollouts_backwards(result)))
+    tail.reverse()
+    sides = {
+        f"step {first_step}": [line for line in head if line.get("eval") and line["step"] == first_step],
+        f"step {last_step}": [line for line in tail if line.get("eval") and line["step"] == last_step],
+    }
+    return _side_by_side(f"The first and the last evaluation of {result.path.name}", sides)
+
+
+def _worst_pairs(result: Result) -> Table:
+    rows = [
+        [[f"{pair['margin']:.3g}", pair["where"]], [pair["prompt"]], [pair["chosen"]], [pair["rejected"]]]
+        for pair in result.by_row.get("worst", [])[:_SHOWN_PAIRS]
+    ]
+    title = f"Held-out pairs that {result.path.name} gets most wrong. Check their labels"
+    return Table("pairs", title, ["margin", "prompt", "labelled better", "labelled worse"], rows)
 
 
 def of_files(paths: list[Path]) -> Table:
-    """As sweeps.generate writes them."""
-    sides = {}
-    for path in paths:
-        with open_text(path) as file:
-            lines = sides[str(path)] = list[Line]()
-            for number, text in enumerate(islice(file, 100 * _PROMPTS), 1):
-                try:
-                    line = dict(json.loads(text))
-                    lines += [line] * ("completion" in line)
-                except (ValueError, TypeError):
-                    raise Stop(
-                        f"{path} line {number}: not a JSON object. Pass files that sweeps.generate wrote."
-                    ) from None
-    if not (table := side_by_side("Samples", sides)).rows:
+    """The samples in files that sweeps.generate wrote, side by side."""
+    sides = {str(path): _read_samples(path) for path in paths}
+    table = _side_by_side("Samples", sides)
+    if not table.rows:
         raise Stop(f"No prompt has a completion in all of {', '.join(sides)}. Generate them from the same data.")
     return table
 
 
-def side_by_side(title: str, sides: dict[str, list[Line]]) -> Table:
-    """Each side's first completion of the prompts that all have."""
-    firsts = [{json.dumps(line.get("prompt")): line for line in reversed(lines)} for lines in sides.values()]
-    shared = [key for key in reversed(firsts[0]) if all(key in first for first in firsts)][:_PROMPTS]
-    rows = [
-        [_turns(json.loads(key)), *(_said(first[key]) + _rewards(first[key], "reward ") for first in firsts)]
-        for key in shared
-    ]
+def _read_samples(path: Path) -> list[Line]:
+    """The lines near the start of a file that have a completion."""
+    lines = []
+    with open_text(path) as file:
+        for number, text in enumerate(islice(file, 100 * _SHOWN_PROMPTS), 1):
+            try:
+                line = dict(json.loads(text))
+            except (ValueError, TypeError):
+                raise Stop(f"{path} line {number}: not a JSON object. Pass files that sweeps.generate wrote.") from None
+            if "completion" in line:
+                lines.append(line)
+    return lines
+
+
+def _side_by_side(title: str, sides: dict[str, list[Line]]) -> Table:
+    """A table with each side's first completion of the prompts that all sides have."""
+    columns = [_first_line_by_prompt(lines) for lines in sides.values()]
+    shared = [prompt for prompt in reversed(columns[0]) if all(prompt in column for column in columns)]
+    rows = []
+    for prompt in shared[:_SHOWN_PROMPTS]:
+        replies = [_reply(column[prompt]) + _rewards(column[prompt], "reward ") for column in columns]
+        rows.append([_turns(json.loads(prompt)), *replies])
     return Table("before-after", title, ["prompt", *sides], rows)
 
 
-def _rewards(line: Line, label: str = "") -> list[str]:
-    shown = {
-        name: f"{v:.4g}" if isinstance(v, float) else v
-        for name, v in line.items()
-        if name.partition("/")[0] == "reward"
-    }
-    return [
-        f"{name.removeprefix('reward/')}: {value}" if "/" in name else f"{label}{value}"
-        for name, value in shown.items()
-    ]
+def _first_line_by_prompt(lines: list[Line]) -> dict[str, Line]:
+    """Each prompt, as JSON, with its first line. The prompts are in reverse order."""
+    return {json.dumps(line.get("prompt")): line for line in reversed(lines)}
 
 
-def _said(line: Line) -> list[str]:
-    """sweeps.generate keeps a row's own `messages`, which are no reply."""
-    return _turns(line.get("messages") if "step" in line and "messages" in line else line.get("completion"))
+def _rewards(line: Line, total_label: str = "") -> list[str]:
+    """A text for the line's total reward, and one for each named reward."""
+    texts = []
+    for name, value in line.items():
+        shown = f"{value:.4g}" if isinstance(value, float) else value
+        if name == "reward":
+            texts.append(f"{total_label}{shown}")
+        elif name.startswith("reward/"):
+            texts.append(f"{name.removeprefix('reward/')}: {shown}")
+    return texts
+
+
+def _reply(line: Line) -> list[str]:
+    """The turns that the model produced. In a line of sweeps.generate, `messages` is the row's column and no reply."""
+    is_episode = "step" in line and "messages" in line
+    return _turns(line["messages"] if is_episode else line.get("completion"))
 
 
 def _turns(text: Any) -> list[str]:
-    if not isinstance(text, list) or not all(isinstance(turn, dict) and "role" in turn for turn in text):
-        return [str(text)]
-    shown = []
-    for turn in text:
-        called = (call["function"] for call in turn.get("tool_calls") or ())
-        calls = [f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in called]
-        thought = f"[reasoning] {turn['reasoning_content']}" if "reasoning_content" in turn else ""
-        shown.append(f"{turn['role']}: " + "\n".join(map(str, filter(None, [thought, turn.get("content"), *calls]))))
-    return shown
+    is_chat = isinstance(text, list) and all(isinstance(turn, dict) and "role" in turn for turn in text)
+    return [_turn_text(turn) for turn in text] if is_chat else [str(text)]
+
+
+def _turn_text(turn: dict[str, Any]) -> str:
+    parts = []
+    if "reasoning_content" in turn:
+        parts.append(f"[reasoning] {turn['reasoning_content']}")
+    if turn.get("content"):
+        parts.append(str(turn["content"]))
+    for call in turn.get("tool_calls") or ():
+        function = call["function"]
+        parts.append(f"{function['name']}({json.dumps(function['arguments'], ensure_ascii=False)})")
+    return f"{turn['role']}: " + "\n".join(parts)

@@ -1,28 +1,24 @@
-"""A sweep as a Slurm array. The script holds no flag values: each task reads its own from trials.json."""
+"""Writes a sweep as a Slurm array. The script holds no flag values: each task reads its flags from trials.json."""
 
-import os
 import re
 import shlex
-import signal
-import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
-from common.files import digest
-from common.messages import require
-from common.messages.credentials import without_credentials_in
+from common.files import write_json, writing
+from common.messages import require, say
+from common.messages.credentials import without_credentials, without_credentials_in
 from common.rollouts import ServerSettings
-from common.rollouts.sampling.servers import GUARD
-from sweeps.command import ROOT, import_script
+from sweeps.lib.command import ROOT, import_script
 from sweeps.run.spec import Sweep, Trial
 
-GRACE_SECONDS = 300
+FORMAT = 1  # of trials.json
+GRACE_SECONDS = 300  # that a trial has to save before the time limit
 _CPUS_PER_RANK = 4
-_SERVER_STARTS = 4
+_BOOLEANS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
-_KEY = "export VLLM_API_KEY=$(od -An -N24 -tx1 /dev/urandom | tr -d ' \\n')  # only this job may use its servers\n"
+_MAKE_KEY = "export VLLM_API_KEY=$(od -An -N24 -tx1 /dev/urandom | tr -d ' \\n')  # only this job may use its servers\n"
 _BODY = """
 cd {folder} || exit 1
 export PYTHONPATH={root}${{PYTHONPATH:+:$PYTHONPATH}}
@@ -44,8 +40,36 @@ exit "$status"
 """
 
 
-def script(sweep: Sweep, path: Path, out: Path) -> str:
-    options: dict[str, Any] = {
+def write_job(sweep: Sweep, path: Path, out: Path, overrides: dict[str, str]) -> None:
+    """Write trials.json and sweep.sbatch. Credentials stay in the sweep file `path`, where each task reads them."""
+    commands = [trial.arguments(out / trial.name) for trial in sweep.trials]
+    stored = [without_credentials_in(words) for words in commands]
+    require(
+        without_credentials("", overrides) == overrides and _credentials_are_shared(commands, stored),
+        f"A credential for a Slurm job must be the same in all trials, under `flags` in {path}. Put it there, or have "
+        "the script read it from the environment.",
+    )
+    engines = [_server_plan(sweep, trial, path) for trial in sweep.trials] if sweep.engine else []
+    plan = {"format": FORMAT, "script": sweep.script, "ranks": sweep.ranks, "trials": stored, "engines": engines}
+    script = _sbatch_script(sweep, path.resolve(), out)
+    write_json(out / "trials.json", plan)
+    with writing(out / "sweep.sbatch") as partial:
+        partial.write_text(script)
+    say(f"Wrote {len(commands)} trials. Submit them, again if need be, with: sbatch {out / 'sweep.sbatch'}")
+
+
+def _credentials_are_shared(commands: list[list[str]], stored: list[list[str]]) -> bool:
+    """Whether each word that is hidden in `stored` stands for the same original in all `commands`."""
+    originals: dict[str, set[str]] = {}
+    for words, stored_words in zip(commands, stored, strict=True):
+        for word, hidden in zip(words, stored_words, strict=True):
+            if word != hidden:
+                originals.setdefault(hidden, set()).add(word)
+    return all(len(words) == 1 for words in originals.values())
+
+
+def _sbatch_script(sweep: Sweep, path: Path, out: Path) -> str:
+    defaults = {
         "job-name": re.sub(r"[^\w.-]", "_", path.stem),
         "array": f"0-{len(sweep.trials) - 1}",
         "nodes": "1",
@@ -56,100 +80,49 @@ def script(sweep: Sweep, path: Path, out: Path) -> str:
         "open-mode": "append",
         "output": f"{str(out).replace('%', '%%')}/slurm-%a.log",
         "requeue": "true",
-    } | sweep.slurm
-    lines = ["#!/bin/bash"]
-    for name, value in options.items():
-        value = ",".join(map(str, value)) if isinstance(value, list) else value or "none"
-        if value.lower() in ("true", "false") or name in ("requeue", "exclusive"):  # others take a literal yes or no
-            value = {"yes": "true", "on": "true", "no": "false", "off": "false"}.get(value.lower(), value.lower())
-        if (name, value) == ("requeue", "false"):  # most clusters do by default
-            name, value = "no-requeue", "true"
-        require(
-            re.fullmatch(r"[a-z-]+", name) and value.isprintable() and not set(value) & set('"\\'),
-            f"{path}: the Slurm option {name!r} or its value holds a character that sbatch cannot read. Remove it.",
-        )
-        if value not in ("false", "none", "None", ""):
-            lines.append(f"#SBATCH --{name}" + ("" if value == "true" else f'="{value}"'))
+    }
+    header = ["#!/bin/bash"]
+    for name, value in (defaults | sweep.slurm).items():
+        if directive := _sbatch_directive(name, value, path):
+            header.append(directive)
     paths = {"folder": Path.cwd(), "root": ROOT, "python": sys.executable, "sweep": path, "out": out}
     quoted = {name: shlex.quote(str(value)) for name, value in paths.items()}
-    return "\n".join(lines) + "\n" + _BODY.format(key=_KEY if sweep.engine else "", **quoted)
+    body = _BODY.format(key=_MAKE_KEY if sweep.engine else "", **quoted)
+    return "\n".join(header) + "\n" + body
 
 
-def server_plan(sweep: Sweep, trial: Trial, path: Path) -> dict[str, Any]:
+def _sbatch_directive(name: str, value: Any, path: Path) -> str | None:
+    """The #SBATCH line for one option, or None if the option is turned off."""
+    text = ",".join(map(str, value)) if isinstance(value, list) else (value or "none")
+    if text.lower() in ("true", "false") or name in ("requeue", "exclusive"):  # other options take a literal yes or no
+        text = _BOOLEANS.get(text.lower(), text.lower())
+    if name == "requeue" and text == "false":  # most clusters requeue by default
+        return "#SBATCH --no-requeue"
+    require(
+        re.fullmatch(r"[a-z-]+", name) and text.isprintable() and '"' not in text and "\\" not in text,
+        f"{path}: the Slurm option {name!r} or its value holds a character that sbatch cannot read. Remove it.",
+    )
+    if text in ("false", "none", "None", ""):
+        return None
+    return f"#SBATCH --{name}" if text == "true" else f'#SBATCH --{name}="{text}"'
+
+
+def _server_plan(sweep: Sweep, trial: Trial, path: Path) -> dict[str, Any]:
     """What trials.json holds about one trial's servers."""
     args = trial.parse(import_script(sweep.script), path)
-    needs = ServerSettings.of(args, args.max_length or -1)  # -1 is as long as fits
-    given = sweep.engine.get("command") or "vllm serve", sweep.engine.get("flags") or ""
-    command, flags = (shlex.split(words) if isinstance(words, str) else list(words) for words in given)
+    settings = ServerSettings.of(args, args.max_length or -1)  # -1 is as long as fits
+    command = _as_words(sweep.engine.get("command") or "vllm serve")
+    flags = _as_words(sweep.engine.get("flags") or "")
     require(
         without_credentials_in([*command, *flags]) == [*command, *flags],
         f"{path}: `engine` holds a credential, which would be stored. Remove it: each job makes a key of its own.",
     )
     return {
         "nodes": sweep.engine["nodes"],
-        "command": [*command, *needs.flags, *flags],
-        "environment": needs.environment,
+        "command": [*command, *settings.flags, *flags],
+        "environment": settings.environment,
     }
 
 
-def server_addresses(count: int) -> list[tuple[str, int]]:
-    """Of the job's last nodes."""
-    names = subprocess.check_output(["scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]], text=True)
-    return [(name, int(os.environ["MASTER_PORT"]) + 1 + index) for index, name in enumerate(names.split()[-count:])]
-
-
-class Ending:
-    """A file by which the trainer tells its servers that it has ended. It names this start of the job, by its key."""
-
-    def __init__(self, path: Path) -> None:
-        key = os.environ.get("VLLM_API_KEY")
-        require(key, "This job makes no key to guard its servers with. Write sweep.sbatch again, with --slurm.")
-        self._path, self._start = (
-            path,
-            digest(key, os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_RESTART_COUNT")),
-        )
-
-    def announce(self) -> None:
-        self._path.write_text(self._start)
-
-    def has_come(self) -> bool:
-        return self._path.is_file() and self._path.read_text() == self._start
-
-
-def train(command: list[str], environment: dict[str, str], ending: Ending) -> int:
-    """Run torchrun, passing on the signal to save, and then let the servers go."""
-    process = subprocess.Popen(command, env=environment)
-    signal.signal(signal.SIGTERM, lambda *_: process.terminate())
-    code = process.wait()
-    ending.announce()
-    return code
-
-
-def serve(plan: dict[str, Any], host: str, port: int, ending: Ending) -> int:
-    """Keep a server up, behind the job's key, until the trainer ends. If that is killed, srun ends this task too."""
-    stopping: list[int] = []
-    signal.signal(signal.SIGTERM, lambda number, _: stopping.append(number))  # or srun would end a trainer that saves
-    guard = [] if GUARD[1] in plan["command"] else GUARD  # the lists of 0.1.0 have none
-    command, starts = [*plan["command"], *guard, "--host", host, "--port", str(port)], 0
-    server: subprocess.Popen[bytes] | None = None
-    while not ending.has_come():
-        if not stopping and starts < _SERVER_STARTS and (server is None or server.poll() is not None):
-            server, starts = subprocess.Popen(command, env=os.environ | plan["environment"]), starts + 1
-        time.sleep(1)
-    if server:
-        server.terminate()
-    return 0
-
-
-def torchrun_options(servers: int) -> list[str]:
-    """Where this node stands in its job. The ranks get as long to save as the script gives them."""
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(GRACE_SECONDS))
-    names = {
-        "nnodes": "SLURM_JOB_NUM_NODES",
-        "node_rank": "SLURM_NODEID",
-        "master_addr": "MASTER_ADDR",
-        "master_port": "MASTER_PORT",
-    }
-    require(set(names.values()) <= os.environ.keys(), "--trial is for the Slurm script. Submit sweep.sbatch instead.")
-    values: dict[str, Any] = {option: os.environ[variable] for option, variable in names.items()}
-    return [f"--{option}={value}" for option, value in (values | {"nnodes": int(values["nnodes"]) - servers}).items()]
+def _as_words(command: str | list[str]) -> list[str]:
+    return shlex.split(command) if isinstance(command, str) else list(command)

@@ -23,9 +23,9 @@ def chat(number, turns=4):
 def trained(rows):
     """Each trained token, with all that leads to it."""
     return {
-        tuple(prompt + ids[: at + 1])
-        for prompt, responses in rows.groups(range(len(rows)))
-        for ids in responses
+        tuple(group.prompt + ids[: at + 1])
+        for group in rows.groups(range(len(rows)))
+        for ids in group.responses
         for at, flag in enumerate(trained_flags(ids))
         if flag
     }
@@ -83,7 +83,7 @@ def test_a_pattern_that_takes_in_the_test_file_trains_none_of_it(load, folder, r
         data = load(folder / "*.jsonl", eval_data=eval_data, **options)
         ((label, count),) = data.report["train"]["dropped"].items()
         assert label.startswith(reason) and count == 4 and len(data.train) == data.report["train"]["kept"] == 10
-    with pytest.raises(Stop, match="Every row of --data is in --eval-data too"):
+    with pytest.raises(Stop, match="rows of --data ask a question that --eval-data asks too"):
         load(folder / "test.jsonl", eval_data=str(folder / "test.jsonl"), **options)
 
 

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from launching import launch
 from test_families import loaded
 
-from common.kernels import cpu, flash, twins
+from common.kernels import cpu, flash, reference
 from common.kernels.cpu import native
 from common.kernels.flash import Options
-from common.model.attention import PackAttention
-from common.model.packing import Group, Pack, Piece
+from common.model.layers.attention import PackAttention
+from common.model.packs.packing import Group, Pack, Piece
 
 DTYPES = [torch.float32, torch.bfloat16]
 COMPILERS = {"native": "cc"}
@@ -49,12 +49,12 @@ def attention(kernel, dtype, heads, width, window):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_kernels_match_their_twins(each_build, dtype):
+def test_kernels_match_their_references(each_build, dtype):
     kernel_cases.check("cpu", dtype, "cpu")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_attention_matches_its_twin(each_build, dtype):
+def test_attention_matches_its_reference(each_build, dtype):
     for case in (((9, 3), 64, None), ((7, 1), 80, 65), ((2, 2), 6, 64), ((70, 1), 8, 3), ((2, 1), 256, None)):
         for found, wanted in zip(*(attention(k, dtype, *case) for k in (cpu.FLASH, flash.PLAIN)), strict=True):
             tolerance = 1e-5 if dtype == torch.float32 else 1e-2
@@ -112,8 +112,8 @@ def test_the_number_of_threads_changes_no_bit():
 
 def test_shapes_that_the_c_code_would_read_past_never_reach_it():
     x, one = torch.randn(3, 8), torch.randn(1)
-    torch.testing.assert_close(cpu.rms_norm_forward(x, one, 1e-5, 0.0), twins.rms_norm_forward(x, one, 1e-5, 0.0))
-    torch.testing.assert_close(cpu.swiglu_forward(x, x[:1]), twins.swiglu_forward(x, x[:1]))
+    torch.testing.assert_close(cpu.rms_norm_forward(x, one, 1e-5, 0.0), reference.rms_norm_forward(x, one, 1e-5, 0.0))
+    torch.testing.assert_close(cpu.swiglu_forward(x, x[:1]), reference.swiglu_forward(x, x[:1]))
     spans, short = Pack([Piece(Group([0] * 3, [[0]]), 0, 0)], "shared", torch.device("cpu")).spans, x[:, None]
     with pytest.raises(AssertionError, match="do not match the pack"):
         cpu.FLASH.forward(short, short, short, spans, Options(1.0))

@@ -10,8 +10,8 @@ import torch
 from launching import ROOT
 from test_families import loaded
 
-from common.kernels import twins
-from common.model.fused import find_fused
+from common.kernels import reference
+from common.model.layers.fused import find_fused
 
 
 def in_own_process(*arguments, interpret):
@@ -26,7 +26,7 @@ def in_own_process(*arguments, interpret):
 
 
 @pytest.mark.slow
-def test_in_the_interpreter_kernels_match_their_twins_and_pass_the_start_up_checks_inside_a_model(family):
+def test_in_the_interpreter_kernels_match_their_references_and_pass_the_start_up_checks_inside_a_model(family):
     in_own_process("interpret", family("Qwen3"), interpret=True)
 
 
@@ -37,7 +37,7 @@ def test_kernels_compile_for_sm80_and_sm90():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_kernels_match_their_twins_on_the_gpu(dtype):
+def test_kernels_match_their_references_on_the_gpu(dtype):
     kernel_cases.check("cuda", dtype)
 
 
@@ -66,15 +66,16 @@ def test_the_head_indexes_past_two_to_the_31():
     ],
 )
 @pytest.mark.parametrize("layout", ["shared", "padded"])
+@pytest.mark.slow
 def test_only_modules_with_the_same_maths_are_fused(family, monkeypatch, capsys, name, expected, layout):
-    monkeypatch.setattr("common.kernels.fastest", lambda *_: twins)
+    monkeypatch.setattr("common.kernels.fastest", lambda *_: reference)
     monkeypatch.setenv("PLAINTUNE_DISABLE", "packing" * (layout == "padded"))
     model = loaded(family(name), activation_checkpointing=layout == "shared")  # in fp32, to 0.2% of each gradient
     assert (model.describe()["fused"], model.route.layout) == (expected, layout), capsys.readouterr().out
 
 
 def test_a_layer_that_scales_its_residual_keeps_its_own_sums(family):
-    found = find_fused(oracle.load(family("Granite", residual_multiplier=0.5)), twins)
+    found = find_fused(oracle.load(family("Granite", residual_multiplier=0.5)), reference)
     assert {kind for kind, _ in found.values()} == {"rms_norm", "rope", "swiglu"}
 
 

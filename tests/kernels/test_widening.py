@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.pytorch_utils import Conv1D
 
 from common.kernels.cpu import widening
-from common.model.packing import Group
+from common.model.packs.packing import Group
 
 
 @pytest.fixture(autouse=True)

@@ -10,13 +10,14 @@ from launching import ROOT, launch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from common.data.chat import Chat
+from common.data.chat.chat import Chat
 from common.hub import ModelSource
 from common.messages import Stop
-from common.model import Model, export
+from common.model import Model
 from common.model.selfcheck import self_check
-from common.model.weights import load_weights
-from common.rollouts.sampling.sampler import Sampler
+from common.model.weights import export
+from common.model.weights.load import load_weights
+from common.rollouts.sampling.builtin.sampler import Sampler
 
 CASES = [(name, 1) for name in tiny.FAMILIES] + [(name, 3) for name in ("Qwen3-MoE", "Mixtral", "gpt-oss", "Phi-MoE")]
 
@@ -37,6 +38,7 @@ def assert_same_function(actual, expected):
 
 
 @pytest.mark.parametrize(("name", "ranks"), CASES)
+@pytest.mark.slow
 def test_training_matches_the_oracle_and_the_export_loads(flags, family, name, ranks):
     options = flags("dpo.py", model=family(name), max_steps=2, sft_weight=0.1, lr=1e-4)
     result = launch("dpo.py", ranks=ranks, hooks=[("record_gradients",)], **options).succeeded()
@@ -55,6 +57,7 @@ def test_training_matches_the_oracle_and_the_export_loads(flags, family, name, r
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
+@pytest.mark.slow
 def test_greedy_sampling_equals_generate(family, name):
     policy, plain = loaded(family(name)), oracle.load(family(name))
     copy = Model(policy.source, torch.float32, max_length=256, trainable=False)
@@ -70,6 +73,7 @@ def test_greedy_sampling_equals_generate(family, name):
 
 
 @pytest.mark.parametrize("name", [name for name, (_, _, packed) in tiny.FAMILIES.items() if packed])
+@pytest.mark.slow
 def test_bf16_rounding_does_not_fail_the_self_check(family, name, capsys):
     assert loaded(family(name), torch.bfloat16).route.layout == "shared"
     assert "warning" not in capsys.readouterr().out
@@ -136,8 +140,8 @@ def test_sharded_files_are_read_and_written_in_pieces(family, tmp_path, monkeypa
     original = oracle.load(family("Qwen3-MoE"))
     original.save_pretrained(tmp_path / "sharded", max_shard_size="30KB")
     tiny.tokenizer().save_pretrained(tmp_path / "sharded")
-    monkeypatch.setattr("common.model.weights._CHUNK_ELEMENTS", 100)
-    monkeypatch.setattr("common.model.weight_files._FILE_BYTES", 50_000)
+    monkeypatch.setattr("common.model.weights.load._CHUNK_ELEMENTS", 100)
+    monkeypatch.setattr("common.model.weights.write._FILE_BYTES", 50_000)
     model = loaded(tmp_path / "sharded", check=False)
     export.export_model(model, Chat(model.source), tmp_path / "out")
     assert len(list((tmp_path / "out").glob("model-*.safetensors"))) > 1
@@ -145,7 +149,7 @@ def test_sharded_files_are_read_and_written_in_pieces(family, tmp_path, monkeypa
 
 
 def test_any_other_conversion_of_transformers_round_trips(family, tmp_path, monkeypatch):
-    monkeypatch.setattr("common.model.keymap._only_stacks", lambda converter: False)
+    monkeypatch.setattr("common.model.weights.keymap._only_stacks", lambda converter: False)
     model = loaded(family("Mixtral"), check=False)
     export.export_model(model, Chat(model.source), tmp_path / "out")
     torch.testing.assert_close(
@@ -171,6 +175,7 @@ def test_weights_that_do_not_fit_the_config_are_refused(tmp_path, damage, phrase
 
 
 @pytest.mark.parametrize("name", ["gpt-oss", "GPT-2", "Gemma 3 multimodal", "Qwen3.5-MoE"])
+@pytest.mark.slow
 def test_grpo_runs_in_bf16_with_a_reference(flags, family, name):
     options = flags("grpo.py", model=family(name), precision="bf16", kl_coef=0.1, max_steps=2)
     result = launch("grpo.py", **options).succeeded()

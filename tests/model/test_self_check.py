@@ -1,15 +1,20 @@
 """The self-check passes what is right, and catches what is planted."""
 
+import itertools
 import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
+from launching import launch
 from test_families import loaded
 
-from common.kernels import cpu, flash, twins
-from common.model import Model, attention, head
-from common.model.head import Head
+from common.kernels import cpu, delta, flash, reference
+from common.messages import Stop
+from common.model import Model
+from common.model.layers import attention, head
+from common.model.layers.head import Head
+from common.model.model import Route
 from common.model.selfcheck import divergence_kernel, self_check
 from common.rollouts import Sampler
 
@@ -22,7 +27,6 @@ WRONG = {
     "swiglu_backward": lambda right: lambda *given: right(*given)[::-1],
     "head_backward": lambda right: lambda *given: 0.5 * right(*given),
     "head_forward": lambda right: lambda *given: (*right(*given)[:2], 0 * right(*given)[2]),  # the entropy alone
-    "swiglu_forward": lambda right: lambda *given: right(*given[:1]),  # raises
 }
 
 
@@ -30,11 +34,47 @@ WRONG = {
 @pytest.mark.parametrize("name", WRONG)
 def test_the_self_check_catches_a_wrong_kernel(family, monkeypatch, capsys, name, dtype):
     broken = type(sys)("broken")
-    vars(broken).update(vars(twins), **{name: WRONG[name](getattr(twins, name))})
+    vars(broken).update(vars(reference), **{name: WRONG[name](getattr(reference, name))})
     monkeypatch.setattr("common.kernels.fastest", lambda *_: broken)
     route = loaded(family("Qwen3" if name == "norm_rope_backward" else "Llama"), dtype).route
-    assert (route.layout, route.fused, route.chunked_head) == ("shared", False, True)
-    assert "Falling back to no fused kernels" in capsys.readouterr().out
+    assert (route.layout, route.fused, route.chunked_head) == ("padded", False, True)
+    assert "Falling back to the per-sequence path without fused kernels" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["swiglu_forward", "rms_norm_backward"])
+def test_a_kernel_that_raises_stops_the_run_and_its_switch_gets_past_it(llama, monkeypatch, name):
+    broken = type(sys)("broken")
+    vars(broken).update(vars(reference), **{name: lambda *_: 1 / 0})
+    monkeypatch.setattr("common.kernels.fastest", lambda *_: broken)
+    with pytest.raises(Stop, match="raised ZeroDivisionError .* PLAINTUNE_DISABLE .* try =kernels"):
+        loaded(llama)
+    monkeypatch.setenv("PLAINTUNE_DISABLE", "kernels")
+    assert loaded(llama).route.layout == "shared"
+
+
+def test_a_model_that_differs_from_itself_stops_the_run(llama):
+    model, calls = loaded(llama, check=False), itertools.count()
+    model.blocks[-1].register_forward_hook(lambda _, __, output: output if next(calls) else output.flip(-1))
+    with pytest.raises(Stop, match="does not give the same result twice"):
+        self_check(model)
+
+
+def test_a_fast_delta_rule_that_forgets_between_chunks_gives_way(family, capsys):
+    def forgetful(q, k, v, g, beta, states, lengths):
+        g = g - 9 * (torch.arange(len(g)) == delta.CHUNK)[:, None]
+        return delta.plain(q, k, v, g, beta, states, lengths)
+
+    for scan, is_kept in ((lambda *given: delta.plain(*given), True), (forgetful, False)):
+        model = loaded(family("Qwen3.5"), torch.bfloat16, check=False)
+        model.scan = scan
+        self_check(model)
+        assert model.route.layout == "shared" and (model.scan is scan) == is_kept
+    assert capsys.readouterr().out.count("refused the flash-linear-attention kernel") == 1
+
+
+def test_transformers_own_forward_does_not_call_flash_linear_attention(flags, family):
+    options = flags("sft.py", model=family("Qwen3.5"), max_steps=1)
+    launch("sft.py", hooks=[("fla_that_raises",)], **options).succeeded()
 
 
 def without_window(function):
@@ -42,14 +82,13 @@ def without_window(function):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("fault", ["window", "gradient", "error"])
+@pytest.mark.parametrize("fault", ["window", "gradient"])
 def test_a_wrong_attention_kernel_gives_way_to_the_next(family, capsys, dtype, fault):
     """The probe's text is far shorter than the window."""
     forward, backward = cpu.FLASH.forward, cpu.FLASH.backward
     changes = {
         "window": dict(forward=without_window(forward), backward=without_window(backward)),
         "gradient": dict(backward=lambda *given: [1.05 * grad for grad in backward(*given)]),
-        "error": dict(backward=None),
     }
     model = loaded(family("Mistral", sliding_window=128), dtype, check=False)
     model.attention_kernels.insert(0, cpu.FLASH._replace(name="planted", **changes[fault]))
@@ -73,17 +112,19 @@ def test_the_self_check_catches_attention_that_the_plain_twin_has_wrong_too(llam
 @pytest.mark.parametrize(
     "wrong",
     [
-        without_window(twins.decode_attention),
-        lambda *given: twins.decode_attention(*given[:5], given[5].clamp(max=64), given[6]),  # the first split alone
+        without_window(reference.decode_attention),
+        lambda *given: reference.decode_attention(
+            *given[:5], given[5].clamp(max=64), given[6]
+        ),  # the first split alone
     ],
 )
-def test_a_wrong_decoding_kernel_gives_way_to_its_twin(family, monkeypatch, capsys, wrong):
+def test_a_wrong_decoding_kernel_gives_way_to_its_reference(family, monkeypatch, capsys, wrong):
     policy = loaded(family("Mistral", sliding_window=128))
     monkeypatch.setattr(cpu, "decode_attention", wrong)
     copy = Model(policy.source, torch.float32, max_length=256, trainable=False)
     sampler = Sampler(copy, {1}, temperature=1, max_new_tokens=200, max_prompt_tokens=20, prompts=1, samples=2)
     sampler.refresh(policy)
-    assert sampler._decoder.ops is twins and "refused the decoding kernel" in capsys.readouterr().out
+    assert sampler._decoder.ops is reference and "refused the decoding kernel" in capsys.readouterr().out
 
 
 def test_the_self_check_reaches_the_second_tile_of_the_head(llama, monkeypatch):
@@ -109,7 +150,7 @@ def test_large_biases_stay_on_the_fast_path(biased, capsys):
 
 
 def test_with_large_biases_eager_attention_in_bf16_is_no_reference(biased, monkeypatch, capsys):
-    monkeypatch.setattr(attention, "WIDE_EAGER", "eager")
+    monkeypatch.setattr(attention, "FP32_EAGER", "eager")
     self_check(biased)
     assert "warning" in capsys.readouterr().out
 
@@ -123,12 +164,12 @@ def test_large_biases_do_not_hide_a_halved_gradient_of_the_head(biased, monkeypa
 
     monkeypatch.setattr(head._Logprobs, "backward", wrong)
     self_check(biased)
-    assert (biased.route.layout, biased.route.chunked_head) == ("shared", False)
+    assert (biased.route.layout, biased.route.chunked_head) == ("padded", False)
 
 
 def test_the_self_check_catches_a_leak_that_the_config_does_not_announce(family, monkeypatch, capsys):
     monkeypatch.setattr("common.model.families.why_not_packed", lambda *given: None)
-    monkeypatch.setattr("common.model.deltanet.find", lambda _: [])  # so it keeps its own recurrent layers
+    monkeypatch.setattr("common.model.layers.deltanet.find", lambda _: [])  # so it keeps its own recurrent layers
     assert loaded(family("Qwen3.5"), torch.bfloat16).route.layout == "padded"
     assert "influence one another" in capsys.readouterr().out
 
@@ -136,24 +177,24 @@ def test_the_self_check_catches_a_leak_that_the_config_does_not_announce(family,
 def test_the_self_check_catches_an_unknown_habit_of_the_head(family, monkeypatch):
     monkeypatch.setattr(Head, "of", lambda *given: Head())
     route = loaded(family("Granite")).route
-    assert (route.layout, route.chunked_head) == ("shared", False)
+    assert (route.layout, route.chunked_head) == ("padded", False)
 
 
-def test_a_model_that_bf16_cannot_hold_gets_a_warning(llama, capsys):
+def test_where_rounding_could_hide_an_error_the_plain_forward_is_used(llama, capsys):
     model = loaded(llama, torch.bfloat16, check=False)
     for parameter in model.parameters():
         parameter.data *= 20
     self_check(model)
-    assert "Consider --precision fp32" in capsys.readouterr().out
+    assert model.route == Route(eager=True) and "--precision fp32" in capsys.readouterr().out
 
 
-def test_a_wrong_divergence_kernel_gives_way_to_its_twin(llama, capsys):
+def test_a_wrong_divergence_kernel_gives_way_to_its_reference(llama, capsys):
     def wrong(*given):
-        *values, dlogits = twins.divergence(*given)
+        *values, dlogits = reference.divergence(*given)
         return *values, 0.9 * dlogits
 
     model = loaded(llama)
-    model.ops = SimpleNamespace(divergence=twins.divergence)
+    model.ops = SimpleNamespace(divergence=reference.divergence)
     assert divergence_kernel(model) is model.ops
     model.ops.divergence = wrong
-    assert divergence_kernel(model) is twins and "refused the divergence kernel" in capsys.readouterr().out
+    assert divergence_kernel(model) is reference and "refused the divergence kernel" in capsys.readouterr().out

@@ -44,6 +44,8 @@ class Episodes:
         distributed.start()
         (path := folder / "mine.py").write_text(textwrap.dedent(code))
         named = {name: _with_path(value, path) for name, value in flags.items()}
+        if isinstance(named.get("environment"), str):
+            named["environment"] = [named["environment"]]
         data = [str(tiny.write_rows(folder / "rows.jsonl", rows))] if rows else []
         defaults = dict(data=data, batch_size=2, group_size=3, max_new_tokens=200, max_length=600, eval_size=0)
         self.args = args = grpo.Args(str(model), **defaults | named)
@@ -52,7 +54,9 @@ class Episodes:
         reading = dict(responses=0, tools=task.schemas, may_be_blank=True)
         self.data = load_data(chat, args.data, None, args.eval_size, args.max_length, [], **reading)
         order = Order(len(self.data.train), args.batch_size, args.seed, max_steps=99)
-        rewards = Rewards(chat, task, [self.data.train, self.data.eval], order, args)
+        rewards = Rewards(
+            chat, task, [self.data.train, self.data.eval], order, args, failure_reward=args.failure_reward
+        )
         self.sampler = Scripted(chat, say if callable(say) else lambda request: say[self.turn(request) % len(say)])
         self.collector = Collector(self.sampler, task, rewards, self.data.train, order, args)
         self.mine = next((m for m in list(sys.modules.values()) if vars(m).get("__file__") == str(path)), None)

@@ -34,6 +34,7 @@ def test_only_code_counts(tmp_path):
     assert len({plain, *map(digest_of, others)}) == 4
 
 
+@pytest.mark.slow
 def test_an_edited_fork_stops_and_then_restarts_or_resumes(flags, tmp_path):
     script, options = Path(shutil.copy(ROOT / "reward.py", tmp_path / "mine.py")), flags("reward.py", save_every=1)
     edit(script, "return -F.logsigmoid(", "return F.logsigmoid(")
@@ -70,6 +71,7 @@ def test_a_module_that_a_fork_imports_counts(flags, tmp_path):
 
 
 @pytest.mark.parametrize("where", ["rewards.py", "helper.py"])
+@pytest.mark.slow
 def test_a_rewards_code_counts_and_its_comments_do_not(flags, tmp_path, where):
     (tmp_path / "helper.py").write_text("def measure(ids):\n    return 1 * sum(ids)  # plain\n")
     code = "from helper import measure\ndef mine(completion_ids):\n    return [1 * measure(i) for i in completion_ids]"
@@ -83,6 +85,7 @@ def test_a_rewards_code_counts_and_its_comments_do_not(flags, tmp_path, where):
     assert "resuming after step 2" in launch("grpo.py", **options).succeeded().output
 
 
+@pytest.mark.slow
 def test_a_sweep_does_not_take_the_old_codes_trial_for_finished(flags, tmp_path):
     script = Path(shutil.copy(ROOT / "reward.py", tmp_path / "mine.py"))
     sweep = dict(script=str(script), flags=flags("reward.py", run_dir=None, max_steps=1))

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 SCRIPTS = ["dpo.py", "reward.py", "grpo.py"]
 FUNCTIONS = "tests/reward_functions.py"
-LOADS = [("count_calls", "common.model.weights:load_weights")]
+LOADS = [("count_calls", "common.model.weights.load:load_weights")]
 
 
 def edited(folder, tmp_path, edit):
@@ -81,6 +81,7 @@ def test_bad_flags_stop_before_weights_load(flags, script, changes, phrase):
     assert "[called" not in launch(script, hooks=LOADS, **flags(script, **changes)).failed_with(phrase).output
 
 
+@pytest.mark.slow
 def test_a_gated_model(flags):
     import http.server
     import threading
@@ -140,17 +141,17 @@ def test_a_fork_that_forgets_to_refresh_the_sampler(flags, tmp_path, calls, phra
     [
         (
             "dpo.py",
-            "common.model.head:Head.logprobs",
+            "common.model.layers.head:Head.logprobs",
             3,
             ["during the reference pass, on a pack of", "1. --pack-tokens"],
         ),
         (
             "dpo.py",
-            "common.model.head:Head.logprobs",
+            "common.model.layers.head:Head.logprobs",
             8,
             ["during step 2, on a pack of", "2. --activation-checkpointing"],
         ),
-        ("grpo.py", "common.rollouts.sampling.forward:draw", 9, ["during sampling", "1. --sampler-tokens"]),
+        ("grpo.py", "common.rollouts.sampling.builtin.forward:draw", 9, ["during sampling", "1. --sampler-tokens"]),
     ],
 )
 def test_out_of_memory(flags, script, target, number, phrases):
@@ -190,7 +191,7 @@ def test_sparse_rewards_are_healthy(flags):
 
 
 def test_a_solved_task_is_healthy():
-    from common.run.guards import StallWatch
+    from common.run.watches import StallWatch
 
     watch = StallWatch(10, flat="flat", truncated="cut", reward="reward")
     for step in range(99):

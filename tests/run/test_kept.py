@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from test_resume import STEP, assert_same_run, snapshot, weights
 
 from common.files import read_json
-from common.model.note import is_whole
+from common.model.weights.note import is_whole
 from common.run import tracker
 
 
@@ -55,7 +55,7 @@ def test_a_start_that_fails_changes_nothing_and_replaced_lines_are_kept(flags):
 def test_a_second_export_to_one_folder_is_refused(flags, tmp_path):
     run = launch("reward.py", **flags("reward.py", save_every=3)).succeeded()
     command, waiting = ("sweeps.export", run.dir / "checkpoints/step-3", tmp_path / "out"), tmp_path / "waiting"
-    first = Job(*command, hooks=[("wait_at", "common.model.tensorfile:Stored.write", 9, str(waiting))])
+    first = Job(*command, hooks=[("wait_at", "common.model.weights.tensorfile:Stored.write", 9, str(waiting))])
     wait_until(waiting.exists)
     launch(*command).failed_with("Another process is writing")
     waiting.unlink()
@@ -63,6 +63,7 @@ def test_a_second_export_to_one_folder_is_refused(flags, tmp_path):
     torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), weights(run), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_init_from_is_known_by_its_content(flags, tmp_path):
     first = flags("reward.py", run_dir=tmp_path / "first", save_every=1, keep_checkpoints=1)
     launch("reward.py", **first).succeeded()
@@ -77,6 +78,7 @@ def test_init_from_is_known_by_its_content(flags, tmp_path):
 
 
 @pytest.mark.parametrize(("goal", "finished"), [("min", False), ("max", False), ("min", True)])
+@pytest.mark.slow
 def test_keep_best_that_comes_late_has_the_best_step_that_can_still_be_had(flags, tmp_path, goal, finished):
     options = flags("reward.py", save_every=1, keep_checkpoints=9, eval_size=3, eval_every=1, max_steps=5, lr=0.02)
     launch("reward.py", hooks=[] if finished else [("signal_at", STEP, 4, "SIGTERM")], **options)
@@ -116,8 +118,9 @@ def test_an_export_of_an_earlier_release_is_checked_too(tmp_path):
     ("place", "ranks", "changes"),
     [("_write_tokenizer", 1, {}), ("_write_adapter", 1, dict(lora_rank=2)), ("write_weights", 2, {})],
 )
+@pytest.mark.slow
 def test_a_full_disk_in_an_export_is_one_message_and_a_checkpoint(flags, place, ranks, changes):
-    hooks = [("fill_disk_in", f"common.model.export:{place}", 1)]
+    hooks = [("fill_disk_in", f"common.model.weights.export:{place}", 1)]
     result = launch("dpo.py", ranks=ranks, hooks=hooks, **flags("dpo.py", **changes))
     result.failed_with("could not be written", "full disk", "resumes after step 3")
     assert not list(result.dir.rglob("*.partial")) and not (result.dir / "adapter").exists()
@@ -126,7 +129,7 @@ def test_a_full_disk_in_an_export_is_one_message_and_a_checkpoint(flags, place, 
 
 def test_a_full_disk_at_the_best_model_keeps_the_one_before(flags):
     options = flags("sft.py", eval_size=3, eval_every=1, keep_best="eval/loss")
-    result = launch("sft.py", hooks=[("fill_disk_in", "common.model.export:_write_tokenizer", 2)], **options)
+    result = launch("sft.py", hooks=[("fill_disk_in", "common.model.weights.export:_write_tokenizer", 2)], **options)
     result.failed_with("best could not be written", "resumes after step 1")
     assert is_whole(result.dir / "best") and not list(result.dir.rglob("*.partial"))
 
@@ -135,11 +138,15 @@ def test_a_signal_during_sampling_saves_the_step_before(flags, tmp_path):
     data = tiny.write_rows(tmp_path / "sums.jsonl", [row | {"answer": "4"} for row in flags.rows])
     options = flags("grpo.py", data=data, reward=["math"], max_new_tokens=100)
     hooks = [("signal_at", "common.rollouts.collector:Collector.collect", 2, "SIGTERM")]
-    hooks.append(("count_calls", "common.rollouts.rewards.functions:Function.score"))
-    hooks.append(("plant", "common.rollouts.sampling.decoding:ContinuousBatch.step", "__import__('time').sleep(0.02)"))
+    hooks.append(("count_calls", "common.rollouts.rewards.functions:RewardFunction.score"))
+    hooks.append(
+        ("plant", "common.rollouts.sampling.builtin.decoding:ContinuousBatch.step", "__import__('time').sleep(0.02)")
+    )
     hooks.append(("count_calls", "common.rollouts.collector:Collector.collect"))
     result = launch("grpo.py", hooks=hooks, **options).failed_with("given up", "resumes after step 1")
-    assert steps_of(result.dir) == [1] and "Function.score" not in result.output.rpartition("Collector.collect")[2]
+    assert (
+        steps_of(result.dir) == [1] and "RewardFunction.score" not in result.output.rpartition("Collector.collect")[2]
+    )
 
 
 def test_tensors_that_training_does_not_use_are_copied_through(flags, family, tmp_path):
@@ -153,6 +160,7 @@ def test_tensors_that_training_does_not_use_are_copied_through(flags, family, tm
     assert "auto_map" not in read_json(result.dir / "model/config.json")
 
 
+@pytest.mark.slow
 def test_a_new_directory_may_take_a_while_to_show_on_another_node(flags):
     launch("reward.py", ranks=2, hooks=[("cache_misses", 1, 2)], **flags("reward.py", save_every=1)).succeeded()
 
@@ -160,8 +168,8 @@ def test_a_new_directory_may_take_a_while_to_show_on_another_node(flags):
 def test_a_slow_tracker_gets_every_step_in_the_end(tmp_path, monkeypatch):
     kept, may_answer = [], threading.Event()
     target = SimpleNamespace(log=lambda line, _: may_answer.wait() and kept.append(line["step"]), finish=kept.append)
-    monkeypatch.setitem(tracker.KINDS, "slow", lambda *_: target)
-    monkeypatch.setattr(tracker, "_HURRY", 0.01)
+    monkeypatch.setitem(tracker.CLIENTS, "slow", lambda *_: target)
+    monkeypatch.setattr(tracker, "_SHORT_WAIT_SECONDS", 0.01)
     slow = tracker.Tracker("slow", {}, tmp_path, 0)
     for step in range(1, 4):
         slow.log({"step": step}, [])

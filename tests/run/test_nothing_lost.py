@@ -15,7 +15,7 @@ from launching import ROOT, Job, launch, wait_until
 from test_resume import STEP, assert_same_run, snapshot, weights
 
 from common import records
-from common.run import directory, tracker
+from common.run import directory, logs, tracker
 
 FUNCTIONS = "tests/reward_functions.py"
 
@@ -25,6 +25,7 @@ def family_of(pid):
     return [pid, *(descendant for child in children for descendant in family_of(child))]
 
 
+@pytest.mark.slow
 def test_term_to_every_process_leaves_a_checkpoint_that_resumes_bit_identically(flags, tmp_path):
     data = tiny.write_rows(tmp_path / "sums.jsonl", [row | {"answer": "\\sqrt{4}"} for row in flags.rows])
     options = flags("grpo.py", data=data, reward=["math", f"{FUNCTIONS}:low_ids"], max_steps=6, max_new_tokens=40)
@@ -70,13 +71,21 @@ def test_wandb_keeps_replayed_steps_and_may_fail_at_any_time(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize("ranks", [[1], [0, 1]])
-def test_an_error_in_the_self_check_ends_the_job_unless_all_ranks_have_it(flags, ranks):
-    hooks = [("raise_at", "common.model.head:Head.logprobs", 1, rank) for rank in ranks]
-    result = Job("dpo.py", ranks=2, hooks=[*hooks, ("no_pauses",)], **flags("dpo.py", max_steps=1)).wait(90)
-    if ranks == [1]:
-        assert all(result.codes) and "ValueError on rank 1, during the self-check" in result.output
-    else:
-        assert "Falling back" in result.succeeded().output
+def test_an_error_in_the_self_check_ends_the_job_and_names_the_switches(flags, ranks):
+    hooks = [("raise_at", "common.model.layers.head:Head.logprobs", 1, rank) for rank in ranks]
+    result = Job("dpo.py", ranks=2, hooks=hooks, **flags("dpo.py", max_steps=1)).wait(90)
+    result.failed_with("raised ValueError in", "the first cause", "PLAINTUNE_DISABLE")
+
+
+@pytest.mark.parametrize(
+    ("moment", "ranks"), [("common.run:Run.finish", 1), ("common.model.weights.tensorfile:Stored.write", 2)]
+)
+def test_a_signal_after_the_last_step_saves_a_checkpoint_that_the_same_command_exports(flags, moment, ranks):
+    options = flags("sft.py", save_every=0, max_steps=2)
+    stopped = launch("sft.py", ranks=ranks, hooks=[("signal_at", moment, 1, "SIGTERM")], **options)
+    stopped.failed_with("before the model was exported", "after step 2, which is saved")
+    assert "resuming after step 2" in launch("sft.py", **options).succeeded().output
+    assert (stopped.dir / "model/model.safetensors").is_file()
 
 
 def test_finished_means_this_code_and_a_whole_model(flags, tmp_path):
@@ -120,14 +129,14 @@ def test_a_stall_is_counted_across_a_resume_without_reading_the_old_steps(flags)
 
 def test_cutting_back_a_long_log_reads_only_its_end(tmp_path):
     lines = [json.dumps({"step": step, "text": "a" * 200}) + "\n" for step in range(20_000)]
-    for name in directory.LOGS:
+    for name in logs.LOG_FILES:
         (tmp_path / name).write_text("".join(lines) + '{"step": 200')
     tracemalloc.start()
-    last, offset = directory.rewind(tmp_path, 19_990)
+    last, offset = logs.rewind(tmp_path, 19_990)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 100_000 and (last["step"], offset) == (19_990, sum(map(len, lines[:19_990])))
-    assert all((tmp_path / name).read_text() == "".join(lines[:19_991]) for name in directory.LOGS)
+    assert all((tmp_path / name).read_text() == "".join(lines[:19_991]) for name in logs.LOG_FILES)
     (tmp_path / "metrics.jsonl").write_text("\ufeff" + lines[0] + lines[1].strip())
-    assert directory.rewind(tmp_path, 5)[0]["step"] == 1 and len(records.read_lines(tmp_path / "metrics.jsonl")) == 2
+    assert logs.rewind(tmp_path, 5)[0]["step"] == 1 and len(records.read_lines(tmp_path / "metrics.jsonl")) == 2
     assert (tmp_path / "metrics.jsonl").read_text().endswith("\n")

@@ -11,7 +11,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import tiny
 from launching import ROOT, Result, launch, words
+from test_resume import STEP
 
 RELEASED = ROOT / "tests/released"
 SHARED = dict(model="model", data="rows.jsonl", batch_size=4, max_steps=3, save_every=2, eval_size=4, eval_every=1)
@@ -33,6 +35,12 @@ RUNS = {
         "sft-growing": dict(data="growing.jsonl"),
         "sft-masked": dict(data="masked.jsonl"),
         "sft-labelled": dict(data="labelled.jsonl"),
+    },
+    "155c1f7": {
+        "sft": dict(data="chats.jsonl", lora_rank=2),
+        "reward": dict(data="pairs.jsonl"),
+        "grpo": SAMPLED | dict(data="prompts.jsonl", minibatches=2),
+        "distill": dict(data="hinted.jsonl", teacher_context="hint", max_new_tokens=8),
     },
 }
 WRONG = {"sft-growing": [], "sft-masked": [], "sft-labelled": ["weight=label"]}  # with the --columns that each needs
@@ -65,6 +73,7 @@ def unpacked(release, folder):
 
 
 @pytest.mark.parametrize(("release", "name"), RIGHT)
+@pytest.mark.slow
 def test_the_same_command_finishes_the_releases_run_and_gives_its_results_from_the_start(tmp_path, release, name):
     folder, (script, flags), expected = (
         unpacked(release, tmp_path),
@@ -83,7 +92,7 @@ def test_the_same_command_finishes_the_releases_run_and_gives_its_results_from_t
 @pytest.mark.parametrize("name", WRONG)
 def test_a_run_on_rows_that_were_read_wrongly_names_init_from_which_works(tmp_path, name):
     folder, (script, flags) = unpacked("313189c", tmp_path), command("313189c", name)
-    refused = launch(script, cwd=folder, **flags)
+    refused = launch(script, cwd=folder, columns=WRONG[name], **flags)
     assert refused.codes == [1] and f"--init-from runs/{name}" in refused.output, refused.output
     assert run_of(folder, name).metrics == run_of(RELEASED / "313189c", name).metrics
     flags |= dict(init_from=f"runs/{name}", run_dir="runs/next", columns=WRONG[name], max_steps=1)
@@ -112,12 +121,33 @@ def test_a_new_flag_is_an_edit_and_counts_as_its_default_in_a_run_that_lacks_it(
     assert f"{began.name}, resuming after step 2" in launch(folder / script, cwd=folder, **flags).succeeded().output
 
 
+def test_a_stored_run_names_the_flag_that_keeps_its_temperature_of_evaluation(tmp_path):
+    folder, (script, flags) = unpacked("313189c", tmp_path), command("313189c", "grpo")
+    stored = run_of(folder, "grpo")
+    (stored.dir / "config.json").write_text(json.dumps(stored.config | {"temperature": 0.9}))
+    assert "Pass --eval-temperature 0.9" in launch(script, cwd=folder, temperature=0.9, **flags).output
+    resumed = launch(script, cwd=folder, temperature=0.9, eval_temperature=0.9, **flags).succeeded()
+    assert f"{stored.dir.name}, resuming after step 2" in resumed.output
+
+
+def test_a_stored_run_names_the_flag_that_keeps_its_length_limit(flags, family, tmp_path):
+    rows = [*flags.rows, {"prompt": "the", "chosen": " cat" * 4200, "rejected": "a"}]
+    options = flags("dpo.py", model=family("Llama", max_position_embeddings=6000), run_dir=None, save_every=1)
+    options["data"] = tiny.write_rows(tmp_path / "long.jsonl", rows)
+    launch("dpo.py", cwd=tmp_path, max_length=4096, hooks=[("signal_at", STEP, 2, "SIGTERM")], **options)
+    stored = run_of(tmp_path, "dpo")
+    earlier = {key: value for key, value in stored.config.items() if key != "length-limit"} | {"max_length": None}
+    (stored.dir / "config.json").write_text(json.dumps(earlier))
+    assert "4096 then, 5120 now. Pass --max-length 4096" in launch("dpo.py", cwd=tmp_path, **options).output
+    assert "resuming after step 2" in launch("dpo.py", cwd=tmp_path, max_length=4096, **options).succeeded().output
+
+
 def write(checkout, folder):
     unpacked(folder.name, scratch := Path(f"{folder}.scratch"))
     for name in RUNS[folder.name]:
         script, flags = command(folder.name, name)
         subprocess.run([sys.executable, "-B", checkout / script, *words(flags)], cwd=scratch, check=True)
-    left_out = shutil.ignore_patterns("model", "adapter", "step-3", "*.py", ".lock", "evaluation.json")
+    left_out = shutil.ignore_patterns("model", "adapter", "step-3", "*.py", ".*.json", ".lock", "evaluation.json")
     shutil.copytree(scratch / "runs", folder / "runs", ignore=left_out)
     shutil.rmtree(scratch)
 

@@ -56,15 +56,20 @@ def unbroken(flags, tmp_path):
     ("script", "changes"),
     [
         ("dpo.py", dict(precision="bf16", optimizer_offload=True)),
-        ("reward.py", dict(cpu_offload=True, activation_checkpointing=True)),
-        ("sft.py", {}),
-        ("grpo.py", {}),
-        ("grpo.py", dict(lora_rank=2)),
+        pytest.param("reward.py", dict(cpu_offload=True, activation_checkpointing=True), marks=pytest.mark.slow),
+        pytest.param("sft.py", {}, marks=exhaustive),
+        pytest.param("grpo.py", {}, marks=pytest.mark.slow),
+        pytest.param("grpo.py", dict(lora_rank=2), marks=pytest.mark.slow),
     ],
 )
 def test_a_run_killed_again_and_again_ends_bit_identical(flags, unbroken, tmp_path, script, changes):
     options = options_for(flags, script, **changes)
-    moments = [(STEP, 2), (STEP, 4), ("common.run.saving:publish", 1), ("common.model.tensorfile:Stored.write", 5)]
+    moments = [
+        (STEP, 2),
+        (STEP, 4),
+        ("common.run.saving:publish", 1),
+        ("common.model.weights.tensorfile:Stored.write", 5),
+    ]
     for moment in moments:  # before any checkpoint, after one, during a save, and during the export
         killed = launch(script, hooks=[("signal_at", *moment)], **options)
         assert killed.codes == [-signal.SIGKILL] and not (killed.dir / "model").exists()
@@ -81,6 +86,7 @@ def test_a_run_killed_again_and_again_ends_bit_identical(flags, unbroken, tmp_pa
 
 
 @pytest.mark.parametrize("script", ["dpo.py", pytest.param("reward.py", marks=exhaustive), "grpo.py"])
+@pytest.mark.slow
 def test_it_resumes_on_other_rank_counts_and_pack_sizes(flags, unbroken, script):
     options = options_for(flags, script)
     for ranks, pack_tokens in ((2, 2048), (3, 64)):
@@ -104,6 +110,7 @@ def test_a_signal_saves_at_the_next_boundary_and_wandb_continues_the_same_run(fl
         ] * 2
 
 
+@pytest.mark.slow
 def test_torchrun_passes_a_signal_on(flags):
     options = flags("reward.py", max_steps=100_000)
     process = torchrun("--standalone", "--nproc_per_node=2", "reward.py", **options)
@@ -115,6 +122,7 @@ def test_torchrun_passes_a_signal_on(flags):
 
 
 @pytest.mark.parametrize(("hook", "phrase"), [("raise_at", "ValueError on rank 1"), ("signal_at", "Another rank died")])
+@pytest.mark.slow
 def test_one_failing_rank_of_three_ends_the_job_which_then_resumes(flags, unbroken, hook, phrase):
     options = options_for(flags, "dpo.py")
     arguments = (STEP, 4, 1) if hook == "raise_at" else (STEP, 4, "SIGKILL", 1)

@@ -9,7 +9,7 @@ from test_resume import assert_same_run, snapshot
 from common.data import Order
 from common.data.order import Weighted
 from common.flags import inert, parse
-from sweeps.command import import_script
+from sweeps.lib.command import import_script
 from sweeps.run import check
 from sweeps.run.spec import read_sweep
 
@@ -42,6 +42,7 @@ def test_a_run_ends_at_its_first_evaluation_that_reaches_the_target(flags, scrip
     assert snapshot(result.dir) == before
 
 
+@pytest.mark.slow
 def test_a_harder_target_goes_on_and_converge_counts_the_samples(flags, tmp_path):
     options = flags("sft.py", max_steps=8, eval_size=2, eval_every=1, save_every=9)
     whole = launch("sft.py", **options | dict(run_dir=tmp_path / "whole")).succeeded()
@@ -59,8 +60,9 @@ def test_a_harder_target_goes_on_and_converge_counts_the_samples(flags, tmp_path
 
 
 def test_a_target_that_the_starting_model_reaches(flags):
-    result = launch("dpo.py", **flags("dpo.py", eval_size=2, stop_at="accuracy=0.5")).succeeded()
-    assert "so nothing was trained" in result.output and len(result.metrics) == 1 and (result.dir / "model").is_dir()
+    launch("dpo.py", **flags("dpo.py", eval_size=2, stop_at="accuracy=0.5")).failed_with("nothing was trained")
+    harder = launch("dpo.py", **flags("dpo.py", eval_size=2, stop_at="loss=0.001")).succeeded()
+    assert harder.series("step") == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -110,10 +112,10 @@ def test_a_run_reports_it_once_and_is_the_same_as_without(flags, tmp_path):
     assert result.series("train/grad_norm") == pytest.approx(plain.series("train/grad_norm"), rel=1e-4)
 
 
-@pytest.mark.parametrize(("minibatches", "twins"), [(1, 6), (2, 0)])
-def test_a_sweep_says_which_trials_are_the_same_run(tmp_path, capsys, minibatches, twins):
+@pytest.mark.parametrize(("minibatches", "duplicates"), [(1, 6), (2, 0)])
+def test_a_sweep_says_which_trials_are_the_same_run(tmp_path, capsys, minibatches, duplicates):
     grid = {"loss": ["dapo", "cispo", "grpo", "gspo"], "clip_high": [0.2, 0.3]}
     spec = dict(script="grpo.py", flags=dict(model="m", minibatches=minibatches), grid=grid)
     (path := tmp_path / "sweep.yaml").write_text(json.dumps(spec))
     check.validate(read_sweep(path, {}), path, tmp_path)
-    assert capsys.readouterr().out.count("are the same run") == twins
+    assert capsys.readouterr().out.count("are the same run") == duplicates

@@ -44,7 +44,10 @@ def test_a_stored_run_is_known_as_finished_and_its_checkpoint_resumes_to_the_sam
     after = train(script, stored)
     assert "resuming after step 2" in after.output and after.metrics[:-1] == metrics[:-1]
     for name, value in metrics[-1].items():
-        assert name.startswith("perf/") or after.metrics[-1][name] == pytest.approx(value, rel=1e-3, abs=1e-5), name
+        if name.startswith("eval/pass@"):  # a reward model's score says nothing of a pass
+            assert name not in after.metrics[-1]
+        elif not name.startswith("perf/"):
+            assert after.metrics[-1][name] == pytest.approx(value, rel=1e-3, abs=1e-5), name
     torch.testing.assert_close(load_file(after.dir / "model/model.safetensors"), weights, rtol=0, atol=1e-4)
 
 

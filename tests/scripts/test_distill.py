@@ -12,6 +12,7 @@ import tiny
 import torch
 from cases import each_once
 from launching import launch
+from safetensors.torch import load_file, save_file
 from standin import Standin
 from test_episodes import HERE, LOADS
 from test_grpo import lines
@@ -19,10 +20,10 @@ from test_resume import RUN, STEP, assert_same_run
 from test_sft import chats
 from transformers import AutoTokenizer
 
-from common.kernels import twins
-from common.model import divergence
-from common.model.divergence import Logits, divergences
-from common.model.head import Head
+from common.kernels import reference
+from common.model.layers import divergence
+from common.model.layers.divergence import Logits, divergences
+from common.model.layers.head import Head
 
 GRADIENTS, FIXED = ("record_gradients",), ("fixed_completions",)
 
@@ -84,8 +85,7 @@ def hinted(flags, tmp_path):
     return rows, dict(data=tiny.write_rows(tmp_path / "hinted.jsonl", rows), teacher_context="hint")
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
-@pytest.mark.parametrize("kind", ["reverse", "forward", "jsd"])
+@pytest.mark.parametrize(("kind", "ranks"), each_once(["reverse", "forward", "jsd"], [1, 3]))
 def test_each_divergence_from_a_wider_teacher_with_a_padded_vocabulary(flags, kind, ranks):
     options = flags("distill.py", divergence=kind, temperature=0.8, pack_tokens=60, max_steps=2)
     options |= dict(jsd_beta=0.3) if kind == "jsd" else {}
@@ -106,6 +106,7 @@ def test_each_divergence_from_a_wider_teacher_with_a_padded_vocabulary(flags, ki
         ("GPT-2", "Qwen3-MoE", 2, dict(expert_parallel=2, cpu_offload=True)),
     ],
 )
+@pytest.mark.slow
 def test_other_families_and_layouts_off_policy_with_a_context(
     flags, family, tmp_path, student, teacher, ranks, changes
 ):
@@ -187,20 +188,52 @@ def test_a_teacher_with_other_ids_is_refused_with_the_first_token_that_differs(f
         assert "[called" not in result.failed_with("another tokenizer", phrase).output
 
 
-def test_another_template_or_stop_token_is_reported(flags, tmp_path):
+def test_another_template_is_reported_and_another_end_of_turn_is_refused(flags, tmp_path):
     teacher = with_changed(
         flags("distill.py")["teacher"], tmp_path / "other", "chat_template.jinja", lambda text: f"Today: {text}"
     )
-    (teacher / "generation_config.json").write_text('{"eos_token_id": [1, 2]}')
-    output = launch("distill.py", **flags("distill.py", teacher=teacher, max_steps=1)).succeeded().output
-    assert "another chat template: it expects 'Today: " in output and "stop tokens: ['</s>', '<|turn|>']" in output
+    options = flags("distill.py", teacher=teacher, dry_run=True)
+    assert "another chat template: it expects 'Today: " in launch("distill.py", **options).succeeded().output
+    (template := teacher / "chat_template.jinja").write_text(tiny.TEMPLATE.replace("{{ eos_token }}", "<|turn|>"))
+    launch("distill.py", **options).failed_with("ends a turn with '<|turn|>'", f"--chat-template {template}")
+    launch("distill.py", chat_template=template, **options).succeeded()
+
+
+def test_a_teacher_may_have_further_tokens_which_it_does_not_teach(flags, tmp_path):
+    teacher = shutil.copytree(flags("distill.py")["teacher"], tmp_path / "more")
+    tiny.tokenizer(special=["<think>", "</think>"]).save_pretrained(teacher)
+    options, losses = flags("distill.py", teacher=teacher, off_policy=True, eval_only=True, eval_size=3), []
+    for factor in (1, 50):
+        weights = load_file(teacher / "model.safetensors")
+        weights["lm_head.weight"][len(tiny.tokenizer()) :] *= factor
+        save_file(weights, teacher / "model.safetensors")
+        losses += launch("distill.py", **options | dict(run_dir=tmp_path / str(factor))).succeeded().series("eval/loss")
+    assert losses[0] == losses[1] > 0
+
+
+def test_a_dry_run_shows_both_prompts_and_only_the_teachers_has_its_column(flags, tmp_path):
+    data = tiny.write_rows(tmp_path / "hints", [{"instruction": "the cat", "input": "PRIVATE"}])
+    output = (
+        launch("distill.py", **flags("distill.py", data=data, teacher_context="input", dry_run=True)).succeeded().output
+    )
+    students, _, teachers = output.partition("the teacher's prompt")
+    assert "PRIVATE" not in students and r"user\nPRIVATE\n\nthe cat</s>" in teachers
+
+
+def test_an_evaluation_has_the_memory_that_the_sampler_lends(flags):
+    hooks = [
+        ("count_calls", f"common.{name}")
+        for name in ("rollouts:Sampler.release", "rollouts:Sampler.refresh", "model:Teacher.compare")
+    ]
+    output = launch("distill.py", hooks=hooks, **flags("distill.py", eval_only=True, eval_size=3)).succeeded().output
+    assert re.findall(r"\[called .*\.(\w+)]", output)[-3:] == ["release", "compare", "refresh"]
 
 
 @pytest.mark.parametrize(
     ("changes", "phrases"),
     [
         (dict(teacher_context="clue"), ['hinted.jsonl line 1: --teacher-context needs text in "clue"', "hint"]),
-        (dict(max_length=50), ["hinted.jsonl line", "the teacher would read", "--max-length allows 50"]),
+        (dict(max_length=25), ["No usable rows", "too long", "Raise --max-length"]),
         (dict(off_policy=True, reward=["math"]), ["--off-policy samples nothing"]),
         (dict(divergence="jsd", jsd_beta=1), ["--jsd-beta must be between"]),
     ],
@@ -210,6 +243,7 @@ def test_bad_input_is_refused_before_weights_load(flags, tmp_path, changes, phra
     assert "[called" not in result.failed_with(*phrases).output
 
 
+@pytest.mark.slow
 def test_it_learns_and_resumes_bit_identically_and_a_reward_changes_nothing(flags, tmp_path):
     options = flags("distill.py", **RUN | dict(eval_size=3, eval_every=3, lr=1e-2))
     assert all(launch("distill.py", ranks=2, hooks=[("signal_at", STEP, 4)], **options).codes)
@@ -230,6 +264,7 @@ EPISODES = [
 
 
 @pytest.mark.parametrize("kind", EPISODES, ids=lambda kind: next(iter(kind)))
+@pytest.mark.slow
 def test_episodes_of_several_turns_train_the_sampled_tokens_in_their_own_contexts(flags, family, tmp_path, kind):
     sizes = dict(template=players.TEMPLATE, max_position_embeddings=2600)
     models = dict(model=family("Llama", **sizes), teacher=family("Qwen3", **sizes | tiny.TEACHER))
@@ -250,6 +285,7 @@ def test_episodes_of_several_turns_train_the_sampled_tokens_in_their_own_context
     assert result.series("train/turns")[0] > 1
 
 
+@pytest.mark.slow
 def test_stale_episodes_from_a_server(flags, llama, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "a-key")
     server = Standin(llama)
@@ -279,9 +315,9 @@ def test_the_head_makes_each_tile_of_logits_once_and_none_whole(monkeypatch, kin
     shapes = (600, 16), (200, 16), (200,), (600, 24), (190, 24), (190,)
     tensors = [(torch.randn(shape) / 2).to(dtype).requires_grad_() for shape in shapes]
     student, teacher = Logits(*tensors[:3], Head(0.5, tile_elements=0)), Logits(*tensors[3:], Head(softcap=2.0))
-    mixture = twins.Divergence(*{"reverse": (1, 0, 1), "forward": (0, 1, 0), "jsd": (0.5, 0.5, 0.5)}[kind])
+    mixture = reference.Divergence(*{"reverse": (1, 0, 1), "forward": (0, 1, 0), "jsd": (0.5, 0.5, 0.5)}[kind])
     tokens, weights = torch.randint(200, (600,)), torch.rand(600)
-    total, by_token = divergences(student, teacher, mixture, 0.7, tokens, weights, twins)
+    total, by_token = divergences(student, teacher, mixture, 0.7, tokens, weights, reference)
     found = torch.autograd.grad(3 * total, tensors[:3])
     assert [size for size in made if size[1] > 24] == [(rows, size) for rows in (256, 256, 88) for size in (200, 190)]
 

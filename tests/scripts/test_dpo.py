@@ -89,6 +89,7 @@ def test_evaluation_scores_each_row_once(flags, tmp_path, llama, ranks):
     assert last["eval/accuracy_low"] < last["eval/accuracy"] <= last["eval/accuracy_high"]
 
 
+@pytest.mark.slow
 def test_a_sweep_pays_for_the_reference_once_and_the_cache_changes_nothing(flags, tmp_path, family):
     def run(name, **changes):
         options = flags("dpo.py", run_dir=tmp_path / name, precision="bf16", max_steps=2, **changes)

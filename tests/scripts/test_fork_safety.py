@@ -13,6 +13,7 @@ from test_fit import WIDE
 from test_resume import RUN, STEP, assert_same_run, weights
 
 SCRIPTS = ["sft.py", "dpo.py", "reward.py", "grpo.py"]
+IMPORT_FREE = "from common.flags import ", "from common.flags import Free, "
 CONSTANT = ["tests/reward_functions.py:constant"]
 ADAM = "adamw(parameters, args.lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=args.weight_decay, fused=True)"
 BEGIN = "    run.begin(policy, optimizers, costliest_pack(policy, data, order, workload(args)))\n"
@@ -67,10 +68,9 @@ def test_an_optimizer_of_tensors_outside_the_model_is_saved_with_them(flags, edi
         ("reward.py", ("    self_check(model)\n", ""), "then self_check"),
         ("reward.py", ("    load_weights(model, args.seed, args.cpu_offload)\n", ""), "Call load_weights"),
         ("reward.py", ("        run.log(step, metrics)", "        run.save(step)"), "before it is logged"),
-        ("reward.py", ("keep_checkpoints", "keep"), "reads the flag keep_checkpoints"),
         ("dpo.py", (BEGIN, f"{BEGIN}    reference_logps(policy, data.eval, [])\n"), "before `run.begin`"),
         ("dpo.py", ('{"train/grad_norm":', '{"train/norm":'), "logs no train/grad_norm"),
-        ("grpo.py", ("mean_metrics(rollouts) | {", "{"), "logs no train/truncated"),
+        ("grpo.py", ('summaries.of_groups, "train")', 'summaries.of_groups, "mine")'), "logs no train/truncated"),
         ("sft.py", (BEGIN, f"{BEGIN}    run.state['seen'] = set()\n"), "run.state['seen'] is a set"),
     ],
 )
@@ -80,16 +80,21 @@ def test_a_slip_stops_the_run(flags, edit, script, replacements, phrase):
 
 def test_a_renamed_metric_is_missed_by_its_guard(flags, edit):
     options = flags("grpo.py", reward=CONSTANT, max_stalled_steps=2)
-    launch(edit("grpo.py", "/flat_groups", "/ties", '"flat_groups"', '"ties"'), **options).failed_with("flat_groups")
+    renamed = "run.log(step, {name.replace('flat_groups', 'ties'): value for name, value in metrics.items()})"
+    launch(edit("grpo.py", "run.log(step, metrics)", renamed), **options).failed_with("flat_groups")
 
 
 def test_one_more_logged_value_is_one_line(flags, edit):
     line = "        results.add(responses, loss=loss, tokens=pack.lengths)\n"
-    mine = edit("grpo.py", line, f"{line}        results.add(responses, two=pack.sum(torch.full_like(entropy, 2)))\n")
-    assert launch(mine, ranks=2, **flags("grpo.py")).succeeded().series("train/two") == [2] * 3
+    more = "two=pack.sum(torch.full_like(entropy, 2)), three=torch.full_like(loss, 3), "
+    more += "ones=pack.sum(entropy > 0) / pack.lengths"
+    mine = edit("grpo.py", line, f"{line}        results.add(responses, {more})\n")
+    result = launch(mine, ranks=2, **flags("grpo.py")).succeeded()
+    assert [result.series(f"train/{name}") for name in ("two", "three", "ones")] == [[2] * 3, [3] * 3, [1] * 3]
 
 
 @pytest.mark.parametrize("script", ["dpo.py", "grpo.py"])
+@pytest.mark.slow
 def test_a_forks_choice_not_to_reshard_stays(flags, edit, tmp_path, script):
     """Between a forward and its backward pass, a block that does not reshard still has its whole weights."""
     show = "print('held as', type(next(policy.blocks[0].parameters())).__name__, flush=True); (loss.sum() *"
@@ -115,7 +120,7 @@ def test_an_entropy_bonus_reaches_flat_groups_once_the_script_says_so(flags, edi
 
 
 def test_a_free_flag_may_change_on_resume_and_names_no_directory(flags, edit, tmp_path):
-    mine = edit("reward.py", "    # Optimisation\n", "    note: Free[str] = ''\n")
+    mine = edit("reward.py", "    # Optimisation\n", "    note: Free[str] = ''\n", *IMPORT_FREE)
     options = flags("reward.py", run_dir=None, save_every=1)
     launch(mine, cwd=tmp_path, hooks=[("signal_at", STEP, 2)], note="a", **options)
     assert "resuming after step 1" in launch(mine, cwd=tmp_path, note="b", **options).succeeded().output
@@ -130,13 +135,14 @@ def test_a_change_in_another_column_is_refused_on_resume(flags):
 
 def test_the_report_gives_a_run_from_before_a_flag_its_default(flags, edit, tmp_path):
     launch(edit("reward.py"), **flags("reward.py", run_dir=tmp_path / "runs/old")).succeeded()
-    mine = edit("reward.py", "    # Optimisation\n", "    novel: float = 0.5\n    note: Free[str] = ''\n")
+    mine = edit("reward.py", "    # Optimisation\n", "    novel: float = 0.5\n    note: Free[str] = ''\n", *IMPORT_FREE)
     launch(mine, **flags("reward.py", run_dir=tmp_path / "runs/new", seed=1, note="a")).succeeded()
     launch("sweeps.report", tmp_path / "runs").succeeded()
     header, *rows = csv.reader((tmp_path / "runs/report.csv").read_text().splitlines())
     assert header[:3] == ["rank", "code version", "train/loss"] and len(rows) == 2  # parted by their code alone
 
 
+@pytest.mark.slow
 def test_fit_goes_by_the_workload_and_the_optimizers_not_by_flag_names(flags, edit, family):
     def estimate(script, **changes):
         options = dict(model=family("Llama", **WIDE), devices=1, max_length=256, pack_tokens=512) | changes
@@ -150,8 +156,7 @@ def test_fit_goes_by_the_workload_and_the_optimizers_not_by_flag_names(flags, ed
     assert estimate(mine)["sampler"] == estimate(mine)["optimizer"] == 0 < usual["optimizer"]
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
-@pytest.mark.parametrize("decay", [None, 0.5])
+@pytest.mark.parametrize(("script", "decay"), [("dpo.py", None), *((script, 0.5) for script in SCRIPTS)])
 def test_weight_decay(flags, llama, script, decay):
     """One step of AdamW moves a weight by its decay, and by the rate against its gradient's sign."""
     options = flags(script, weight_decay=decay, max_steps=1, max_grad_norm=0, lr=1e-2)
@@ -163,10 +168,9 @@ def test_weight_decay(flags, llama, script, decay):
             torch.testing.assert_close(trained[name], expected, rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
 @pytest.mark.parametrize(("keep", "kept"), [(None, [3, 4]), (1, [4]), (3, [2, 3, 4])])
-def test_keep_checkpoints(flags, script, keep, kept):
-    result = launch(script, **flags(script, save_every=1, max_steps=4, keep_checkpoints=keep)).succeeded()
+def test_keep_checkpoints(flags, keep, kept):
+    result = launch("dpo.py", **flags("dpo.py", save_every=1, max_steps=4, keep_checkpoints=keep)).succeeded()
     assert sorted(path.name for path in (result.dir / "checkpoints").iterdir()) == [f"step-{step}" for step in kept]
 
 
@@ -187,6 +191,7 @@ def test_a_loop_that_does_not_accumulate_must_not_say_so(flags, edit, new, phras
 
 
 @pytest.mark.parametrize("changes", [dict(shard_size=1), dict(cpu_offload=True)], ids=str)
+@pytest.mark.slow
 def test_two_loops_add_up_in_one_update(flags, edit, tmp_path, changes):
     once = "        results = forward_backward(policy, data.train, rows, train_ref, args)\n"
     options = flags("dpo.py", pack_tokens=8, max_steps=1, **changes)

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import random
+import re
 import shutil
 import subprocess
 from collections import defaultdict
@@ -138,6 +139,7 @@ def test_distillation(flags, fork, llama, family):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow
 def test_muon(flags, fork, llama, ranks):
     """The oracle's optimizers get the run's own gradients, because bf16 would magnify their last digits."""
     options = flags("dpo.py", muon_ratio=3, lr_schedule="linear", max_grad_norm=0)
@@ -190,6 +192,7 @@ def test_advantages_for_each_turn(flags, fork, model):
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.slow
 def test_ppo(flags, fork, model, ranks):
     options = game_of(flags, model, max_steps=2, gamma=0.99, gae_lambda=0.9, updates_per_step=2, pack_tokens=150)
     hooks = [GRADIENTS, ("scripted_turns", model, ["SAMPLE cat", "a SAMPLE", "the"])]
@@ -236,6 +239,7 @@ def test_ppo(flags, fork, model, ranks):
         assert result.series("train/value_loss")[step - 1] == pytest.approx(own.item(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_ppo_resumes_bit_identically(flags, fork, tmp_path):
     script, options = fork("grpo.py", "ppo.py"), flags("grpo.py", max_steps=4, save_every=2)
     assert all(launch(script, ranks=2, hooks=[("signal_at", STEP, 5)], **options).codes)
@@ -244,6 +248,31 @@ def test_ppo_resumes_bit_identically(flags, fork, tmp_path):
     assert_same_run(resumed, launch(script, ranks=2, **options | dict(run_dir=tmp_path / "unbroken")).succeeded())
 
 
+def test_a_curriculum_keeps_to_the_weights_of_its_sources(flags, fork, tmp_path):
+    data = [tiny.write_rows(tmp_path / f"{name}.jsonl", flags.rows[at::2]) for at, name in enumerate(("even", "odd"))]
+    options = flags("grpo.py", data=data, data_weights=[0, 1], logged_groups=4)
+    run = launch(fork("grpo.py", "curriculum.py"), **options).succeeded().dir
+    assert {line["source"] for line in lines(run / "rollouts.jsonl")} == {"odd"}
+
+
+def test_muon_trains_adapters(flags, fork):
+    assert launch(fork("dpo.py", "muon.py"), **flags("dpo.py", lora_rank=2)).succeeded().series("train/loss")[-1] != 0
+
+
+def test_sampled_kl_evaluates_its_kl_and_no_pass(flags, fork, family):
+    options = flags("grpo.py", teacher=family("Llama", seed=1), reward=None, eval_size=3, eval_only=True)
+    (line,) = launch(fork("grpo.py", "sampled_kl.py"), **options).succeeded().metrics
+    assert line["eval/loss"] > 0.05 and not [name for name in line if "pass@" in name or "reward" in name]
+
+
+@pytest.mark.slow
+def test_the_memory_check_and_the_estimate_count_ppos_critic(flags, fork):
+    script, hooks = fork("grpo.py", "ppo.py"), [("raise_in_the_critics_check",)]
+    assert "the critic ran during the memory check" in launch(script, hooks=hooks, **flags("grpo.py")).output
+    assert re.search(r"critic +\d", launch("sweeps.fit", script, **flags("grpo.py")).succeeded().output)
+
+
+@pytest.mark.slow
 def test_a_curriculum_resumes_bit_identically(flags, fork, tmp_path):
     script, options = fork("grpo.py", "curriculum.py"), flags("grpo.py", **RUN)
     assert all(launch(script, ranks=2, hooks=[("signal_at", STEP, 3, "SIGTERM")], **options).codes)

@@ -62,7 +62,7 @@ def test_flat_groups_and_old_logprobs_cost_no_forward_and_no_reference_is_loaded
     options = flags("grpo.py", data=tiny.write_rows(tmp_path / "flat.jsonl", rows), batch_size=1)
     hooks = [
         ("count_calls", name)
-        for name in ("common.model:Model.forward", "common.model.weights:load_weights", "common.run:Run.steps")
+        for name in ("common.model:Model.forward", "common.model.weights.load:load_weights", "common.run:Run.steps")
     ]
     result = launch("grpo.py", hooks=hooks, **options).succeeded()
     assert result.output.count("load_weights]") == 1
@@ -72,7 +72,7 @@ def test_flat_groups_and_old_logprobs_cost_no_forward_and_no_reference_is_loaded
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, dict(lora_rank=8, kl_coef=0.001, temperature=0.3)],
+    [{}, dict(lora_rank=8, kl_coef=0.001, temperature=0.3, eval_temperature=0.3)],
     ids=["full", "lora"],
 )
 def test_it_learns_from_its_own_samples_and_the_sampler_keeps_up(flags, changes):
@@ -84,6 +84,7 @@ def test_it_learns_from_its_own_samples_and_the_sampler_keeps_up(flags, changes)
         eval_size=3,
         pass_reward=0.5,
         temperature=1.3,
+        eval_temperature=1.3,
     )
     result = launch("grpo.py", **flags("grpo.py", **settings | changes)).succeeded()
     before, after = result.series("eval/reward")
@@ -107,6 +108,7 @@ def test_it_learns_from_its_own_samples_and_the_sampler_keeps_up(flags, changes)
     )[4].keys()
 
 
+@pytest.mark.slow
 def test_samples_do_not_depend_on_ranks_or_memory(flags, tmp_path):
     runs = []
     for name, ranks, changes in (("one", 1, {}), ("three", 3, dict(sampler_tokens=70, pack_tokens=40))):
@@ -171,6 +173,7 @@ def test_a_reward_model_scores_through_its_own_template(flags, family, tmp_path)
         ("not_finite", 2, ["not_finite returned nan", "rows.jsonl line 3"]),
     ],
 )
+@pytest.mark.slow
 def test_a_failing_reward_stops_all_ranks_and_shows_the_row(flags, name, ranks, phrases):
     launch("grpo.py", ranks=ranks, **flags("grpo.py", reward=[f"{FUNCTIONS}:{name}"], batch_size=11)).failed_with(
         *phrases
@@ -190,9 +193,9 @@ def test_a_failing_reward_stops_all_ranks_and_shows_the_row(flags, name, ranks, 
 )
 def test_a_wrong_reward_is_reported_before_weights_load(flags, llama, spec, phrase):
     options = flags("grpo.py", reward=[spec.format(llama=llama)])
-    result = launch("grpo.py", hooks=[("count_calls", "common.model.weights:load_weights")], **options).failed_with(
-        phrase
-    )
+    result = launch(
+        "grpo.py", hooks=[("count_calls", "common.model.weights.load:load_weights")], **options
+    ).failed_with(phrase)
     assert "[called" not in result.output
 
 

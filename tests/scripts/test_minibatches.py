@@ -31,6 +31,7 @@ def test_the_weights_after_two_steps_match_the_oracle(flags, ranks, changes):
     assert min(result.series("train/clip_share")) > 0 and "cannot affect" not in result.output
 
 
+@pytest.mark.slow
 def test_it_resumes_bit_identically(flags, tmp_path):
     options = flags("grpo.py", **DEALT | dict(max_steps=3, save_every=1, kl_coef=0.1))
     assert all(launch("grpo.py", hooks=[("signal_at", STEP, 7)], **options).codes)
@@ -39,6 +40,7 @@ def test_it_resumes_bit_identically(flags, tmp_path):
     assert_same_run(resumed, launch("grpo.py", **options | dict(run_dir=tmp_path / "unbroken")).succeeded())
 
 
+@pytest.mark.slow
 def test_each_clip_flag_and_each_loss_changes_the_result(flags, tmp_path):
     ways = [dict(clip_low=0.2), dict(clip_high=0.2), *({"loss": name} for name in ("dapo", "grpo", "gspo", "cispo"))]
     found = []

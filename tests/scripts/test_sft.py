@@ -14,8 +14,8 @@ from test_data import SYSTEM, assistant, ids, user
 from test_templates import CALLING, FOLDER, REASONED, chat_of
 
 from common.data import Chat, load_data
+from common.data.formats.turns import Unusable
 from common.data.groups import count_tokens, trained_flags
-from common.data.turns import Unusable
 from common.hub import ModelSource
 from common.model import Model
 
@@ -91,6 +91,7 @@ def test_dpo_neither_trains_nor_counts_a_tools_output(flags, llama, tmp_path):
     assert re.search(r"chosen +>>>'a</s>'<<< '[^']*SNOW 2C[^']*' >>>", result.output)
 
 
+@pytest.mark.slow
 def test_under_every_template_a_tools_output_is_only_seen_and_what_the_model_wrote_is_trained():
     kept, response = set(), [CALLING, RESULT, assistant("It snows.")]
     for path in FOLDER.glob("*.jinja"):
@@ -140,7 +141,8 @@ def test_each_turn_follows_the_context_that_the_model_would_see():
 )
 def test_shapes(load, row, trained):
     data = load([row], responses=1, every_turn=True)
-    ((_, (response,)),) = ids(data)
+    (group,) = ids(data)
+    (response,) = group.responses
     assert trained_text(load.chat, response) == [f"{text}</s>" for text in trained.split()]
     assert data.train.lengths[0, 1] == sum(trained_flags(response))
 

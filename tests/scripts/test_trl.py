@@ -13,6 +13,8 @@ from test_sft import chats
 trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")
 
+pytestmark = pytest.mark.slow  # the quick tests compare with plain oracles
+
 RUN = dict(batch_size=11, max_steps=2)
 GRADIENTS = ("record_gradients",)
 

@@ -1,4 +1,4 @@
-// Flash attention over the spans of a pack, forward and backward. ../flash.py has the contract and a plain twin.
+// Flash attention over the spans of a pack, forward and backward. ../flash.py has the contract and a reference kernel.
 //
 // The queries of all heads that share a key head are taken BLOCK at a time, and lie across the vector lanes. Scores
 // are then (keys, BLOCK), so a softmax needs no sum across lanes, and every product is one routine, `multiply`.

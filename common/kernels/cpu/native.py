@@ -20,8 +20,9 @@ from common.files import file_digest
 from common.messages import first_line, warn
 from common.private.of_torch import FakeTensor
 
-_HERE, _TORCH = Path(__file__).parent, Path(torch.__file__).parent
-_SOFT_PAUSE = 1
+_HERE = Path(__file__).parent
+_TORCH = Path(torch.__file__).parent
+_SOFT_PAUSE = 1  # OpenMP's omp_pause_soft
 _KERNEL_FLAGS = "-O2 -march=native -fopenmp -fno-math-errno -fno-trapping-math"
 _X86_FLAGS = "-mprefer-vector-width=512"
 _TYPES = {torch.float32: "-DFP32", torch.bfloat16: "-DBF16"}
@@ -35,17 +36,20 @@ class Library(ctypes.CDLL):
 
 
 def _build(what: str, variable: str, arguments: list[str | Path]) -> Library | None:
+    """Compiles and loads a library with the compiler that $`variable` names. On failure it warns and returns None."""
     default, package = _COMPILERS[variable]
     remedy = f"Install {package}, or name it in ${variable}"
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # NFS keeps a file that is in use
             built = Path(folder, "built.so")
-            command = [*shlex.split(os.environ.get(variable) or default), "-shared", "-fPIC", *arguments, "-o", built]
+            compiler = shlex.split(os.environ.get(variable) or default)
+            command = [*compiler, "-shared", "-fPIC", *arguments, "-o", built]
             done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-            if not done.returncode:
-                remedy = "Check that programs may run from $TMPDIR"
+            if done.returncode == 0:
+                remedy = "Check that programs may run from $TMPDIR"  # in case loading fails
                 return Library(built)
-            problem = first_line(next((line for line in done.stderr.splitlines() if "error" in line), done.stderr))
+            errors = [line for line in done.stderr.splitlines() if "error" in line]
+            problem = first_line(errors[0] if errors else done.stderr)
     except (OSError, ValueError) as error:
         problem = first_line(error)
     warn(f"The CPU {what} did not build ({problem}). Using plain torch: correct, but slower. {remedy}.")
@@ -54,16 +58,18 @@ def _build(what: str, variable: str, arguments: list[str | Path]) -> Library | N
 
 @functools.cache
 def library(dtype: torch.dtype) -> Library | None:
-    """The kernels for tensors of this type, or None if they cannot be built."""
+    """Returns the kernels for tensors of this type, or None if they cannot be built."""
     if dtype not in _TYPES:
         return None
-    flags = [*_KERNEL_FLAGS.split(), _TYPES[dtype], *[_X86_FLAGS] * (os.uname().machine == "x86_64")]
+    flags = [*_KERNEL_FLAGS.split(), _TYPES[dtype]]
+    if os.uname().machine == "x86_64":
+        flags.append(_X86_FLAGS)
     return _build("kernels", "CC", [*flags, _HERE / "ops.c", _HERE / "attention.c", "-lm"])
 
 
 @functools.cache
 def keep_freed_pages() -> None:
-    """Serve large tensors from heap.cpp, built against this torch, so that step 1's memory serves all others."""
+    """Serve large tensors from heap.cpp, built against this torch, so that later steps reuse step 1's memory."""
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "128")  # each pack size adds matmul code, by default up to half a gigabyte of it
     abi = int(torch.compiled_with_cxx11_abi())
@@ -73,7 +79,10 @@ def keep_freed_pages() -> None:
 
 
 def call(name: str, dtype: torch.dtype, *arguments: Tensor | int | float | None) -> None:
-    """Run a C function. int is its long, float its float and None its NULL. The caller vouches for types and shapes."""
+    """Run a C function. An int is passed as a long, a float as a float, a tensor as a pointer, and None as NULL.
+
+    The caller vouches for the tensors' types and shapes.
+    """
     values: list[object] = []
     for argument in arguments:
         if isinstance(argument, Tensor):
@@ -81,12 +90,14 @@ def call(name: str, dtype: torch.dtype, *arguments: Tensor | int | float | None)
                 return
             assert argument.is_cpu and argument.is_contiguous(), name
             values.append(ctypes.c_void_p(argument.data_ptr()))
+        elif isinstance(argument, float):
+            values.append(ctypes.c_float(argument))
         else:
-            values.append(ctypes.c_float(argument) if isinstance(argument, float) else ctypes.c_long(argument or 0))
+            values.append(ctypes.c_long(argument or 0))
     getattr(library(dtype), name)(*values)
 
 
 def release_threads() -> None:
     """End the calling thread's OpenMP team. While two threads each have one, OpenMP sleeps between all operations."""
-    with suppress(OSError, AttributeError):  # a build of torch may have none
+    with suppress(OSError, AttributeError):  # a build of torch may have no OpenMP
         ctypes.CDLL(str(_TORCH / "lib/libtorch_cpu.so")).omp_pause_resource_all(_SOFT_PAUSE)

@@ -1,4 +1,4 @@
-// The CPU kernels other than training attention. Each computes what its namesake in ../twins.py does.
+// The CPU kernels other than training attention. Each computes what its namesake in ../reference.py does.
 // Tensors are contiguous. No sum's order depends on the number of threads.
 
 #include "vectors.h"

@@ -8,14 +8,18 @@ from common.private.of_torch import FUSED_ADAMW, TorchDispatchMode
 
 
 class SkipMatmuls(TorchDispatchMode):
-    """Inside, every matmul gives zeros, and AdamW makes its state without changing it."""
+    """A mode in which every matmul gives zeros, and AdamW allocates its state without changing it."""
 
-    def __torch_dispatch__(self, function: Any, types: Any, given: tuple[Any, ...] = (), named: Any = None) -> Any:
-        if function.overloadpacket is FUSED_ADAMW:
+    def __torch_dispatch__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        operator = function.overloadpacket
+        if operator is FUSED_ADAMW:
             return None
-        if function.overloadpacket is torch.ops.aten.addmm_:
-            return given[0].zero_()
-        if function.overloadpacket not in (torch.ops.aten.mm, torch.ops.aten.addmm):
-            return function(*given, **named or {})
-        a, b = given[-2:]
-        return named["out"].zero_() if "out" in (named or {}) else a.new_zeros(len(a), b.shape[1])
+        if operator is torch.ops.aten.addmm_:
+            return args[0].zero_()
+        if operator not in (torch.ops.aten.mm, torch.ops.aten.addmm):
+            return function(*args, **kwargs)
+        if "out" in kwargs:
+            return kwargs["out"].zero_()
+        a, b = args[-2:]
+        return a.new_zeros(len(a), b.shape[1])

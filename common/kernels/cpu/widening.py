@@ -1,4 +1,4 @@
-"""bf16 matmuls by way of fp32, for CPUs without bf16 instructions, where torch's own are many times slower.
+"""bf16 matmuls by way of fp32, for CPUs without bf16 instructions, where torch's are many times slower.
 
 A bf16 matmul adds up in fp32 and rounds once at the end, and so do these. Only bf16 is kept for the backward pass.
 """
@@ -19,11 +19,12 @@ def cpu_multiplies_bf16() -> bool:
 
 
 def helps(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether matmuls of this type are faster by way of fp32 on this device."""
     return device.type == "cpu" and dtype == torch.bfloat16 and not cpu_multiplies_bf16()
 
 
 def mm(a: Tensor, b: Tensor, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-    """a @ b + add, on any device and in any type."""
+    """Returns a @ b + add, on any device and in any type."""
     if not helps(a.device, a.dtype):
         return torch.mm(a, b, out=out) if add is None else torch.addmm(add, a, b, out=out)
     wide = mm(a.float(), b.float(), None if add is None else add.float())
@@ -31,6 +32,8 @@ def mm(a: Tensor, b: Tensor, add: Tensor | None = None, out: Tensor | None = Non
 
 
 class _Linear(torch.autograd.Function):
+    """x @ weight + bias, for a weight of (inputs, outputs)."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
@@ -41,21 +44,24 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        dy, (wants_dx, wants_dweight, wants_dbias) = dy.reshape(-1, weight.shape[1]).float(), ctx.needs_input_grad
+        wants_dx, wants_dweight, wants_dbias = ctx.needs_input_grad
+        dy = dy.reshape(-1, weight.shape[1]).float()
         dx = (dy @ weight.float().T).to(x.dtype).view(x.shape) if wants_dx else None
         dweight = None
         if wants_dweight:  # laid out as the weight is, or autograd would copy it
             dweight = torch.empty_like(weight, dtype=torch.float32)
             dweight = torch.mm(x.reshape(-1, len(weight)).float().T, dy, out=dweight).to(weight.dtype)
-        return dx, dweight, dy.sum(0).to(weight.dtype) if wants_dbias else None
+        dbias = dy.sum(0).to(weight.dtype) if wants_dbias else None
+        return dx, dweight, dbias
 
 
 def _linear(layer: Any, x: Tensor) -> Tensor:
-    return _Linear.apply(x, layer.weight.T if type(layer) is nn.Linear else layer.weight, layer.bias)
+    weight = layer.weight.T if type(layer) is nn.Linear else layer.weight  # a Conv1D stores it transposed
+    return _Linear.apply(x, weight, layer.bias)
 
 
 def find_linears(model: nn.Module) -> dict[nn.Module, tuple[str, Callable[..., Any]]]:
-    """A name and a widening forward for each linear layer, in the form that `fused.find_fused` gives."""
+    """Maps each linear layer to a kernel's name and a widening forward, as `layers.fused.find_fused` does."""
     from transformers.pytorch_utils import Conv1D
 
     layers = (layer for layer in model.modules() if type(layer) in (nn.Linear, Conv1D))

@@ -1,9 +1,8 @@
-"""A reward function, called as TRL calls one: for one group, again if it raises, and within a time limit."""
+"""A reward function, called as TRL calls one: for one group, with retries, and within a time limit."""
 
 import asyncio
 import copy
 import functools
-import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,16 +13,16 @@ from common.failure import give_up_on_a_signal
 from common.messages import Stop, require, shorten
 from common.rollouts import loop, usercode
 from common.rollouts.generators import Generators
-from common.rollouts.trajectory import warn_once
+from common.rollouts.trajectory import warn_once_per_kind
 
 INPUTS = ("prompts", "completions", "completion_ids")
-PAUSES = (1, 4)  # seconds before the second try, and the third
+RETRY_DELAYS = (1, 4)  # seconds before the second try, and the third
 _HOOKS = ("trainer_state", "log_extra", "log_metric")
 
 
 @dataclass
 class Inputs:
-    """One group. Each list in `values` has an entry for every completion."""
+    """What reward functions are told of one group. Each list in `values` has an entry for every completion."""
 
     values: dict[str, list[Any]]
     row: int
@@ -35,37 +34,43 @@ class Inputs:
 
 @dataclass
 class Scores:
+    """What one source made of one group."""
+
     values: list[float] = field(default_factory=list)  # NaN where the function does not apply
     metrics: list[tuple[str, float]] = field(default_factory=list)  # from `log_metric`
     extras: list[dict[str, Any]] = field(default_factory=list)  # from `log_extra`, for each completion
 
 
-class Function:
-    """`columns` are the data's. `files` are the user's own that it may run."""
+class RewardFunction:
+    """One reward function. `columns` are the data's column names, and `files` are the user's files that it may run."""
 
     def __init__(
         self, spec: str, function: Callable[..., Any], columns: Sequence[str], files: Sequence[Path] = ()
     ) -> None:
-        self.spec, self.name, self.files, self._function = spec, spec.rpartition(":")[2], files, function
-        parameters = inspect.signature(function).parameters.values()
-        self._named = [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        self.spec = spec
+        self.name = spec.rpartition(":")[2]
+        self.files = files
+        self._function = function
         available = list(dict.fromkeys([*INPUTS, *columns, *_HOOKS]))
+        parameters = usercode.named_parameters(function)
         for parameter in parameters:
             require(
-                parameter.name not in self._named
-                or parameter.name in available
-                or parameter.default is not parameter.empty,
+                parameter.name in available or parameter.default is not parameter.empty,
                 f'--reward {spec} takes "{parameter.name}", which the data does not have (available: '
                 f"{', '.join(available)}). Rename the argument or the column.",
             )
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-        self.accepted = [name for name in available if takes_all or name in self._named]
+        self._parameter_names = [parameter.name for parameter in parameters]
+        takes_any_keyword = usercode.takes_any_keyword(function)
+        self.accepted = [name for name in available if takes_any_keyword or name in self._parameter_names]
+        """The keyword arguments that the function is called with."""
 
     async def score(self, inputs: Inputs, seconds: float) -> Scores:
-        who = f"{f'Step {inputs.step}' if inputs.step else 'Evaluation'}: the reward {self.spec}"
-        pauses = list(PAUSES)
+        """Call the function, and retry after each of `RETRY_DELAYS` if it raises. Every try gets `seconds`."""
+        when = f"Step {inputs.step}" if inputs.step else "Evaluation"
+        who = f"{when}: the reward {self.spec}"
+        delays_left = list(RETRY_DELAYS)
         while True:
-            names = self.accepted
+            names = self.accepted  # read once, because another group's call may replace `accepted` meanwhile
             try:
                 result, scores = await self._call(inputs, names, seconds)
             except loop.Overdue:
@@ -75,39 +80,45 @@ class Function:
                     "--reward-timeout."
                 ) from None
             except Exception as error:
-                without_hooks = [name for name in names if name in self._named or name not in _HOOKS]
+                without_hooks = [name for name in names if name in self._parameter_names or name not in _HOOKS]
                 if isinstance(error, TypeError) and "TrainerState" in str(error) and without_hooks != names:
-                    self.accepted = without_hooks  # it takes every unnamed argument for a column
+                    # The function treats all of its **kwargs as columns, so it gets only the hooks that it names.
+                    self.accepted = without_hooks
                     continue
-                if not pauses or isinstance(error, loop.Exited):
+                if not delays_left or isinstance(error, loop.Exited):
                     raise Stop(f"{who} {self._explain(error, inputs)}") from None
-                warn_once(
-                    f"{who} {pauses}",
-                    f"{who} raised {usercode.shown(error, limit=200)}. Trying again in {pauses[0]} s.",
+                warn_once_per_kind(
+                    f"{who} {delays_left}",
+                    f"{who} raised {usercode.shown(error, limit=200)}. Trying again in {delays_left[0]} s.",
                 )
-                await asyncio.sleep(pauses.pop(0))
+                delay = delays_left.pop(0)
+                await asyncio.sleep(delay)
             else:
-                scores.values = _checked(who, inputs, result)
+                scores.values = _as_rewards(result, who, inputs)
                 return scores
 
     async def _call(self, inputs: Inputs, names: list[str], seconds: float) -> tuple[Any, Scores]:
+        """Call the function once, with the arguments `names`. Return its result, and what it logged."""
         logged = Scores(extras=[{} for _ in inputs.values["completions"]])
 
         def log_extra(column: str, values: list[Any]) -> None:
             for extras, value in zip(logged.extras, values, strict=True):
                 extras[column] = value
 
-        given: dict[str, Any] = {"log_extra": log_extra}
-        given["log_metric"] = lambda name, value: logged.metrics.append((name, float(value)))
+        def log_metric(name: str, value: Any) -> None:
+            logged.metrics.append((name, float(value)))
+
+        given: dict[str, Any] = {"log_extra": log_extra, "log_metric": log_metric}
         if "trainer_state" in names:
             from transformers import TrainerState
 
             given["trainer_state"] = TrainerState(**inputs.state)
-        for name in inputs.values.keys() & set(names):
+        for name in inputs.values.keys() & set(names):  # copies, which the function may edit. Environments stay shared
             given[name] = list(inputs.values[name]) if name == "environments" else copy.deepcopy(inputs.values[name])
         function = functools.partial(self._function, **{name: given[name] for name in names})
         Generators(inputs.seed, inputs.step, inputs.row, self.name).use()
-        return await loop.main_thread.call(function, seconds), logged
+        result = await loop.main_thread.call(function, seconds)
+        return result, logged
 
     def _explain(self, error: Exception, inputs: Inputs) -> str:
         remedy = "Correct the function or the row."
@@ -127,15 +138,17 @@ class Function:
         return f"raised {place} for {inputs.where}: {usercode.message_of(error)}\n{remedy}"
 
 
-def _checked(who: str, inputs: Inputs, result: Any) -> list[float]:
-    values, completions = result.tolist() if hasattr(result, "tolist") else result, inputs.values["completions"]
+def _as_rewards(result: Any, who: str, inputs: Inputs) -> list[float]:
+    """Check that a function's result has a reward for each completion. None becomes NaN."""
+    completions = inputs.values["completions"]
+    values = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(values, list | tuple) or len(values) != len(completions):
         got = f"{len(values)} values" if isinstance(values, list | tuple) else usercode.shown(result)
         raise Stop(
             f"{who} returned {got} for {len(completions)} completions of {inputs.where}. Return a list with one each."
         )
-    rewards = (
-        usercode.as_reward(value, who, inputs.where, f" The completion was {shorten(repr(completion))}")
-        for value, completion in zip(values, completions, strict=True)
-    )
-    return [math.nan if reward is None else reward for reward in rewards]
+    rewards = []
+    for value, completion in zip(values, completions, strict=True):
+        reward = usercode.as_reward(value, who, inputs.where, f" The completion was {shorten(repr(completion))}")
+        rewards.append(math.nan if reward is None else reward)
+    return rewards

@@ -8,46 +8,63 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-_PLACES = 6  # to which a decimal must give a value that is not one, counted from its first digit below 0.1
+# The decimal places to which a decimal must match an exact value. Below 0.01, they count from its first nonzero digit.
+_PLACES = 6
 
 
-def _read(text: str) -> list[Any]:
+def _parse(text: str) -> list[Any]:
     from math_verify import LatexExtractionConfig, parse
 
-    # Nothing but the whole box: what it cannot parse is then compared as text, and no number is picked out of it.
-    whole = [LatexExtractionConfig(boxed_match_priority=0)]
-    return parse(f"\\boxed{{{text}}}", whole, extraction_mode="first_match", parsing_timeout=None)
+    # Parse only the whole box. If that fails, math-verify compares the text, and picks no number out of it.
+    whole_box = [LatexExtractionConfig(boxed_match_priority=0)]
+    return parse(f"\\boxed{{{text}}}", whole_box, extraction_mode="first_match", parsing_timeout=None)
 
 
 def _equal(gold: list[Any], answer: list[Any]) -> bool:
-    """math-verify rounds to fixed places, so alone it would take all very small numbers for one."""
+    """math-verify's verdict, with more places for small numbers, which its fixed rounding would all take for equal."""
     import sympy
     from math_verify import verify
 
     parsed = [value for value in (*gold, *answer) if not isinstance(value, str)]
-    sizes = [0.1]
+    magnitudes = [0.1]  # which gives `_PLACES`, unless a smaller number is found
     with suppress(Exception):
         if len(parsed) == 2 and all(value.is_number and not value.has(sympy.UnevaluatedExpr) for value in parsed):
-            a, b = (complex(sympy.N(value, 30)) for value in parsed)
-            if abs(a - b) > 1e-5 * abs(a) and (abs(a - b) > 1e-100 or a * b != 0):
+            gold_value, answer_value = (complex(sympy.N(value, 30)) for value in parsed)
+            if _clearly_differ(gold_value, answer_value):
                 return False
-            sizes.append(abs(a))
+            magnitudes.append(abs(gold_value))
     with suppress(Exception):
-        sizes += [abs(float(number)) for value in parsed for number in value.atoms(sympy.Number)]
-    places = _PLACES - 1 - math.floor(math.log10(min(size for size in sizes if size > 0)))
-    return verify(gold, answer, float_rounding=_PLACES if places <= _PLACES + 1 else places, timeout_seconds=None)
+        magnitudes += [abs(float(number)) for value in parsed for number in value.atoms(sympy.Number)]
+    return verify(gold, answer, float_rounding=_decimal_places(magnitudes), timeout_seconds=None)
+
+
+def _clearly_differ(gold: complex, answer: complex) -> bool:
+    """Whether two values differ by more than rounding, which is taken to be 1e-5 of the gold.
+
+    An exact 0 does not differ from a value within 1e-100 of it, which may be a 0 that was evaluated numerically.
+    """
+    gap = abs(gold - answer)
+    return gap > 1e-5 * abs(gold) and (gap > 1e-100 or gold * answer != 0)
+
+
+def _decimal_places(magnitudes: list[float]) -> int:
+    """The places to round to, so that the smallest number keeps its significant digits."""
+    smallest = min(magnitude for magnitude in magnitudes if magnitude > 0)
+    places = _PLACES - 1 - math.floor(math.log10(smallest))
+    return _PLACES if places <= _PLACES + 1 else places  # `_PLACES` if the smallest is 0.01 or more
 
 
 def _serve() -> None:
-    for number in (signal.SIGTERM, signal.SIGUSR1):  # Slurm signals every process. This one ends with its input
+    for number in (signal.SIGTERM, signal.SIGUSR1):  # Slurm signals every process. This one ends when stdin closes
         signal.signal(number, signal.SIG_IGN)
-    _read("\\frac{1}{2}")  # builds the parser's tables before the clock runs
+    _parse("\\frac{1}{2}")  # builds the parser's tables before the clock runs
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
     print("ready", flush=True)
     for line in sys.stdin:
         signal.alarm(20)  # ends this process even if the trainer is gone
-        print(_equal(*map(_read, json.loads(line))), flush=True)
+        gold, answer = json.loads(line)
+        print(_equal(_parse(gold), _parse(answer)), flush=True)
         signal.alarm(0)
 
 

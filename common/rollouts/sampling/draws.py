@@ -1,4 +1,4 @@
-"""A completion in the making, and the choice of its tokens. All decoders use these, so their samples agree."""
+"""Requests, the sequences that serve them, and the drawing of tokens. All decoders share these, so they agree."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -10,70 +10,92 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_BLOCK = 128
+_BLOCK = 128  # `draw` splits the vocabulary into blocks of this many tokens
+NO_WARP = 1.0, 1.0  # the scale and top-p with which `warp_logits` changes nothing
 
 Seed = tuple[int, ...]
 Stops = Callable[[list[int], int], int | None]
-"""From the tokens so far, and how many of them it has seen before: the length at which a stop string ends them."""
+"""A search for stop strings. Takes the tokens so far, and how many of them earlier calls have searched. Returns the
+number of tokens to keep if there is a stop string, or None."""
 
 
 class Request(NamedTuple):
     prompt: list[int]
     seed: Seed
-    limit: int  # of new tokens
+    limit: int  # the most new tokens
     stops: Stops | None = None
-    episode: Seed | None = None  # of a call that later ones may go on from
+    episode: Seed | None = None  # the episode's seed, set if later requests may continue this one
     greedy: bool = False
-    temperature: float | None = None  # in place of the sampler's
+    temperature: float | None = None  # overrides the sampler's
     top_p: float = 1.0
 
 
 class Reply(NamedTuple):
-    tokens: list[int]  # with the token that ended the turn, if one did
-    logps: list[float]  # of each token, at the sampling temperature
+    tokens: list[int]  # including the token that ended the turn, if one did
+    logps: list[float]  # one for each token, at the sampling temperature
     stop: Literal["end", "length"]
-    version: int  # the steps that the oldest weights behind it had been trained for
+    version: int  # the training step of the oldest weights that wrote a token
 
 
 @dataclass(eq=False)
 class Sequence:
-    """Its random numbers come from its seed alone, one for each token, so its neighbours cannot change them."""
+    """A request that is being decoded.
+
+    Its random numbers, one for each token, come from its seed alone, so the rest of the batch cannot change them.
+    """
 
     request: Request
     stop_ids: frozenset[int]
     future: Future[Reply] = field(default_factory=Future)
     tokens: list[int] = field(default_factory=list)
     logps: list[float] = field(default_factory=list)
-    version: int = 0
-    stop: Literal["end", "length", ""] = ""
+    version: int = 0  # the training step of the weights that wrote the first token
+    stop: Literal["end", "length", ""] = ""  # empty until the sequence has ended
 
     def uniforms(self, greedy: bool) -> np.ndarray:
-        """For all the tokens that it may have. -1 asks for the likeliest."""
-        seed, limit = self.request.seed, self.request.limit
-        return np.full(limit, -1.0) if greedy or self.request.greedy else np.random.default_rng(seed).random(limit)
+        """One random number for each token up to the limit. The value -1 asks `draw` for the likeliest token."""
+        if greedy or self.request.greedy:
+            return np.full(self.request.limit, -1.0)
+        return np.random.default_rng(self.request.seed).random(self.request.limit)
 
-    def shaping(self, temperature: float) -> tuple[float, float]:
-        """For `shaped`, given the sampler's temperature."""
-        return (temperature or 1) / (self.request.temperature or temperature or 1), self.request.top_p
+    def warp(self, sampler_temperature: float) -> tuple[float, float]:
+        """The scale and top-p for `warp_logits`, on logits that are already divided by the sampler's temperature."""
+        applied = sampler_temperature or 1  # a greedy sampler has temperature 0, and divides by 1
+        wanted = self.request.temperature or applied
+        return applied / wanted, self.request.top_p
 
     @property
     def length(self) -> int:
         return len(self.request.prompt) + len(self.tokens)
 
+    @property
+    def last_token(self) -> int:
+        return (self.tokens or self.request.prompt)[-1]
+
+    def context(self) -> np.ndarray:
+        """The ids whose keys and values must be cached before the next draw: all but the last token."""
+        return np.array(self.request.prompt + self.tokens, np.int32)[:-1]
+
     def extend(self, tokens: list[int], logps: list[float], version: int) -> bool:
-        """Whether it has ended. Tokens after the end are ignored."""
+        """Append drawn tokens, and return whether the sequence has ended. Tokens after its end are ignored."""
         if self.stop:
             return True
-        request, before = self.request, len(self.tokens)
-        self.version = self.version if before else version
-        if (room := request.limit - before) < len(tokens):
+        request = self.request
+        old_count = len(self.tokens)
+        if not old_count:
+            self.version = version
+        room = request.limit - old_count
+        if room < len(tokens):
             tokens, logps = tokens[:room], logps[:room]
         self.tokens += tokens
         self.logps += logps
+
         if not self.stop_ids.isdisjoint(tokens):
-            self._end_at(before + 1 + [token in self.stop_ids for token in tokens].index(True))
-        if request.stops and (length := request.stops(self.tokens, before)):
-            self._end_at(length)
+            first_stop = [token in self.stop_ids for token in tokens].index(True)
+            self._end_at(old_count + first_stop + 1)
+        length_at_stop_string = request.stops(self.tokens, old_count) if request.stops else None
+        if length_at_stop_string:
+            self._end_at(length_at_stop_string)
         if not self.stop and len(self.tokens) == request.limit:
             self.stop = "length"
         return bool(self.stop)
@@ -87,37 +109,44 @@ class Sequence:
         self.future.set_result(Reply(self.tokens, self.logps, self.stop, self.version))
 
 
-UNSHAPED = 1.0, 1.0
-
-
-def shaped(logits: Tensor, shaping: Tensor) -> Tensor:
-    """Each row times its scale, with only the likeliest tokens that make up its top-p. `shaping` is (B, 2)."""
-    scale, top_p = shaping.float().split(1, dim=1)
+def warp_logits(logits: Tensor, scale_and_top_p: Tensor) -> Tensor:
+    """Scale each row of (B, V) logits, and keep only its top-p tokens. `scale_and_top_p` is (B, 2)."""
+    scale, top_p = scale_and_top_p.float().split(1, dim=1)
     logits = logits * scale
     ranked = logits.sort(-1, descending=True).values
     probabilities = ranked.softmax(-1)
-    is_cut = (probabilities.cumsum(-1) - probabilities >= top_p) & (top_p < 1)
-    return logits.masked_fill(logits < ranked.masked_fill(is_cut, torch.inf).amin(-1, keepdim=True), -torch.inf)
+    # A token is dropped if the likelier ones already reach top-p. Rounding must not drop any at a top-p of 1.
+    is_dropped = (probabilities.cumsum(-1) - probabilities >= top_p) & (top_p < 1)
+    lowest_kept = ranked.masked_fill(is_dropped, torch.inf).amin(-1, keepdim=True)
+    return logits.masked_fill(logits < lowest_kept, -torch.inf)
 
 
 def draw(logits: Tensor, uniforms: Tensor, any_greedy: bool) -> tuple[Tensor, Tensor]:
-    """A token from each row's softmax, by its inverse distribution function, and its log-prob. All three are (B, 1)."""
-    count, size = logits.shape
+    """Draw a token from each row's softmax by inverting its CDF. Returns the tokens and their log-probs.
+
+    `logits` is (B, V). `uniforms` and both results are (B, 1). With `any_greedy`, a negative uniform takes the argmax.
+    """
+    rows, vocab_size = logits.shape
     probabilities = logits.softmax(-1)
-    # First a block of the vocabulary, then a token in it: two short sums in fp64 instead of a long one.
-    blocks = F.pad(probabilities, (0, -size % _BLOCK)) if size % _BLOCK else probabilities
-    blocks = blocks.view(count, -1, _BLOCK)
-    block, rest = _invert(blocks.sum(-1), 1 - uniforms)
-    within, _ = _invert(blocks.take_along_dim(block[..., None], 1)[:, 0], rest)
-    tokens = (block * _BLOCK + within).clamp(max=size - 1)
+    # Draw a block of the vocabulary, then a token in it. That takes two short sums in fp64 instead of a long one.
+    padding = -vocab_size % _BLOCK
+    blocks = F.pad(probabilities, (0, padding)) if padding else probabilities
+    blocks = blocks.view(rows, -1, _BLOCK)
+    block, quantile_in_block = _inverse_cdf(blocks.sum(-1), 1 - uniforms)  # 1 - u is in (0, 1]
+    index_in_block, _ = _inverse_cdf(blocks.take_along_dim(block[..., None], 1)[:, 0], quantile_in_block)
+    tokens = (block * _BLOCK + index_in_block).clamp(max=vocab_size - 1)
     if any_greedy:
         tokens = torch.where(uniforms < 0, logits.argmax(-1, keepdim=True), tokens)
     return tokens, probabilities.gather(1, tokens).log()
 
 
-def _invert(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-    """The entry at which each row's running sum reaches a share in (0, 1] of its total, and how far into it."""
-    running = weights.cumsum(-1, dtype=torch.float64)
-    point = shares * running[:, -1:]
-    index = torch.searchsorted(running, point).clamp(max=weights.shape[1] - 1)
-    return index, (1 - (running.gather(1, index) - point) / weights.gather(1, index)).clamp(1e-12, 1)
+def _inverse_cdf(weights: Tensor, quantiles: Tensor) -> tuple[Tensor, Tensor]:
+    """Find the entry of each row of `weights` that holds its quantile, which is in (0, 1].
+
+    Returns the entry's index, and the quantile within that entry. Both are (B, 1).
+    """
+    cumulative = weights.cumsum(-1, dtype=torch.float64)
+    target = quantiles * cumulative[:, -1:]
+    index = torch.searchsorted(cumulative, target).clamp(max=weights.shape[1] - 1)
+    share_above_target = (cumulative.gather(1, index) - target) / weights.gather(1, index)  # of the entry's weight
+    return index, (1 - share_above_target).clamp(1e-12, 1)  # a quantile of 0 could select an entry of weight 0

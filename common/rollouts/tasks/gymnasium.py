@@ -1,16 +1,16 @@
-"""An environment with Gymnasium's `reset` and `step`, in text: each reply is an action, and is answered as by a user.
+"""An environment with Gymnasium's `reset` and `step`, in text: replies are actions, and observations are user turns.
 
-GEM's have just that form. TextArena's have `get_observation`, which gives all that its one player knows, and their
-reward comes from `close`.
+GEM's environments have just that form. TextArena's have `get_observation`, which gives all that the one player knows,
+and their reward comes from `close`.
 """
 
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from common.data import Chat
-from common.data.turns import Message, Unusable, as_messages
+from common.data.formats.turns import Message, Unusable, as_messages
 from common.messages import require
 from common.rollouts import usercode
 from common.rollouts.loop import Overdue
@@ -22,110 +22,155 @@ if TYPE_CHECKING:
     from common.rollouts.tasks.environment import Environment
 
 
+class _StepResult(NamedTuple):
+    observation: Any
+    reward: Any
+    terminated: Any
+    truncated: Any
+    info: Any
+
+
 async def has_steps(instance: Instance, seconds: float) -> bool:
-    """A class for TRL may have a tool called `step`, but its `reset` gives no pair."""
-    made = instance.object
-    if not hasattr(made, "step") or hasattr(made, "get_reward"):
+    """Whether a class has Gymnasium's contract. A TRL class may have a `step` tool, but `reset` returns no tuple."""
+    env = instance.object
+    if not hasattr(env, "step") or hasattr(env, "get_reward"):
         return False
-    parameters = inspect.signature(made.reset).parameters
-    if _is_textarena(made) or "options" in parameters:
+    parameters = inspect.signature(env.reset).parameters
+    if _is_textarena(env) or "options" in parameters:
         return True
+    arguments = {"seed": 0} if "seed" in parameters else {}
     try:
-        seed = {"seed": 0} if "seed" in parameters else {}
-        return isinstance(await instance.worker.call(partial(made.reset, **seed), seconds), tuple)
-    except (Exception, Overdue):  # it needs a row
-        returned = str(inspect.signature(made.step).return_annotation).lower()
-        return "tuple" in returned or not inspect.getdoc(made.step)  # a tool has to be described
+        reset_result = await instance.worker.call(partial(env.reset, **arguments), seconds)
+        return isinstance(reset_result, tuple)
+    except (Exception, Overdue):  # `reset` needs a row, so judge by `step`
+        return_type = str(inspect.signature(env.step).return_annotation).lower()
+        return "tuple" in return_type or not inspect.getdoc(env.step)  # without a docstring it cannot be a tool
 
 
-def reset(made: Any, row: dict[str, Any], seed: int, flag: str, where: str) -> Callable[[], Any]:
-    """The call. `reset` gets the columns that it names, and any others as `options`."""
-    seed = row.get("seed", seed)
-    require(str(seed).isdecimal(), f'{where}: "seed" is {usercode.shown(seed)}. Write a whole number.')
-
-    def in_textarena() -> tuple[Any, ...]:
-        made.reset(num_players=1, seed=int(seed))
-        return made.get_observation()[1], {}
-
-    if _is_textarena(made):
-        return in_textarena
-    offered = row | {"seed": int(seed), "options": row.get("options", row)}
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in inspect.signature(made.reset).parameters.values())
-    return usercode.bound(made.reset, {"seed": int(seed)} if takes_all else {}, offered, f"{flag}: reset", where)
+def bind_reset(env: Any, row: dict[str, Any], seed: int, flag: str, where: str) -> Callable[[], Any]:
+    """`reset` with its arguments: the columns that it names, and the row as `options`. A row's own seed wins."""
+    given_seed = row.get("seed", seed)
+    require(str(given_seed).isdecimal(), f'{where}: "seed" is {usercode.shown(given_seed)}. Write a whole number.')
+    seed = int(given_seed)
+    if _is_textarena(env):
+        return partial(_reset_textarena, env, seed)
+    given = {"seed": seed} if usercode.takes_any_keyword(env.reset) else {}
+    if_named = row | {"seed": seed, "options": row.get("options", row)}
+    return usercode.bind(env.reset, given, if_named, f"{flag}: reset", where)
 
 
 def first_observation(result: Any, flag: str) -> str:
+    """The text in what `reset` returned."""
     require(
         isinstance(result, tuple) and len(result) == 2,
         f"{flag}: reset returned {usercode.shown(result)}. Return (observation, info).",
     )
-    return _as_text(result[0], result[1], f"{flag}: reset")
+    observation, info = result
+    return _as_text(observation, info, f"{flag}: reset")
 
 
 def with_observation(turns: list[Message], observation: str) -> list[Message]:
+    """The turns, with the observation appended to the last one."""
     *earlier, last = turns
     return [*earlier, last | {"content": last["content"] + observation}]
 
 
 async def play(trajectory: Trajectory, environment: "Environment", chat: Chat, parser: ToolCallParser) -> None:
-    instance: Instance = trajectory.instance
-    turns, who = as_messages(trajectory.prompt, "user"), f"{environment.flag}: step"
+    """Alternate between the model and `step`, until the environment ends the episode or the episode fails."""
+    chat = chat.with_arguments(trajectory.template_args)
+    turns = as_messages(trajectory.prompt, "user")
+    who = f"{environment.flag}: step"
     while True:
-        try:
-            with chat.remembering(trajectory.memo):
-                context = trajectory.going_on(chat, chat.encode(turns, []).prompt, parser.stop_ids)
-            reply = await trajectory.ask(context, trajectory.room(context))
-        except (LimitReached, Unusable) as reason:
-            require(trajectory.calls, f"{trajectory.where}: the first observation cannot be answered: {reason}.")
-            return trajectory.fail(f"An episode of {environment.name} was cut short: {reason}", "limit", True)
-        trajectory.draw_apart()
-        action, _ = parser.read(context, reply.tokens, tools=None)
-        trajectory.messages.append(action)
-        if reply.stop == "length":
-            trajectory.counts["truncated"] = 1
-            return trajectory.fail(f"A reply to {environment.name} ran out of tokens (--max-new-tokens)", "cut", True)
+        action = await _sample_action(trajectory, turns, environment.name, chat, parser)
+        if action is None:
+            return
+        result = await _take_step(trajectory, action["content"], environment, who)
+        if result is None:
+            return
 
-        try:
-            result = await instance.worker.call(_step(instance.object, action["content"]), environment.seconds)
-        except (Exception, Overdue) as error:
-            instance.is_reusable, how = False, f"{who} failed with {usercode.describe(error, environment.files)}"
-            return trajectory.fail(how, type(error).__name__, usercode.is_about_a_reply(error))
-        require(
-            isinstance(result, tuple) and len(result) == 5,
-            f"{who} returned {usercode.shown(result)}. Return (observation, reward, terminated, truncated, info).",
-        )
-        observation, reward, terminated, truncated, info = result
         call = trajectory.calls[-1]
-        call.reward, call.info = usercode.as_reward(reward, who, trajectory.where), usercode.as_data(info or {})
-        if terminated or truncated:
+        call.reward = usercode.as_reward(result.reward, who, trajectory.where)
+        call.info = usercode.as_json(result.info or {})
+        if result.terminated or result.truncated:
             trajectory.reward = trajectory.earned
             return
-        said = _as_text(observation, info, who)
-        trajectory.messages.append({"role": "user", "content": said})
-        if _is_textarena(instance.object):
-            turns = with_observation(trajectory.row_prompt, said)
+
+        observation = _as_text(result.observation, result.info, who)
+        user_turn = {"role": "user", "content": observation}
+        trajectory.messages.append(user_turn)
+        if _is_textarena(trajectory.instance.object):  # its observation holds the whole history
+            turns = with_observation(trajectory.row_prompt, observation)
         else:
-            turns = [*turns, *trajectory.messages[-2:]]
+            turns = [*turns, action, user_turn]
 
 
-def _is_textarena(made: Any) -> bool:
-    return hasattr(made, "get_observation") and "num_players" in inspect.signature(made.reset).parameters
+async def _sample_action(
+    trajectory: Trajectory, turns: list[Message], environment_name: str, chat: Chat, parser: ToolCallParser
+) -> Message | None:
+    """Return the model's reply to `turns`. If a limit is in the way, fail the episode and return None."""
+    try:
+        with chat.remembering(trajectory.memo):
+            context = trajectory.reuse_sampled_ids(chat, chat.encode(turns, []).prompt, parser.stop_ids)
+        reply = await trajectory.ask(context, trajectory.token_budget(context))
+    except (LimitReached, Unusable) as reason:
+        require(trajectory.calls, f"{trajectory.where}: the first observation cannot be answered: {reason}.")
+        trajectory.fail(f"An episode of {environment_name} was cut short: {reason}", "limit", is_policys_fault=True)
+        return None
+    trajectory.seed_by_episode()
+    action, _ = parser.read(context, reply.tokens, tools=None)
+    trajectory.messages.append(action)
+    if reply.stop == "length":
+        trajectory.counts["truncated"] = 1
+        how = f"A reply to {environment_name} ran out of tokens (--max-new-tokens)"
+        trajectory.fail(how, "cut", is_policys_fault=True)
+        return None
+    return action
 
 
-def _step(made: Any, action: str) -> Callable[[], Any]:
-    def in_textarena() -> tuple[Any, ...]:
-        done, info = made.step(action)
-        if not done:
-            return made.get_observation()[1], None, False, False, info
-        rewards, outcomes = result if isinstance(result := made.close(), tuple) else (result, [{}])
-        return "", rewards[0], True, False, info | outcomes[0]
+async def _take_step(trajectory: Trajectory, action: str, environment: "Environment", who: str) -> _StepResult | None:
+    """Return what `step` makes of the action. If it raises, fail the episode and return None."""
+    instance: Instance = trajectory.instance
+    try:
+        result = await instance.worker.call(_bind_step(instance.object, action), environment.seconds)
+    except (Exception, Overdue) as error:
+        instance.is_reusable = False
+        how = f"{who} failed with {usercode.describe(error, environment.files)}"
+        trajectory.fail(how, type(error).__name__, usercode.may_be_policys_fault(error))
+        return None
+    require(
+        isinstance(result, tuple) and len(result) == 5,
+        f"{who} returned {usercode.shown(result)}. Return (observation, reward, terminated, truncated, info).",
+    )
+    return _StepResult(*result)
 
-    return in_textarena if _is_textarena(made) else partial(made.step, action)
+
+def _bind_step(env: Any, action: str) -> Callable[[], Any]:
+    return partial(_step_textarena, env, action) if _is_textarena(env) else partial(env.step, action)
+
+
+def _is_textarena(env: Any) -> bool:
+    return hasattr(env, "get_observation") and "num_players" in inspect.signature(env.reset).parameters
+
+
+def _reset_textarena(env: Any, seed: int) -> tuple[Any, ...]:
+    """TextArena's `reset`, with Gymnasium's result."""
+    env.reset(num_players=1, seed=seed)
+    return env.get_observation()[1], {}  # of (player, observation)
+
+
+def _step_textarena(env: Any, action: str) -> tuple[Any, ...]:
+    """TextArena's `step`, with Gymnasium's result."""
+    done, info = env.step(action)
+    if not done:
+        return env.get_observation()[1], None, False, False, info
+    result = env.close()
+    rewards, outcomes = result if isinstance(result, tuple) else (result, [{}])  # each by player
+    return "", rewards[0], True, False, info | outcomes[0]
 
 
 def _as_text(observation: Any, info: Any, who: str) -> str:
-    """GEM puts the state of a board, or what to do next, in a suffix."""
+    """An observation with any suffix, in which GEM puts the state of a board, or what to do next."""
     require(isinstance(observation, str), f"{who} gave the observation {usercode.shown(observation)}. Return text.")
     suffix = info.get("suffix") if isinstance(info, dict) else None
     text = f"{observation}\n{suffix}" if suffix and isinstance(suffix, str) else observation
-    return text.encode(errors="replace").decode()
+    return text.encode(errors="replace").decode()  # which replaces lone surrogates

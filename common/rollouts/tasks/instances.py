@@ -26,10 +26,11 @@ import torch
 from common.rollouts.loop import Worker
 
 _LOCAL_STATE = sqlite3.Connection, sqlite3.Cursor, io.IOBase, tempfile.TemporaryDirectory, types.GeneratorType
-_LINKS = socket.socket, threading.Thread, subprocess.Popen
+_CONNECTIONS = socket.socket, threading.Thread, subprocess.Popen
 _LOCKS = type(threading.Lock()), type(threading.RLock())
 _CODE = type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType
 _CLOCK_SLACK = 1  # seconds by which a file's time may lag
+_SEED_STRIDE = 0x9E3779B1  # a prime near 2**32 over the golden ratio, whose multiples spread evenly over 32 bits
 
 
 class Instance:
@@ -40,74 +41,87 @@ class Instance:
         self.object: Any = None
         self.is_reusable = False
         self._made_at = time.time()
-        self._data: dict[str, Any] = {}
+        self._initial_data: dict[str, Any] = {}
 
     @property
     def connections(self) -> dict[str, Any]:
         """The attributes that lead to a socket, a thread, a process or a library's client."""
-        held = getattr(self.object, "__dict__", {}).items()
-        return {name: value for name, value in held if any(map(_is_link, self._parts(value)))}
+        attributes = getattr(self.object, "__dict__", {})
+        return {name: value for name, value in attributes.items() if any(map(_is_connection, self._reachable(value)))}
 
-    def remember(self) -> None:
-        """Straight after __init__, unless that drew random numbers, which may be its task."""
+    def snapshot(self) -> None:
+        """Copy the data that __init__ has just left. If all of it can be restored later, the instance is reusable."""
         if hasattr(self.object, "close") or not hasattr(self.object, "__dict__"):
             return
         connections = self.connections
         data = {name: value for name, value in vars(self.object).items() if name not in connections}
-        if any(self._is_local_state(part) or _can_close(part) for part in self._parts(data)):
+        if any(self._is_local_state(part) or _can_close(part) for part in self._reachable(data)):
             return
         try:
-            self._data, self.is_reusable = self._copy(data, connections), True
-        except Exception:  # whatever cannot be copied cannot be put back
+            self._initial_data = self._copy(data, connections)
+        except Exception:  # whatever cannot be copied cannot be restored
             return
+        self.is_reusable = True
 
     def restore(self) -> None:
-        """Connections stay, also those that an episode made."""
-        attributes, connections = vars(self.object), self.connections
-        data = self._copy(self._data, connections)
+        """Put back the snapshot's data. Connections stay, also those that an episode made."""
+        connections = self.connections
+        data = self._copy(self._initial_data, connections)
+        attributes = vars(self.object)  # directly, to go round any properties or __setattr__ of the user's
         attributes.clear()
         attributes.update(data | connections)
 
     def reseed(self, seed: int) -> None:
-        """Its own generators, which would otherwise give every episode of the run the same first draw."""
-        for number, part in enumerate(filter(_is_generator, self._parts(self._attributes()))):
-            if isinstance(part, np.random.Generator):
-                part.bit_generator.state = type(part.bit_generator)(seed + number * 2**32).state
+        """Seed the object's generators, which would otherwise give every episode of the run the same first draw."""
+        generators = filter(_is_generator, self._reachable(self._attributes()))
+        # Each generator's seed is offset by its index, so that no two draw the same numbers.
+        for index, generator in enumerate(generators):
+            if isinstance(generator, np.random.Generator):
+                fresh = type(generator.bit_generator)(seed + index * 2**32)
+                generator.bit_generator.state = fresh.state
             else:
-                getattr(part, "manual_seed", part.seed)((seed + number * 0x9E3779B1) % 2**32)
+                set_seed = getattr(generator, "manual_seed", generator.seed)
+                set_seed((seed + index * _SEED_STRIDE) % 2**32)
 
     def closers(self) -> list[Callable[[], Any]]:
-        """Its own `close`, or else that of each thing that it holds."""
+        """The object's `close` method, or else that of each thing that it holds."""
         if hasattr(self.object, "close"):
             return [self.object.close]
-        return [part.close for part in self._parts(self._attributes(), stop_at=_can_close) if _can_close(part)]
+        return [part.close for part in self._reachable(self._attributes(), stop_at=_can_close) if _can_close(part)]
 
     def _attributes(self) -> dict[str, Any]:
         return dict(getattr(self.object, "__dict__", {}))
 
     def _shared(self) -> dict[int, Any]:
-        """What belongs to its class or its module, and so is neither copied nor closed."""
-        kinds = type(self.object).__mro__
-        owners = [*kinds, *(sys.modules[kind.__module__] for kind in kinds if kind.__module__ in sys.modules)]
-        shared = [value for owner in owners for value in list(vars(owner).values())]
-        return {id(value): value for value in (self.object, sys.stdout, sys.stderr, *shared)}
+        """By id, the objects that belong to the class or its module, and so are neither copied nor closed."""
+        classes = type(self.object).__mro__
+        modules = [sys.modules[base.__module__] for base in classes if base.__module__ in sys.modules]
+        shared = [self.object, sys.stdout, sys.stderr]
+        for owner in (*classes, *modules):
+            shared += vars(owner).values()
+        return {id(value): value for value in shared}
 
-    def _parts(self, value: Any, stop_at: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
-        """It and all that it holds, short of what is shared or lies behind a link."""
-        seen, waiting = set(self._shared()), [value]
-        for part in waiting:
-            if id(part) not in seen and not isinstance(part, _CODE) and type(part).__module__ != "logging":
-                seen.add(id(part))
-                yield part
-                if not (_is_link(part) or isinstance(part, _LOCAL_STATE) or stop_at(part)):
-                    waiting += gc.get_referents(part)
+    def _reachable(self, value: Any, stop_at: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
+        """Yield `value` and all that it holds, breadth first, short of what is shared or lies behind a connection."""
+        seen = set(self._shared())
+        queue = [value]  # which grows while it is read, and keeps its objects alive so that their ids stay unique
+        for part in queue:
+            if id(part) in seen or isinstance(part, _CODE) or type(part).__module__ == "logging":
+                continue
+            seen.add(id(part))
+            yield part
+            if not (_is_connection(part) or isinstance(part, _LOCAL_STATE) or stop_at(part)):
+                queue += gc.get_referents(part)
 
     def _copy(self, data: dict[str, Any], connections: dict[str, Any]) -> dict[str, Any]:
-        """What a connection holds too stays the same object, and so does a lock."""
-        kept = [*self._parts(dict(connections)), *(part for part in self._parts(data) if isinstance(part, _LOCKS))]
-        return copy.deepcopy(data, self._shared() | {id(part): part for part in kept})
+        """A deep copy of `data`. Locks stay the same objects, and so does anything that a connection holds too."""
+        kept = list(self._reachable(dict(connections)))
+        kept += [part for part in self._reachable(data) if isinstance(part, _LOCKS)]
+        # deepcopy takes whatever is in its memo for already copied.
+        return copy.deepcopy(data, memo=self._shared() | {id(part): part for part in kept})
 
     def _is_local_state(self, value: Any) -> bool:
+        """Whether a value is state that no copy restores, such as an open file or a temporary path made by __init__."""
         if isinstance(value, str | os.PathLike) and str(value).startswith(tempfile.gettempdir()):
             return os.path.exists(value) and os.stat(value).st_mtime > self._made_at - _CLOCK_SLACK
         return isinstance(value, _LOCAL_STATE)
@@ -117,12 +131,18 @@ def _can_close(value: Any) -> bool:
     return callable(getattr(type(value), "close", None))
 
 
-def _is_link(value: Any) -> bool:
-    """A library's client may connect only when it is first used."""
-    if isinstance(value, _LINKS):
+def _is_connection(value: Any) -> bool:
+    """Whether a value is a socket, a thread, a process, or a library's object that has `close`.
+
+    The last kind counts because a client may connect only when it is first used.
+    """
+    if isinstance(value, _CONNECTIONS):
         return True
-    file = getattr(sys.modules.get(type(value).__module__), "__file__", None) if _can_close(value) else None
-    return bool(file) and ("-packages/" in str(file) or type(value).__module__ == "http.client")
+    if not _can_close(value):
+        return False
+    module_name = type(value).__module__
+    file = getattr(sys.modules.get(module_name), "__file__", None)
+    return bool(file) and ("-packages/" in str(file) or module_name == "http.client")
 
 
 def _is_generator(value: Any) -> bool:

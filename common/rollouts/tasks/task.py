@@ -1,10 +1,11 @@
 """Runs an episode of the kind that the flags ask for."""
 
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from common.data import Chat, Rows
-from common.data.demo import TASK_NUMBER
+from common.data.readers.demo import TASK_NUMBER
+from common.flags import EpisodeFlags
 from common.messages import require
 from common.rollouts import loop
 from common.rollouts.sampling import Request
@@ -13,100 +14,113 @@ from common.rollouts.tasks.agent import Agent
 from common.rollouts.tasks.environment import Environment, environment_for, load_environments
 from common.rollouts.tasks.parser import ToolCallParser
 from common.rollouts.tasks.tools import Tools
-from common.rollouts.trajectory import EpisodeSeed, Limits, SampleFunction, Trajectory, warn_once
-
-
-class TaskFlags(Protocol):
-    tools: list[str]
-    agent: str | None
-    response_template: str | None
-    max_length: int | None
-    max_new_tokens: int
-    max_turns: int | None
-    tool_timeout: float
-
-    @property
-    def environment(self) -> list[str] | str | None: ...
+from common.rollouts.trajectory import EpisodeSeed, Limits, SampleFunction, Trajectory, warn_once_per_kind
 
 
 class Task:
-    """Making one imports and checks the user's code. It reads environment_args too, where `args` has that."""
+    """One turn, tools, environments or an agent. Making a task imports and checks the user's code."""
 
-    def __init__(self, chat: Chat, args: TaskFlags) -> None:
-        self._chat, self.stop_ids = chat, chat.stop_ids
-        self._limits = Limits(args.max_new_tokens, chat.source.max_length(args.max_length), args.max_turns)
-        specs = [args.environment] if isinstance(args.environment, str) else args.environment or []
-        has_tools = bool(args.tools or specs)
-        require(not (args.agent and has_tools), "An --agent brings its own tools. Drop --tools and --environment.")
-        self.environments = load_environments(specs, getattr(args, "environment_args", "{}"), args.tool_timeout)
-        self.is_one_turn = not (args.agent or has_tools)
+    def __init__(self, chat: Chat, args: EpisodeFlags) -> None:
+        self._chat = chat
+        self._max_new_tokens = args.max_new_tokens
+        self._max_turns = args.max_turns
+        self._reserved_tokens = 0
         self._agent: Agent | None = None
+        has_tools = bool(args.tools or args.environment)
+        require(not (args.agent and has_tools), "An --agent brings its own tools. Drop --tools and --environment.")
+        self.environments = load_environments(args.environment, args.environment_args, args.tool_timeout)
+        self.is_one_turn = not (args.agent or has_tools)
+        self.stop_ids = chat.stop_ids
         self.schemas: list[dict[str, Any]] = []
-        """Of the tools that every prompt shows."""
+        """The schemas of the tools that every prompt shows."""
         self.files: list[Path] = []
-        """The user's, that it may run."""
-        self.reward_names = [each.name for each in self.environments if each.has_reward]
-        """Of the environments or the agent that may give rewards of their own."""
+        """The user's files that episodes may run."""
+        self.reward_names = [environment.name for environment in self.environments if environment.has_reward]
+        """The names of the environments, or of the agent, that may give rewards."""
         if self.is_one_turn:
-            remedy = "does nothing without --tools, --environment or --agent. Pass one."
-            require(args.max_turns in (None, 1), f"--max-turns {remedy}")
-            require(not args.response_template, f"--response-template {remedy}")
+            _refuse_multi_turn_flags(args)
             return
         self._parser = ToolCallParser(chat, args.response_template)
         self.stop_ids = self._parser.stop_ids
         if args.agent:
-            self._agent = Agent(chat, self._parser, args.agent, self._limits.length, args.tool_timeout)
-            self.files, self.reward_names = self._agent.files, [self._agent.name]
+            self._agent = Agent(chat, self._parser, args.agent, args.tool_timeout)
+            self.files = self._agent.files
+            self.reward_names = [self._agent.name]
         else:
             self._tools = Tools(chat, self._parser, list(args.tools), self.environments, args.tool_timeout)
             self.files = self._tools.files
-            self.schemas = self._tools.schemas[self.environments[0] if len(self.environments) == 1 else None]
+            only_environment = self.environments[0] if len(self.environments) == 1 else None
+            self.schemas = self._tools.schemas[only_environment]
 
     def leave_room(self, tokens: int) -> None:
-        """Keep this much of --max-length free in every call."""
-        self._limits = self._limits._replace(length=self._limits.length - tokens)
+        """Keep `tokens` more tokens of --max-length free in every call."""
+        self._reserved_tokens += tokens
 
     def reads(self, column: str) -> bool:
+        """Whether the user's code may read the column. An environment is offered all columns."""
         return self._agent.reads(column) if self._agent else bool(self.environments)
 
     def check(self, splits: list[Rows]) -> None:
-        """That every row has an environment, and that the user's code can begin the first row of each."""
-        first_rows: dict[Environment, Trajectory] = {}
-        for data in splits if self.environments else ():
-            for row in range(len(data)) if self.environments[1:] else range(len(data))[:1]:
-                environment = environment_for(self.environments, data.columns(row), data.where(row))
-                if environment not in first_rows:
-                    first_rows[environment] = self.begin(data, EpisodeSeed(row=row))
-        for environment, trajectory in first_rows.items():
+        """Check that every row has an environment, and that the user's code can begin an episode."""
+        if self.environments:
+            self._check_environments(splits)
+        if self._agent:
+            self._agent.endpoint.max_length = splits[0].max_length - self._reserved_tokens
+            self._agent.bind(self.begin(splits[0], EpisodeSeed()), url="")  # which stops if a column is missing
+
+    def _check_environments(self, splits: list[Rows]) -> None:
+        first_episodes = self._first_episodes(splits)
+        for environment, trajectory in first_episodes.items():
             loop.run(environment.begin(trajectory))
             loop.run(self.end([trajectory]))
-            self._tools.context(trajectory, environment)
+            self._tools.first_context(trajectory, environment)  # which stops if the prompt is unusable or too long
             if TASK_NUMBER in trajectory.columns:
-                seeds = EpisodeSeed(), EpisodeSeed(), EpisodeSeed(step=1)
-                loop.run(environment.refuse_a_cursor(*(self.begin(splits[0], seed) for seed in seeds)))
-        for environment in (each for each in self.environments if each not in first_rows):
-            warn_once(environment.name, f'No row has {environment.name} as its "environment", so that is never used.')
-        if self._agent:
-            self._agent.call_for(self.begin(splits[0], EpisodeSeed()), url="")
+                first = self.begin(splits[0], EpisodeSeed())
+                same_seed = self.begin(splits[0], EpisodeSeed())
+                other_seed = self.begin(splits[0], EpisodeSeed(step=1))
+                loop.run(environment.check_tasks_follow_the_seed(first, same_seed, other_seed))
+        for environment in self.environments:
+            if environment not in first_episodes:
+                warning = f'No row has {environment.name} as its "environment", so that is never used.'
+                warn_once_per_kind(environment.name, warning)
+
+    def _first_episodes(self, splits: list[Rows]) -> dict[Environment, Trajectory]:
+        """An episode of each environment's first row. With several environments, this checks every row's choice."""
+        episodes: dict[Environment, Trajectory] = {}
+        for data in splits:
+            rows_to_read = len(data) if len(self.environments) > 1 else min(len(data), 1)
+            for row in range(rows_to_read):
+                environment = environment_for(self.environments, data.columns(row), data.where(row))
+                if environment not in episodes:
+                    episodes[environment] = self.begin(data, EpisodeSeed(row=row))
+        return episodes
 
     def begin(
         self, data: Rows, seed: EpisodeSeed, sample: SampleFunction | None = None, new_tokens: int | None = None
     ) -> Trajectory:
-        """An episode of the seed's row, which has not run yet."""
-        row, limits = seed.row, self._limits._replace(new_tokens=new_tokens or self._limits.new_tokens)
-        columns = {} if self.is_one_turn else data.columns(row)
-        return Trajectory(data.prompt(row), [], columns, data.where(row), seed, limits, sample)
+        """Return an episode of the seed's row, which has not run yet."""
+        limits = Limits(
+            new_tokens=new_tokens or self._max_new_tokens,
+            length=data.max_length - self._reserved_tokens,
+            turns=self._max_turns,
+        )
+        row = seed.row
+        trajectory = Trajectory(data.prompt(row), where=data.where(row), seed=seed, limits=limits, sample=sample)
+        if not self.is_one_turn:
+            trajectory.columns = data.columns(row)
+            trajectory.template_args = data.template_args(row)
+        return trajectory
 
     async def run(self, trajectory: Trajectory, data: Rows) -> None:
         assert trajectory.sample
         if self.is_one_turn:
             context = data.groups([trajectory.seed.row])[0].prompt
             reply = await trajectory.sample(Request(context, trajectory.seed, trajectory.limits.new_tokens))
-            trajectory.answer_once(self._chat, context, reply)
+            trajectory.record_single_turn(self._chat, context, reply)
         elif self._agent:
             await self._agent.run(trajectory)
         elif not self.environments:
-            trajectory.share_draws("tools")
+            trajectory.seed_by_group("tools")
             await self._tools.run(trajectory, None)
         else:
             environment = self._environment_of(trajectory)
@@ -117,12 +131,12 @@ class Task:
                 await self._tools.run(trajectory, environment)
 
     async def end(self, group: list[Trajectory]) -> None:
-        """Once the rewards have seen its environments."""
+        """Give back a group's environment instances. Call this once the reward functions have seen them."""
         if not self.environments:
             return
         environment = self._environment_of(group[0])
         if any(trajectory.prompt != group[0].prompt for trajectory in group):
-            warn_once(
+            warn_once_per_kind(
                 f"tasks of {environment.name}",
                 f"{environment.flag}: the episodes of {group[0].where} began with different prompts, so their "
                 "advantages may compare different tasks. Have `reset` take `seed`, and draw the task from that.",
@@ -134,3 +148,9 @@ class Task:
 
     def _environment_of(self, trajectory: Trajectory) -> Environment:
         return environment_for(self.environments, trajectory.columns, trajectory.where)
+
+
+def _refuse_multi_turn_flags(args: EpisodeFlags) -> None:
+    remedy = "does nothing without --tools, --environment or --agent. Pass one."
+    require(args.max_turns in (None, 1), f"--max-turns {remedy}")
+    require(not args.response_template, f"--response-template {remedy}")

@@ -6,10 +6,11 @@ import json
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from common.data import Chat
-from common.data.turns import Message, Unusable
+from common.data.formats.turns import Message, Unusable
 from common.messages import Stop, first_line, require, shorten
 from common.rollouts import loop, usercode
 from common.rollouts.loop import Overdue, Worker
@@ -17,122 +18,173 @@ from common.rollouts.tasks.environment import Environment
 from common.rollouts.tasks.parser import ToolCallParser
 from common.rollouts.trajectory import Trajectory
 
-_CHARACTERS = 32  # more than a token has on average in any text, so that megabytes are never tokenised
+_CHARACTERS_PER_TOKEN = 32  # more than a token has on average in any text, so that megabytes are never tokenised
+_MIN_CHARACTERS = 2  # no result is shortened further
 
 
 class Tools:
-    """Making one checks every tool."""
+    """The functions of --tools, and the methods of each environment. Making this checks every tool."""
 
     def __init__(
         self, chat: Chat, parser: ToolCallParser, specs: list[str], environments: list[Environment], seconds: float
     ) -> None:
-        self._chat, self._parser, self._seconds = chat, parser, seconds
-        found = [usercode.find("--tools", spec) for spec in specs]
-        self._functions = [function for function, _ in found]
-        files = [*(own for _, own in found), *(environment.files for environment in environments)]
-        self.files = list(dict.fromkeys(path for own in files for path in own))
-        self.schemas: dict[Environment | None, list[dict[str, Any]]] = {None: list(map(_schema, self._functions))}
-        """Of the tools that a row sees, by its environment."""
-        for each in environments:
-            require(not (specs and each.has_steps), f"{each.flag} takes whole replies in `step`. Leave --tools out.")
-            self.schemas[each] = self.schemas[None] + list(map(_schema, each.tools.values()))
-        for names in map(_names, self.schemas.values()):
-            for name in names:
-                require(names.count(name) == 1, f"Two tools are called {name}. Rename one, or leave it out.")
-            require(not (names and parser.problem), parser.problem)
+        self._chat = chat
+        self._parser = parser
+        self._seconds = seconds
+        self._functions: list[Callable[..., Any]] = []
+        files: list[Path] = []
+        for spec in specs:
+            function, its_files = usercode.find("--tools", spec)
+            self._functions.append(function)
+            files += its_files
+        for environment in environments:
+            files += environment.files
+        self.files = list(dict.fromkeys(files))
+        self.schemas = _schemas_by_environment(self._functions, environments)
+        """The schemas of the tools that a row sees, by its environment."""
+        for schemas in self.schemas.values():
+            _check_schemas(schemas, parser)
 
     async def run(self, trajectory: Trajectory, environment: Environment | None) -> None:
+        """Run an episode, and then ask any environment for its reward."""
         if not environment:
             with closing(Worker()) as worker:
-                return await self._converse(trajectory, None, worker, self._functions)
-        instance, where = trajectory.instance, trajectory.where
+                await self._converse(trajectory, None, worker, self._functions)
+            return
+        instance = trajectory.instance
         methods = [getattr(instance.object, name) for name in environment.tools]
         await self._converse(trajectory, environment, instance.worker, self._functions + methods)
         if environment.has_reward:
-            reward = await environment.call(instance, "get_reward", where, instance.object.get_reward)
-            trajectory.reward = usercode.as_reward(reward, f"{environment.flag}: get_reward", where)
+            reward = await environment.call(instance, "get_reward", trajectory.where, instance.object.get_reward)
+            trajectory.reward = usercode.as_reward(reward, f"{environment.flag}: get_reward", trajectory.where)
 
-    def context(self, trajectory: Trajectory, environment: Environment | None) -> list[int]:
-        """Of the first call."""
-        which = f"{trajectory.where}: {f'after the reset of {environment.flag}, ' if environment else ''}the prompt"
+    def first_context(self, trajectory: Trajectory, environment: Environment | None) -> list[int]:
+        """The ids of the episode's prompt, with its tools. The run stops if they leave no room for a reply."""
+        after_reset = f"after the reset of {environment.flag}, " if environment else ""
+        subject = f"{trajectory.where}: {after_reset}the prompt"
         try:
-            ids = self._chat.encode(trajectory.prompt, [], self.schemas[environment] or None).prompt
+            chat = self._chat.with_arguments(trajectory.template_args)
+            ids = chat.encode(trajectory.prompt, responses=[], tools=self.schemas[environment] or None).prompt
         except Unusable as reason:
-            raise Stop(f"{which} is {reason}. Correct it.") from None
-        require(len(ids) < trajectory.limits.length, f"{which} has {len(ids):,} tokens. Raise --max-length.")
+            raise Stop(f"{subject} is {reason}. Correct it.") from None
+        require(len(ids) < trajectory.limits.length, f"{subject} has {len(ids):,} tokens. Raise --max-length.")
         return ids
 
     async def _converse(
         self, trajectory: Trajectory, environment: Environment | None, worker: Worker, functions: list[Any]
     ) -> None:
-        context, schemas, limits = self.context(trajectory, environment), self.schemas[environment], trajectory.limits
+        """Alternate between the model and its tools, until a reply has no call or a limit is reached."""
+        context = self.first_context(trajectory, environment)
+        schemas = self.schemas[environment]
         tools = dict(zip(_names(schemas), functions, strict=True))
-        end = min(len(context) + limits.new_tokens, limits.length)
+        limits = trajectory.limits
+        max_length = min(len(context) + limits.new_tokens, limits.length)  # tool results use up new_tokens too
         while True:
-            reply = await trajectory.ask(context, end - len(context))
-            trajectory.draw_apart()
+            reply = await trajectory.ask(context, max_length - len(context))
+            trajectory.seed_by_episode()
             message, problem = self._parser.read(context, reply.tokens, schemas, whole=reply.stop == "end")
             trajectory.messages.append(message)
             trajectory.counts["truncated"] = reply.stop == "length"
-            calls, context = [call["function"] for call in message.get("tool_calls", ())], context + reply.tokens
-            if trajectory.counts["truncated"] or not (calls or problem):
+            context = context + reply.tokens  # a new list, because the sampler's request holds the old one
+
+            tool_calls = [call["function"] for call in message.get("tool_calls", ())]
+            if trajectory.counts["truncated"] or not (tool_calls or problem):
                 return
-            if len(trajectory.calls) == limits.turns:
+            turns_taken = len(trajectory.calls)  # of the model
+            if turns_taken == limits.turns:
                 trajectory.counts["out_of_turns"] = 1
                 return
+
             if problem:
                 trajectory.note_error("unreadable", problem)
-            results = await loop.together(self._call(worker, tools, call, trajectory) for call in calls)
-            results = results or [_result("unknown", {"error": problem})]
+            results = await loop.together(self._call(worker, tools, call, trajectory) for call in tool_calls)
+            if not results:  # the call was unreadable, and the model is told why
+                results = [_result_message("unknown", {"error": problem})]
             trajectory.counts["tool_calls"] += len(results)
-            if (ids := self._fitted(results, schemas, end - len(context), trajectory)) is None:
+            result_ids = self._encode_to_fit(results, schemas, max_length - len(context), trajectory)
+            if result_ids is None:
                 trajectory.counts["truncated"] = 1
                 return
             trajectory.messages.extend(results)
-            context += ids
+            context += result_ids
 
     async def _call(self, worker: Worker, tools: dict[str, Any], call: Message, trajectory: Trajectory) -> Message:
-        """Of one turn's calls, plain functions run in order, and async ones side by side."""
+        """Return a call's result or its error. In one turn, plain functions run in order, and async ones together."""
         name = call["name"]
         try:
             if name not in tools:
                 raise ValueError(f"Tool {name} not found.")
             value = await worker.call(partial(tools[name], **copy.deepcopy(call["arguments"])), self._seconds)
-            value = value if type(value) is str else await worker.call(partial(str, value), self._seconds)
+            if type(value) is not str:  # its __str__ is the user's code too
+                value = await worker.call(partial(str, value), self._seconds)
         except (Exception, Overdue) as error:
             value = {"error": usercode.message_of(error)}
-            kind = f"{name if name in tools else ''} {type(error).__name__}"
+            known_name = name if name in tools else ""  # all names that the model makes up share one warning
+            kind = f"{known_name} {type(error).__name__}"
             trajectory.note_error(kind, f"The tool {name} failed with {usercode.describe(error, self.files)}")
-        return _result(name, value)
+        return _result_message(name, value)
 
-    def _fitted(
+    def _encode_to_fit(
         self, results: list[Message], schemas: list[Any], room: int, trajectory: Trajectory
     ) -> list[int] | None:
-        """The results' ids. If they would leave the model no room, they are cut to take at most half of it."""
-        whole = [result["content"] for result in results]
-        size, allowed = min(max(map(len, whole)), _CHARACTERS * room), room - 1
+        """Return the results' ids, or None if they cannot be written in `room` tokens.
+
+        Results that would fill the `room` are shortened, in place, to take at most half of it.
+        """
+        full_texts = [result["content"] for result in results]
+        max_characters = min(max(map(len, full_texts)), _CHARACTERS_PER_TOKEN * room)  # of each result
+        max_tokens = room - 1  # of all results together, which leaves the model a token
         while True:
-            for result, text in zip(results, whole, strict=True):
-                result["content"] = shorten(text, max(2, size))
+            for result, text in zip(results, full_texts, strict=True):
+                result["content"] = shorten(text, max(_MIN_CHARACTERS, max_characters))
             try:
                 ids = self._parser.result_ids(results, schemas)
             except Unusable as problem:  # as Llama's template refuses two calls in one turn
                 trajectory.note_error("unwritable", f"The results of a turn are {problem}")
                 return None
-            if len(ids) <= allowed or size <= 2:
+            if len(ids) <= max_tokens or max_characters <= _MIN_CHARACTERS:
                 break
-            size, allowed = min(size * 3 // 4, size * room // (2 * len(ids))), room // 2
-        for result in (result for result, text in zip(results, whole, strict=True) if result["content"] != text):
-            trajectory.note_error("cut", f"A result of {result['name']} was cut, to fit in --max-new-tokens")
+            max_tokens = room // 2
+            # Scale the characters by (half the room) / (the tokens now), and shrink them by a quarter at least.
+            in_proportion = max_characters * room // (2 * len(ids))
+            max_characters = min(max_characters * 3 // 4, in_proportion)
+        for result, text in zip(results, full_texts, strict=True):
+            if result["content"] != text:
+                trajectory.note_error("cut", f"A result of {result['name']} was cut, to fit in --max-new-tokens")
         return ids if len(ids) < room else None
+
+
+def _schemas_by_environment(
+    functions: list[Callable[..., Any]], environments: list[Environment]
+) -> dict[Environment | None, list[dict[str, Any]]]:
+    """Each environment's schemas: those of the `functions`, then of its methods. The key None is no environment."""
+    shared = [_schema(function) for function in functions]
+    schemas: dict[Environment | None, list[dict[str, Any]]] = {None: shared}
+    for environment in environments:
+        require(
+            not (functions and environment.has_steps),
+            f"{environment.flag} takes whole replies in `step`. Leave --tools out.",
+        )
+        schemas[environment] = shared + [_schema(method) for method in environment.tools.values()]
+    return schemas
+
+
+def _check_schemas(schemas: list[dict[str, Any]], parser: ToolCallParser) -> None:
+    """Check that the tools of one prompt have distinct names, and that calls to them can be read."""
+    names = _names(schemas)
+    for name in names:
+        require(names.count(name) == 1, f"Two tools are called {name}. Rename one, or leave it out.")
+    if names and parser.problem:
+        raise Stop(parser.problem)
 
 
 def _names(schemas: list[dict[str, Any]]) -> list[str]:
     return [schema["function"]["name"] for schema in schemas]
 
 
-def _result(name: str, value: Any) -> Message:
-    return {"role": "tool", "name": name, "content": str(value).encode(errors="replace").decode()}
+def _result_message(name: str, value: Any) -> Message:
+    content = str(value).encode(errors="replace").decode()  # which replaces lone surrogates
+    return {"role": "tool", "name": name, "content": content}
 
 
 def _schema(tool: Callable[..., Any]) -> dict[str, Any]:
@@ -141,8 +193,8 @@ def _schema(tool: Callable[..., Any]) -> dict[str, Any]:
     try:
         return json.loads(json.dumps(get_json_schema(tool)))
     except Exception as error:
-        place = getattr(inspect.unwrap(tool), "__code__", None)
-        where = f"{place.co_filename} line {place.co_firstlineno}: " if place else ""
+        code = getattr(inspect.unwrap(tool), "__code__", None)
+        where = f"{code.co_filename} line {code.co_firstlineno}: " if code else ""
         raise Stop(
             f"{where}the tool {getattr(tool, '__name__', tool)} cannot be described ({first_line(error)}). "
             "Give it type hints, and a docstring with an `Args:` section that names each argument."

@@ -20,7 +20,7 @@ from common.flags import parse
 from common.messages import say
 from sweeps.bench import flops
 from sweeps.bench.host import batches, layers, sampling, saving, text
-from sweeps.command import errors_exit_with_2
+from sweeps.lib.command import errors_exit_with_2
 
 PARTS = {"batches": batches, "layers": layers, "sampling": sampling, "text": text, "saving": saving}
 

@@ -1,0 +1,1 @@
+"""Weights in and out: loading each rank's shard from safetensors, and exporting in the source's layout."""

@@ -1,0 +1,1 @@
+"""The built-in sampler: an unsharded copy of the policy on each rank, with continuous batching and a paged cache."""

@@ -1,0 +1,50 @@
+"""Copies the sharded policy's weights into the sampler's unsharded model."""
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from common import distributed
+from common.model.layers.experts import Experts
+from common.model.model import Model
+
+
+def copy_weights(policy: Model, model: Model, include_frozen: bool) -> list[Tensor]:
+    """Copy the weights that training changes from `policy` to `model`, and return the copies in `model`.
+
+    With `include_frozen`, the other weights are copied too. Every rank must call this, without gradients.
+    """
+    targets = model.state_dict(keep_vars=True)
+    # Frozen expert weights change too, because their adapters are merged into them.
+    merge_targets = {getattr(experts.module, name) for experts in model.experts for name in _adapted_names(experts)}
+    trained_tensors = []
+    for name, parameter in policy.named_parameters():
+        target = targets[name]
+        training_changes_it = parameter.requires_grad or target in merge_targets
+        if training_changes_it:
+            trained_tensors.append(target)
+        if training_changes_it or include_frozen:
+            _gather_into(target, parameter)
+    for experts, policy_experts in zip(model.experts, policy.experts, strict=True):
+        _merge_adapters(experts, policy_experts.scale)
+    model.token_rows.merge()
+    return trained_tensors
+
+
+def _gather_into(target: Tensor, source: Tensor) -> None:
+    if isinstance(source, DTensor) and distributed.world() > 1:
+        source = source.to(target.device, target.dtype).full_tensor()  # type: ignore[attr-defined]
+    target.copy_(distributed.local(source))
+
+
+def _adapted_names(experts: Experts) -> list[str]:
+    """The names of the expert weights that have a LoRA adapter."""
+    return list(getattr(experts.module, "lora_A", ()))
+
+
+def _merge_adapters(experts: Experts, scale: float) -> None:
+    """Merge the experts' adapters into their weights once, so that they need not be applied at every token."""
+    module = experts.module
+    experts.scale = 0.0  # turns the adapters off
+    for name in _adapted_names(experts):
+        weights = getattr(module, name)
+        weights.copy_(experts.adapted(weights, module.lora_A[name], module.lora_B[name], scale))

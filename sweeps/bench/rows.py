@@ -1,0 +1,65 @@
+"""Chooses the benchmark's rows, and writes them as messages, which both sides read alike."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from common.data.chat.chat import Chat
+from common.data.formats.columns import KNOWN_COLUMNS
+from common.data.formats.shapes import to_example
+from common.data.formats.turns import Malformed, Unusable, as_messages
+from common.data.groups import trained_flags
+from common.data.readers.files import Row
+from common.data.readers.sources import find_source
+from common.messages import Stop, say
+
+SAMPLING_SCRIPTS = ("grpo", "distill")
+
+
+def source_rows(spec: str, responses: int) -> Iterator[Row]:
+    return find_source(spec, "any", responses).rows(KNOWN_COLUMNS, Counter())
+
+
+def write_rows(script: str, spec: str, count: int, chat: Chat, max_length: int, path: Path) -> list[list[float]]:
+    """Write the first `count` usable rows. Returns the tokens in each one's prompt and responses."""
+    responses = 0 if script in SAMPLING_SCRIPTS else 2
+    lines = []
+    lengths = []
+    for row in source_rows(spec, responses):
+        try:
+            converted, row_lengths = _convert(row, script, responses, chat, max_length)
+        except Malformed as error:
+            raise Stop(f"{row.where}: {error}") from None
+        except Unusable:
+            continue
+        lines.append(json.dumps(converted) + "\n")
+        lengths.append(row_lengths)
+        if len(lines) == count:
+            path.write_text("".join(lines))
+            say(f"  using {count} rows of {spec}, up to {row.where}")
+            return lengths
+    raise Stop(
+        f"{spec} has {len(lines)} usable rows, but the benchmark needs {count}. Lower the batch size or the steps."
+    )
+
+
+def _convert(row: Row, script: str, responses: int, chat: Chat, max_length: int) -> tuple[dict[str, Any], list[float]]:
+    """A row as messages, and its lengths. sft.py takes the chosen chat of a pair."""
+    example = to_example(row.values, responses, {})
+    prompt_ids, response_ids, _ = chat.encode(example.prompt, example.responses)
+    turns = chat.encode_turns(example.prompt, example.responses[0], None, False) if script == "sft" else None
+    if len(prompt_ids) + max(map(len, response_ids), default=0) > max_length:
+        raise Unusable("too long")
+    if response_ids and response_ids[0] == response_ids[1]:
+        raise Unusable("the two responses are the same")
+
+    messages = {"prompt": as_messages(example.prompt, "user")}
+    for name, response in zip(("chosen", "rejected"), example.responses, strict=False):
+        messages[name] = as_messages(response, "assistant")
+    if not turns:
+        return messages, [len(prompt_ids), *map(len, response_ids)]
+    trained = sum(sum(trained_flags(response)) for response in turns.responses)
+    only_seen = len(prompt_ids) + len(response_ids[0]) - trained
+    return {"messages": messages["prompt"] + messages["chosen"]}, [only_seen, trained]

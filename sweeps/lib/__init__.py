@@ -1,0 +1,1 @@
+"""What the commands of sweeps/ share. Nothing here is a command."""

@@ -1,0 +1,54 @@
+"""The ranking as a table, for the terminal and for report.csv."""
+
+import csv
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+from common.files import writing
+from common.messages import printable
+from sweeps.report.ranking import Setting
+
+
+def ranking_rows(settings: list[Setting], metric: str, is_ranked: bool) -> list[list[Any]]:
+    """A header, then a row for each setting. The last column names its runs."""
+    rows: list[list[Any]] = [["rank", *settings[0].flags, metric, "std over seeds", "finished", "unfinished", "runs"]]
+    for number, setting in enumerate(settings, 1):
+        rank = number if setting.values and is_ranked else None
+        flags = [json.dumps(value) if isinstance(value, list | dict) else value for value in setting.flags.values()]
+        mean = setting.mean if setting.values else None
+        spread = statistics.stdev(setting.values) if len(setting.values) > 1 else None
+        finished = sum(result.finished for result in setting.results)
+        unfinished = len(setting.results) - finished
+        names = " ".join(result.path.name for result in setting.results)
+        rows.append([rank, *flags, mean, spread, finished, unfinished, names])
+    return rows
+
+
+def as_text(value: Any) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return printable(str(value)).replace("\n", "\\n")
+
+
+def aligned_lines(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def write_csv(path: Path, rows: list[list[Any]]) -> None:
+    with writing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        for row in rows:
+            writer.writerow([_escape_formula(value) for value in row])
+
+
+def _escape_formula(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula. A leading apostrophe keeps it text."""
+    if not isinstance(value, str):
+        return value
+    is_formula = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))
+    return f"'{value}" if is_formula else value

@@ -570,14 +570,15 @@ def main(args: Args) -> None:
         batches = make_minibatches(policy, rollouts, order, step, args)
         ref_logps = [reference_logps(policy, ref, batch, args) if args.kl_coef else [] for batch in batches]
         old_logps = [[], *(policy_logps(policy, batch, args) for batch in batches[1:])]  # the first update has its own
-        for at, batch in list(enumerate(batches)) * args.updates_per_step:
-            results, old_logps[at] = forward_backward(policy, batch, old_logps[at], ref_logps[at], args)
-            grad_norm = distributed.total_norm(parameter.grad for parameter in policy.parameters())
-            guards.check_finite(step, policy, grad_norm.item(), results["loss"], data.train, batch.rows)
-            if grad_norm > 0:  # otherwise only momentum and decay would move the weights
-                optimizer_step(policy, optimizers, grad_norm, rate, args)
-            updates.append(results)
-            grad_norms.append(grad_norm.item())
+        for _ in range(args.updates_per_step):
+            for at, batch in enumerate(batches):
+                results, old_logps[at] = forward_backward(policy, batch, old_logps[at], ref_logps[at], args)
+                grad_norm = distributed.total_norm(parameter.grad for parameter in policy.parameters())
+                guards.check_finite(step, policy, grad_norm.item(), results["loss"], data.train, batch.rows)
+                if grad_norm > 0:  # otherwise only momentum and decay would move the weights
+                    optimizer_step(policy, optimizers, grad_norm, rate, args)
+                updates.append(results)
+                grad_norms.append(grad_norm.item())
         train_seconds = time.perf_counter() - began
         collector.publish(policy, step)
 

@@ -55,7 +55,8 @@ class SharedTurns:
         candidates_per_turn = np.bincount(self._turn[is_candidate], minlength=self._turn_count)
         is_tying_entry = is_candidate & (candidates_per_turn[self._turn] > 1)
         is_repeated_question = np.bincount(self._question)[self._question] > 1
-        if not (is_tying_entry.any() or is_repeated_question.any()):
+        some_rows_are_tied = is_tying_entry.any() or is_repeated_question.any()
+        if not some_rows_are_tied:
             return prompt_hashes
 
         # A link is a turn or a question that rows share. The questions are numbered after the turns.

@@ -54,7 +54,8 @@ def load_data(
     takes several responses. `tools` are schemas that every prompt shows. A prompt `may_be_blank` where an environment
     or an agent writes its own. If `trains` is false, `data` may be a test split.
     """
-    require(not (eval_data and eval_size), "--eval-size holds rows out of --data, so it cannot go with --eval-data.")
+    if eval_data:
+        require(not eval_size, "--eval-size holds rows out of --data, so it cannot go with --eval-data.")
     specs = _specs_by_role(data, eval_data, trains)
     used_columns = {column_key(name) for name in uses}
     if context:

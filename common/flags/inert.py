@@ -80,7 +80,8 @@ def _rules_of_every_script(flags: dict[str, Any], evaluates: bool, steps: int | 
         return
     if flags.get("max_steps") is not None:
         yield Inert("epochs", "a run without --max-steps")
-    if not evaluates or (flags.get("eval_size") == 0 and not flags.get("eval_data")):
+    has_no_eval_rows = flags.get("eval_size") == 0 and not flags.get("eval_data")
+    if has_no_eval_rows or not evaluates:
         yield Inert(_EVALUATION_FLAGS, "rows to evaluate on: --eval-data, or an --eval-size above 0")
     if flags.get("cpu_offload"):
         yield Inert("optimizer_offload", "a run without --cpu-offload, which moves the optimizer too")

@@ -162,7 +162,8 @@ class EpisodeFlags(Section):
         check_ranges(vars(self), positive="max_turns", non_negative="tool_timeout reward_timeout")
 
     def inert_flags(self) -> Iterator[Inert]:
-        if not (self.tools or self.environment or self.agent):
+        has_turns = self.tools or self.environment or self.agent
+        if not has_turns:
             yield Inert("tool_timeout", needs="--tools, --environment or --agent")
         yield from super().inert_flags()
 

@@ -161,7 +161,7 @@ def metrics_are_complete(config: dict[str, Any], metrics: list[dict[str, Any]], 
     first, last = metrics[0], metrics[-1]
     evaluated = "eval/count" in last or "eval/count" not in first
     had_gradients = any(record.get("train/grad_norm", 1) for record in metrics if record["step"])
-    trained = had_gradients or not config["steps"]
+    trained = had_gradients or config["steps"] == 0
     return last["step"] >= last_step and evaluated and trained
 
 

@@ -54,7 +54,8 @@ def edited(folder: Path, before: Config, now: Config) -> list[str]:
     script = before["script"]
     was_stock = earlier_releases.ran_stock_script(before, _stored_logic(folder, before, script))
     is_upgrade = was_stock and now["stock-script"]
-    return [name for name in changed(folder, before, now) if not (name == script and is_upgrade)]
+    names = changed(folder, before, now)
+    return [name for name in names if name != script] if is_upgrade else names
 
 
 def _stored_logic(folder: Path, before: Config, name: str) -> str | None:

@@ -102,7 +102,7 @@ class Logs:
         self._last_has_a_line = True
 
     def write_episodes(self, episodes: list[Record]) -> None:
-        if not (self._writes and episodes):
+        if not self._writes or not episodes:
             return
         lines = [_as_line(episode) for episode in episodes]
         if self._trackers:  # parsed back from the lines, in which credentials are hidden

@@ -56,7 +56,9 @@ class _Goal:
         self.metric = "eval/" + name.removeprefix("eval/")
         require(not name.startswith(("train/", "perf/")), f"{flag} {spec}: name an eval/ metric, such as eval/loss.")
         # eval/reward/NAME should rise, whichever words the user's NAME for that reward holds.
-        is_obvious = "/reward/" in self.metric or not _NO_OBVIOUS_DIRECTION.search(name.rpartition("/")[2])
+        is_a_reward = "/reward/" in self.metric
+        name_shows_direction = not _NO_OBVIOUS_DIRECTION.search(name.rpartition("/")[2])
+        is_obvious = is_a_reward or name_shows_direction
         require(
             direction != "auto" or is_obvious,
             f"{flag} {spec}: should it rise or fall? Write {name}:max or {name}:min.",

@@ -304,7 +304,8 @@ class Run:
     def _profiler(self, step: int) -> AbstractContextManager[object]:
         """With --profile, rank 0 profiles the second step of this start, since the first warms up."""
         profiled_step = min(self.start_step + 2, self._steps)
-        if not (self._config["profile"] and distributed.rank() == 0 and step == profiled_step):
+        is_profiled = self._config["profile"] and distributed.rank() == 0 and step == profiled_step
+        if not is_profiled:
             return nullcontext()
         path = str(self.dir / "profile.json")
         return torch.profiler.profile(on_trace_ready=lambda profile: profile.export_chrome_trace(path))

@@ -50,7 +50,7 @@ def serialised(state: dict[str, Any]) -> bytes:
 
 def load(checkpoint: Path | None) -> dict[str, Any]:
     """The state that a checkpoint holds. Tensors that were on any GPU go to this rank's device."""
-    if not (checkpoint and (checkpoint / FILE).is_file()):
+    if checkpoint is None or not (checkpoint / FILE).is_file():
         return {}
     on_this_rank = {f"cuda:{index}": str(distributed.device()) for index in range(_MAX_GPUS_IN_A_NODE)}
     return torch.load(checkpoint / FILE, map_location=on_this_rank, weights_only=True)

@@ -27,8 +27,9 @@ def announce(chat: Chat, work: Workload | None) -> None:
     """Name the tokens whose rows LoRA trains, or stop if the sampling engine could not load those rows."""
     source = chat.source
     names = ", ".join(source.tokenizer.convert_ids_to_tokens(source.trained_ids))
+    samples_with_vllm = work and work.engine
     require(
-        not (work and work.engine),
+        not samples_with_vllm,
         f"{source.name} has yet to learn {names}, whose rows vLLM's adapters cannot hold. Teach it the chat "
         "template with sft.py first, or leave out --engine or --lora-rank.",
     )

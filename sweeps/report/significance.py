@@ -24,7 +24,7 @@ class PairedDifference(NamedTuple):
 
 def paired_difference(settings: list[Setting], metric: str) -> PairedDifference | None:
     """The first setting less the second, with seeds averaged first. None unless both have values for the same rows."""
-    if len(settings) < 2 or not (settings[0].values and settings[1].values):
+    if len(settings) < 2 or not settings[0].values or not settings[1].values:
         return None
     sides = [[result.by_row for result in setting.results if result.finished] for setting in settings[:2]]
     evaluations = sides[0] + sides[1]

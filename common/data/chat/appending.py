@@ -39,7 +39,7 @@ class Appending:
         exchanges = turns[1:] if has_system else turns
         roles = [turn["role"] for turn in exchanges]
         roles_alternate = roles == _EXCHANGE * (len(roles) // 2)
-        if not (frames and roles_alternate and all(map(self._is_plain, turns))):
+        if not frames or not roles_alternate or not all(map(self._is_plain, turns)):
             return None
         text, character_bounds = _joined(frames, turns)
         if text != self._template.render(turns):

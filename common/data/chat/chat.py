@@ -176,8 +176,8 @@ class Chat:
         turns = as_messages(prompt, "user") + as_messages(response, "assistant")
         if len(turns) <= 3:  # too short to gain from `_encode_at_once` or from `remembering`
             return encode_turn_by_turn(self, prompt, response, tools, only_response)
-        is_simple = not (only_response or tools or notes_on_turns(self, turns))
-        if is_simple and (encoded := self._encode_at_once(turns)):
+        needs_care = only_response or tools or notes_on_turns(self, turns)
+        if not needs_care and (encoded := self._encode_at_once(turns)):
             return encoded
         with self.remembering({}):
             return encode_turn_by_turn(self, prompt, response, tools, only_response)

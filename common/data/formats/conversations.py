@@ -51,7 +51,8 @@ def parse_if_messages(value: Any) -> Any:
     turns = parsed
     if isinstance(parsed, dict):  # a request, or a single message
         turns = parsed.get("messages", parsed.get("input", [parsed]))
-    if not (isinstance(turns, list) and turns and is_message(turns[0])):
+    is_conversation = isinstance(turns, list) and turns and is_message(turns[0])
+    if not is_conversation:
         return value
     role = str(turns[0].get("role") or turns[0].get("from")).strip().lower()
     return parsed if role in (*_KNOWN_ROLES, *_ROLE_ALIASES, *_CALLING_ROLES) else value

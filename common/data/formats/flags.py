@@ -64,7 +64,8 @@ def may_be_mask(name: str, value: Any) -> bool:
     if as_word(values[0]) in ("true", "false"):
         return True
     words = words_of(name)
-    return not COUNT_OR_ID_NAME.fullmatch(words) or bool(MASK_NAME.search(words))
+    are_mere_numbers = COUNT_OR_ID_NAME.fullmatch(words) and not MASK_NAME.search(words)
+    return not are_mere_numbers
 
 
 def as_boolean(value: Any) -> bool | None:

@@ -81,7 +81,8 @@ def _tagged_results(text: str) -> list[dict[str, str]]:
 def _between_tags(text: str, tag: str) -> list[str]:
     """The contents of a text that consists only of `tag` elements. Any other text gives an empty list."""
     opening, closing = f"<{tag}>", f"</{tag}>"
-    if not (text.startswith(opening) and text.endswith(closing)):
+    is_enclosed = text.startswith(opening) and text.endswith(closing)
+    if not is_enclosed:
         return []
     return re.split(rf"{closing}\s*{opening}", text[len(opening) : -len(closing)])
 

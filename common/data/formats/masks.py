@@ -250,7 +250,8 @@ class MaskDetector:
         suspects: dict[str, tuple[int, str]] = {}
         for kind, name, value in self.counts:
             message = self._message(kind, name, value)
-            if not message or (kind == "field" and name in suspects):  # a field never replaces an earlier message
+            yields_to_earlier_message = kind == "field" and name in suspects
+            if not message or yields_to_earlier_message:
                 continue
             suspects[name] = self.first_rows[kind, name, value], message
         return suspects

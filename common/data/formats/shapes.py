@@ -124,7 +124,11 @@ def to_example(
 
 
 def _uses_the_text_column(row: Columns, columns: dict[str, str]) -> bool:
-    return row.get("text") is not None and ("text" in columns or not row.first((*PROMPTS, *RESPONSE)))
+    if row.get("text") is None:
+        return False
+    was_named_by_user = "text" in columns
+    is_the_only_text = not row.first((*PROMPTS, *RESPONSE))
+    return was_named_by_user or is_the_only_text
 
 
 def _text_as_messages(columns: dict[str, str]) -> dict[str, str]:
@@ -234,7 +238,8 @@ def _finish_example(
 
     turns = all_turns([example.prompt, *example.responses])
     row.refuse_media("".join(turn["content"] for turn in turns))
-    if (is_empty(example.prompt) and not may_be_blank) or any(map(is_empty, example.responses)):
+    lacks_prompt = is_empty(example.prompt) and not may_be_blank
+    if lacks_prompt or any(map(is_empty, example.responses)):
         raise Unusable("empty")
     if any(MESSAGE_LIST.match(turn["content"]) for turn in turns):
         example.notes.append("text that starts like a list of messages, used as text")

@@ -44,14 +44,15 @@ def shown_text(value: Any, number_format: str, address: str) -> str:
 def _number_text(value: float, number_format: str) -> str | None:
     """A number as its format shows it, or None if that is not certain."""
     number = Decimal(f"{value:.15g}")  # spreadsheets keep 15 digits
-    needs_no_exponent = not number or 1e-9 <= abs(value) < 1e15
+    needs_no_exponent = number == 0 or 1e-9 <= abs(value) < 1e15
     if number_format.lower() in ("general", "@") and needs_no_exponent:  # "@" is the format for text
         return f"{number:f}"
 
     # After a semicolon come separate formats for negative numbers and for zero.
     positive_format, has_other_formats, _ = number_format.partition(";")
     parts = _NUMBER_FORMAT.fullmatch(positive_format)
-    if not parts or (has_other_formats and number <= 0):
+    takes_another_format = has_other_formats and number <= 0
+    if not parts or takes_another_format:
         return None
     prefix, thousands_separator, whole_digits, decimal_digits, suffix = parts.groups("")
     # Each % multiplies the number by 100, unless it is quoted or escaped.

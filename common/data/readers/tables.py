@@ -42,8 +42,9 @@ def csv_rows(path: Path, text: IO[str], known_columns: Collection[str], notes: C
     header_index, delimiter = _find_header(path, head, known_columns, notes)
     header = head[header_index]
     next_line = head[header_index + 1] if header_index + 1 < len(head) else ""
+    is_markdown = "|" in header and _MARKDOWN_RULE.fullmatch(next_line)
     require(
-        not ("|" in header and _MARKDOWN_RULE.fullmatch(next_line)),
+        not is_markdown,
         f"{path} line {header_index + 2}: this is a Markdown table, whose cells are padded and escaped. "
         "Save it as CSV.",
     )

@@ -53,7 +53,8 @@ def is_null(value: Any) -> bool:
 
 
 def is_blank(value: Any) -> bool:
-    return is_null(value) or (isinstance(value, str) and not value.strip())
+    is_white_space = isinstance(value, str) and value.strip() == ""
+    return is_white_space or is_null(value)
 
 
 def too_deep(where: str) -> Stop:

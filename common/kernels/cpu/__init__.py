@@ -110,7 +110,8 @@ def thin_linear(x: Tensor, weight: Tensor, bias: Tensor | None, wide: bool) -> T
     outputs, inputs = weight.shape
     if x.shape[-1] != inputs or not weight.is_contiguous() or inputs % 2 != 0 or outputs % 8 != 0:
         return None
-    if not _has_kernels(x, weight) or (bias is not None and bias.dtype != x.dtype):
+    parameters = [weight] if bias is None else [weight, bias]
+    if not _has_kernels(x, *parameters):
         return None
     y = torch.empty(*x.shape[:-1], outputs, dtype=torch.float32 if wide else x.dtype)
     narrow_y, wide_y = (None, y) if wide else (y, None)

@@ -125,7 +125,8 @@ def _write_adapter(model: Model, staging: Staging, folder: Path, keymap: KeyMap 
 
 
 def _is_factor_or_score_head(name: str) -> bool:
-    return name == "score.weight" or (".lora_" in name and not name.endswith(added_tokens.ROWS))
+    is_factor = ".lora_" in name and not name.endswith(added_tokens.ROWS)
+    return is_factor or name == "score.weight"
 
 
 def _gather_token_rows(model: Model, tensors: dict[str, Tensor], ids: list[int]) -> dict[str, Tensor]:

@@ -177,7 +177,8 @@ class KeyMap:
             name = names[0]
             origins = [found[alias] for alias in names if alias in found]
             self.copies += [(origins[0].keys[0], other.keys[0]) for other in origins[1:]]
-            is_new = ".lora_" in name or (name == "score.weight" and not families.is_classifier(source))
+            is_new_score_head = name == "score.weight" and not families.is_classifier(source)
+            is_new = ".lora_" in name or is_new_score_head
             require(
                 origins or is_new,
                 f"The files of {source.name} have no tensor for {name}. Its config.json may not belong to "
@@ -188,7 +189,7 @@ class KeyMap:
     @property
     def passed_through(self) -> list[str]:
         """The unused keys that an export keeps: all except output heads, and buffers that only old files store."""
-        return [key for key in self.unused if not (_HEAD.search(key) or _OLD_BUFFER.search(key))]
+        return [key for key in self.unused if not _HEAD.search(key) and not _OLD_BUFFER.search(key)]
 
     @functools.lru_cache(maxsize=1)  # noqa: B019 (consecutive names share one conversion)
     def convert(self, first_target: str) -> dict[str, Tensor]:

@@ -51,8 +51,8 @@ def is_whole(folder: Path) -> bool:
     is_adapter = folder.name.endswith("adapter")
     try:
         # An adapter may lack a note. For a model, a missing note raises an error, and so counts as damage.
-        must_read_note = not is_adapter or (folder / EXPORT_NOTE).is_file()
-        note = read_json(folder / EXPORT_NOTE) if must_read_note else {}
+        is_adapter_without_note = is_adapter and not (folder / EXPORT_NOTE).is_file()
+        note = {} if is_adapter_without_note else read_json(folder / EXPORT_NOTE)
         if "digests" in note:
             return all(_is_unchanged(folder, name, size, digest) for name, (size, digest) in note["digests"].items())
         return _files_parse(folder, note.get("files", ()), is_adapter)

@@ -105,7 +105,8 @@ def as_words(text: str) -> str | None:
     is_choice = re.fullmatch("[A-J]", words)
     is_phrase = _PHRASE.fullmatch(words) and _TWO_LETTERS.search(words)
     is_product = _PRODUCT_OF_VARIABLES.fullmatch(words) and not _TEXT.search(text)
-    return words.casefold() if is_choice or (is_phrase and not is_product) else None
+    is_plain_phrase = is_phrase and not is_product
+    return words.casefold() if is_choice or is_plain_phrase else None
 
 
 def without_unit(text: str) -> str:

@@ -253,7 +253,8 @@ class Rewards:
         has_prefill = earlier[-1]["role"] == "assistant" and len(trajectory.calls) <= 1
         prefill = earlier[-1]["content"] if has_prefill else ""
         rendered_prompt = ""
-        if self._chat and (not self._task or self._task.is_one_turn):
+        is_one_turn = self._task.is_one_turn if self._task else True
+        if self._chat and is_one_turn:
             rendered_prompt = self._chat.decode(list(trajectory.calls[0].context), special=True)
         in_reasoning = trajectory.starts_in_reasoning or answers.opens_reasoning(rendered_prompt, prefill)
         text = ("<think>" if in_reasoning else prefill) + last["content"]

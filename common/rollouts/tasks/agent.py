@@ -202,7 +202,8 @@ class _Conversation:
                 self.template_refused = True
             trajectory.note_error("request", f"A request of {agent.flag} was refused: {error!r}")
             raise BadRequest(f"The request cannot be used: {error!r}") from None
-        require(not (request.tools and agent.parser.problem), f"{agent.flag} sent tools. {agent.parser.problem}")
+        if request.tools:
+            require(not agent.parser.problem, f"{agent.flag} sent tools. {agent.parser.problem}")
         for name in request.ignored:
             warning = f'{agent.flag} sends "{name}", which is ignored: calls are sampled as the flags say.'
             warn_once_per_kind(name, warning)

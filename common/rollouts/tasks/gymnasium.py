@@ -44,7 +44,8 @@ async def has_steps(instance: Instance, seconds: float) -> bool:
         return isinstance(reset_result, tuple)
     except (Exception, Overdue):  # `reset` needs a row, so judge by `step`
         return_type = str(inspect.signature(env.step).return_annotation).lower()
-        return "tuple" in return_type or not inspect.getdoc(env.step)  # without a docstring it cannot be a tool
+        cannot_be_a_tool = not inspect.getdoc(env.step)  # a tool needs a docstring
+        return "tuple" in return_type or cannot_be_a_tool
 
 
 def bind_reset(env: Any, row: dict[str, Any], seed: int, flag: str, where: str) -> Callable[[], Any]:

@@ -110,7 +110,8 @@ class Instance:
                 continue
             seen.add(id(part))
             yield part
-            if not (_is_connection(part) or isinstance(part, _LOCAL_STATE) or stop_at(part)):
+            is_leaf = _is_connection(part) or isinstance(part, _LOCAL_STATE) or stop_at(part)
+            if not is_leaf:
                 queue += gc.get_referents(part)
 
     def _copy(self, data: dict[str, Any], connections: dict[str, Any]) -> dict[str, Any]:

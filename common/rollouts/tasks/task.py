@@ -27,9 +27,10 @@ class Task:
         self._reserved_tokens = 0
         self._agent: Agent | None = None
         has_tools = bool(args.tools or args.environment)
-        require(not (args.agent and has_tools), "An --agent brings its own tools. Drop --tools and --environment.")
+        if args.agent:
+            require(not has_tools, "An --agent brings its own tools. Drop --tools and --environment.")
         self.environments = load_environments(args.environment, args.environment_args, args.tool_timeout)
-        self.is_one_turn = not (args.agent or has_tools)
+        self.is_one_turn = not args.agent and not has_tools
         self.stop_ids = chat.stop_ids
         self.schemas: list[dict[str, Any]] = []
         """The schemas of the tools that every prompt shows."""

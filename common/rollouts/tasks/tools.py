@@ -88,7 +88,8 @@ class Tools:
             context = context + reply.tokens  # a new list, because the sampler's request holds the old one
 
             tool_calls = [call["function"] for call in message.get("tool_calls", ())]
-            if trajectory.counts["truncated"] or not (tool_calls or problem):
+            tried_a_call = tool_calls or problem
+            if trajectory.counts["truncated"] or not tried_a_call:
                 return
             turns_taken = len(trajectory.calls)  # of the model
             if turns_taken == limits.turns:
@@ -161,10 +162,8 @@ def _schemas_by_environment(
     shared = [_schema(function) for function in functions]
     schemas: dict[Environment | None, list[dict[str, Any]]] = {None: shared}
     for environment in environments:
-        require(
-            not (functions and environment.has_steps),
-            f"{environment.flag} takes whole replies in `step`. Leave --tools out.",
-        )
+        if environment.has_steps:
+            require(not functions, f"{environment.flag} takes whole replies in `step`. Leave --tools out.")
         schemas[environment] = shared + [_schema(method) for method in environment.tools.values()]
     return schemas
 

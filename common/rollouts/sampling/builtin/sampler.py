@@ -237,7 +237,7 @@ class Sampler:
         The answer is False if nothing is lent, or if the decoder uses no CUDA graphs.
         """
         decoder = self._decoder
-        if not (self._lent_weights and isinstance(decoder, ContinuousBatch) and decoder.use_graphs):
+        if not self._lent_weights or not isinstance(decoder, ContinuousBatch) or not decoder.use_graphs:
             return False
         needed = decoder.layout.bytes(self._cache_tokens, decoder.batch_size)
         needed += working_bytes(self._model, decoder.batch_size)
@@ -367,7 +367,7 @@ class Sampler:
 
     def _step(self) -> bool:
         """Run one step of the decoder, and deliver what has ended. Returns False if there was nothing to do."""
-        if not (self._decoder and self._decoder.has_work):
+        if self._decoder is None or not self._decoder.has_work:
             return False
         with torch.inference_mode(), utilisation.computing():
             ended = self._decoder.step(self.version)

@@ -17,7 +17,6 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.nn.utils import clip_grads_with_norm_
 from torch.optim import Optimizer
 
 from common import distributed, memory
@@ -37,7 +36,7 @@ from common.flags import (
 )
 from common.hub import ModelSource
 from common.messages import require
-from common.model import Divergence, HostAdamW, Model, Teacher, compute_dtype, load_weights, parallel, self_check
+from common.model import AdamW, Divergence, HostAdamW, Model, Teacher, compute_dtype, load_weights, parallel, self_check
 from common.rollouts import Collector, Engine, Rewards, Rollout, Sampler, Task, summaries
 from common.run import Run, Workload, costliest_pack, guards, sampler_prompt_tokens
 from common.stats import Results
@@ -206,7 +205,7 @@ def update(
 ) -> dict[str, float]:
     """One optimizer step. Returns its metrics."""
     results = forward_backward(student, teacher, data, batch, divergence_of(args), args.temperature)
-    grad_norm = distributed.total_norm(parameter.grad for parameter in student.parameters())
+    grad_norm = distributed.total_norm(parameter.grad for parameter in student.sharded_parameters)
     guards.check_finite(step, student, grad_norm.item(), results["loss"], data, batch.rows)
     optimizer_step(student, optimizers, grad_norm, rate, args)
     return summarise(results, "train") | {"train/grad_norm": grad_norm.item(), "train/lr": rate}
@@ -275,14 +274,14 @@ def workload(args: Args) -> Workload:
 
 def build_optimizers(student: Model, args: Args) -> list[Optimizer]:
     parameters = [parameter for parameter in student.parameters() if parameter.requires_grad]
-    adamw = HostAdamW if args.optimizer_offload else torch.optim.AdamW
+    adamw = HostAdamW if args.optimizer_offload else AdamW  # torch's, but called on each rank's shards
     return [adamw(parameters, args.lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=args.weight_decay, fused=True)]
 
 
 def optimizer_step(student: Model, optimizers: list[Optimizer], grad_norm: Tensor, rate: float, args: Args) -> None:
     """Clip, step, and clear the gradients. A parameter group keeps the ratio to --lr that it was made with."""
     if 0 < args.max_grad_norm < grad_norm:
-        clip_grads_with_norm_(student.parameters(), args.max_grad_norm, grad_norm, foreach=False)
+        distributed.clip_gradients(student.sharded_parameters, args.max_grad_norm, grad_norm)
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             group["lr"] = rate * (group.setdefault("peak_lr", group["lr"]) / args.lr)

@@ -23,7 +23,6 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.nn.utils import clip_grads_with_norm_
 from torch.optim import Optimizer
 
 from common import distributed, memory
@@ -43,7 +42,7 @@ from common.flags import (
 )
 from common.hub import ModelSource
 from common.messages import require
-from common.model import HostAdamW, Model, compute_dtype, load_weights, lora, parallel, self_check
+from common.model import AdamW, HostAdamW, Model, compute_dtype, load_weights, lora, parallel, self_check
 from common.rollouts import Collector, Engine, Rewards, Rollout, Sampler, Task, is_flat, rewards_of, summaries
 from common.run import Run, Workload, costliest_pack, guards, sampler_prompt_tokens
 from common.stats import Results
@@ -444,14 +443,14 @@ def workload(args: Args) -> Workload:
 
 def build_optimizers(policy: Model, args: Args) -> list[Optimizer]:
     parameters = [parameter for parameter in policy.parameters() if parameter.requires_grad]
-    adamw = HostAdamW if args.optimizer_offload else torch.optim.AdamW
+    adamw = HostAdamW if args.optimizer_offload else AdamW  # torch's, but called on each rank's shards
     return [adamw(parameters, args.lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=args.weight_decay, fused=True)]
 
 
 def optimizer_step(policy: Model, optimizers: list[Optimizer], grad_norm: Tensor, rate: float, args: Args) -> None:
     """Clip, step, and clear the gradients. A parameter group keeps the ratio to --lr that it was made with."""
     if 0 < args.max_grad_norm < grad_norm:
-        clip_grads_with_norm_(policy.parameters(), args.max_grad_norm, grad_norm, foreach=False)
+        distributed.clip_gradients(policy.sharded_parameters, args.max_grad_norm, grad_norm)
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             group["lr"] = rate * (group.setdefault("peak_lr", group["lr"]) / args.lr)
@@ -573,7 +572,7 @@ def main(args: Args) -> None:
         for _ in range(args.updates_per_step):
             for at, batch in enumerate(batches):
                 results, old_logps[at] = forward_backward(policy, batch, old_logps[at], ref_logps[at], args)
-                grad_norm = distributed.total_norm(parameter.grad for parameter in policy.parameters())
+                grad_norm = distributed.total_norm(parameter.grad for parameter in policy.sharded_parameters)
                 guards.check_finite(step, policy, grad_norm.item(), results["loss"], data.train, batch.rows)
                 if grad_norm > 0:  # otherwise only momentum and decay would move the weights
                     optimizer_step(policy, optimizers, grad_norm, rate, args)

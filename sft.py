@@ -16,7 +16,6 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.nn.utils import clip_grads_with_norm_
 from torch.optim import Optimizer
 
 from common import distributed, memory
@@ -25,7 +24,7 @@ from common.failure import first_error_ends_the_job
 from common.flags import DataFlags, Inert, MemoryFlags, RunFlags, Sources, check_ranges, parse
 from common.hub import ModelSource
 from common.messages import require
-from common.model import HostAdamW, Model, compute_dtype, load_weights, parallel, self_check
+from common.model import AdamW, HostAdamW, Model, compute_dtype, load_weights, parallel, self_check
 from common.run import Run, Workload, costliest_pack, guards
 from common.stats import Results
 
@@ -133,14 +132,14 @@ def workload(args: Args) -> Workload:
 
 def build_optimizers(policy: Model, args: Args) -> list[Optimizer]:
     parameters = [parameter for parameter in policy.parameters() if parameter.requires_grad]
-    adamw = HostAdamW if args.optimizer_offload else torch.optim.AdamW
+    adamw = HostAdamW if args.optimizer_offload else AdamW  # torch's, but called on each rank's shards
     return [adamw(parameters, args.lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=args.weight_decay, fused=True)]
 
 
 def optimizer_step(policy: Model, optimizers: list[Optimizer], grad_norm: Tensor, rate: float, args: Args) -> None:
     """Clip, step, and clear the gradients. A parameter group keeps the ratio to --lr that it was made with."""
     if 0 < args.max_grad_norm < grad_norm:
-        clip_grads_with_norm_(policy.parameters(), args.max_grad_norm, grad_norm, foreach=False)
+        distributed.clip_gradients(policy.sharded_parameters, args.max_grad_norm, grad_norm)
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             group["lr"] = rate * (group.setdefault("peak_lr", group["lr"]) / args.lr)
@@ -229,7 +228,7 @@ def main(args: Args) -> None:
     for step in run.steps(prefetch=order):  # those that remain, which are none with --eval-only
         rows, rate = order.rows(step), rates[step - 1]
         results = forward_backward(policy, data.train, rows)
-        grad_norm = distributed.total_norm(parameter.grad for parameter in policy.parameters())
+        grad_norm = distributed.total_norm(parameter.grad for parameter in policy.sharded_parameters)
         guards.check_finite(step, policy, grad_norm.item(), results["loss"], data.train, rows)
         optimizer_step(policy, optimizers, grad_norm, rate, args)
 

@@ -183,7 +183,7 @@ def test_an_offloaded_optimizer_is_on_the_host_and_changes_no_result(run, tmp_pa
     hooks = {place: [("plant", "common.run:Run.perf", f'exec("{check.format(place)}")')] for place in ("cpu", "cuda")}
     usual = run(max_steps=3, run_dir=tmp_path / "usual", hooks=hooks["cuda"], **options)
     offloaded = run(max_steps=2, optimizer_offload=True, hooks=hooks["cpu"], **options)
-    assert faults(offloaded) <= {"synchronize in offload.py:step"} and "CUDA graphs" in offloaded.output
+    assert faults(offloaded) <= {"synchronize in optimizer.py:_step_parameters"} and "CUDA graphs" in offloaded.output
     assert_same_run(run(max_steps=3, **options), usual, 1e-5)
 
 

@@ -62,13 +62,13 @@ def test_a_forks_edit_of_a_stored_group_is_what_trains(llama, tmp_path):
     assert group.sizes == Group(same.prompt, same.responses).sizes
     group.responses[:] = [[7], [8, 9], [10]]
     (pack,) = model.packs([group], split=True)
-    assert pack.targets.tolist() == [7, 8, 9, 10] and pack.responses.tolist() == [0, 1, 2]
+    assert pack.by_response(pack.targets).tolist() == [[7, 0], [8, 9], [10, 0]] and pack.responses.tolist() == [0, 1, 2]
 
 
 def test_planning_does_as_much_for_each_response_however_many_there_are():
     def work(prompts, samples):
         groups = [Group([0] * 5, [[n] * (20 + n % 7) for n in range(samples)])] * prompts
-        with counting(planning._Extent, "load") as loads, counting(planning.heapq, "heapreplace") as placings:
+        with counting(planning.PrefixTree, "tokens") as loads, counting(planning.heapq, "heapreplace") as placings:
             planning.plan(groups, 64, "shared", split=True, world=8)
         return len(loads + placings) / (prompts * samples)
 

@@ -4,6 +4,10 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from common.data.openings import block_hashes
+
 _COMPARED_AT_ONCE = 256  # tokens. Comparing slices is much faster than comparing single ids
 
 
@@ -18,7 +22,7 @@ class Size(NamedTuple):
 class Group:
     """A prompt and its responses.
 
-    Responses may share more than the prompt. A pack holds the common prefix of neighbouring responses only once.
+    Responses may share more than the prompt, and groups may open alike. A pack holds any common prefix only once.
     """
 
     owner: int | None = None
@@ -31,6 +35,19 @@ class Group:
     @property
     def prompt_length(self) -> int:
         return len(self.prompt)
+
+    @property
+    def response_count(self) -> int:
+        return len(self.responses)
+
+    @property
+    def opening(self) -> bytes:
+        """The `block_hashes` of the tokens with which all of the group's sequences begin."""
+        if not self.responses:
+            return block_hashes(self.prompt)
+        first, *others = self.responses
+        common_length = min((shared_length(first, other) for other in others), default=len(first))
+        return block_hashes(self.prompt, first[:common_length])
 
     @property
     def sizes(self) -> list[Size]:
@@ -95,6 +112,12 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
         if first[index] != second[index]:
             return index
     return count
+
+
+def shared_length_of_arrays(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length  # argmax finds the first True
 
 
 def count_tokens(group: Group) -> int:

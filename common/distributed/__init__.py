@@ -252,8 +252,12 @@ def interleave(shard: list[T]) -> list[T]:
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard, outside autograd. It shares memory with `tensor`."""
-    with torch.no_grad():
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+    return (of_torch.shard_of(tensor) if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def gradient_shards(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """This rank's shard of the gradient, for each parameter that has one."""
+    return [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
 
 
 def owned(tensor: Tensor) -> list[range]:
@@ -287,6 +291,12 @@ def total_norm(tensors: Iterable[Tensor | None]) -> Tensor:
     # The sum over ranks counts a shard once for each of its replicas, hence the division.
     squares = [torch.nn.utils.get_total_norm(shards).square() / replicas for replicas, shards in by_replicas.items()]
     return sum_over_ranks(sum(squares, torch.zeros(()))).sqrt()
+
+
+def clip_gradients(parameters: Iterable[Tensor], max_norm: float, norm: Tensor) -> None:
+    """Scale gradients whose `total_norm` is `norm` down to `max_norm`, with the arithmetic of torch's own clip."""
+    scale = (max_norm / (norm + 1e-6)).clamp(max=1)
+    of_torch.multiply_each(gradient_shards(parameters), scale.item())
 
 
 def put(values: Any, device: torch.device) -> Tensor:

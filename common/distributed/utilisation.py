@@ -35,13 +35,15 @@ class Usage(NamedTuple):
     seconds: float
     idle_seconds: float
     flops: float
+    computed_tokens: int  # in training forward passes
 
 
 class _Meter:
-    """Adds up the FLOPs, and the time in which nothing was busy."""
+    """Adds up the FLOPs, the tokens, and the time in which nothing was busy."""
 
     def __init__(self) -> None:
         self.flops = 0.0
+        self.computed_tokens = 0
         self.idle_seconds = 0.0
         self.updated_at = time.perf_counter()
         self.streams: list[Any] = []  # the CUDA streams that are polled
@@ -66,11 +68,15 @@ _meter = _Meter()
 
 def read() -> Usage:
     _meter.update(None, is_busy=False)  # no worker is None, so this only brings the idle time up to now
-    return Usage(_meter.updated_at, _meter.idle_seconds, _meter.flops)
+    return Usage(_meter.updated_at, _meter.idle_seconds, _meter.flops, _meter.computed_tokens)
 
 
 def add_flops(count: float) -> None:
     _meter.flops += count
+
+
+def add_computed_tokens(count: int) -> None:
+    _meter.computed_tokens += count
 
 
 def note_work(worker: object, is_computing: bool) -> None:

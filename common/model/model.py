@@ -26,9 +26,11 @@ from common.model.layers.fused import find_fused, install, recomputed, switchabl
 from common.model.layers.head import Head
 from common.model.lora import added_tokens, lora
 from common.model.lora.fused import find_adapters
-from common.model.packs import made_up, planning
+from common.model.packs import exchange, made_up, planning, sizing
 from common.model.packs.cost import Arithmetic
 from common.model.packs.packing import Layout, Pack, Piece
+from common.model.packs.paths import Paths
+from common.model.packs.sizing import Demand, PackSize
 from common.model.parallel import accumulation
 from common.model.parallel.context import Slice
 from common.model.switches import disabled
@@ -150,12 +152,15 @@ class Model(nn.Module):
         """Whether weights stay gathered from one pack to the next. `keep_gathered_if_roomy` sets it."""
         self.context_parallel_group: Any = None
         """The process group of the ranks that share each pack, or None. `parallel.split` sets it."""
-        self.longest_sample: int | None = None
-        """The length of the longest prompt plus sampled response, if the run samples. `costliest_pack` sets it."""
+        self.shard_count = 1
+        """The number of ranks that hold one replica of the model between them. `parallel.split` sets it."""
+        self.pack_size: PackSize | None = None
+        """The size of packs that suits the run's data. `size_packs` sets it."""
         self.last_attention: attention.PackAttention | None = None
         """The attention of the latest packed forward pass, which has noted the kernels and windows that it used."""
         self._batch_to_prefetch: tuple[Sequence[Group], bool] | None = None  # the arguments of `prefetch`
         self._prefetched: _PreparedBatch | None = None
+        self._repeat_notice = sizing.RepeatNotice()
 
     def _wrap_experts(self, decoder: nn.Module, lora_experts: bool, freeze_router: bool) -> list[experts.Experts]:
         """Wrap each module of fused experts, and refuse --lora-experts or --freeze-router if it would do nothing."""
@@ -261,7 +266,7 @@ class Model(nn.Module):
 
     @functools.cached_property
     def sharded_parameters(self) -> list[nn.Parameter]:
-        """The parameters as the optimizer has them. Walking the modules for each batch would keep a GPU waiting."""
+        """`parameters()` as the optimizer has them, in a list. Walking the modules each time keeps a GPU waiting."""
         accumulation.reshard(self)
         return list(self.parameters())
 
@@ -299,7 +304,7 @@ class Model(nn.Module):
         if other.source is self.source:
             self.use(other.route)
 
-    def attention_for(self, paths: attention.Paths) -> attention.PackAttention:
+    def attention_for(self, paths: Paths) -> attention.PackAttention:
         """The attention for one pack. Fused attention and the fast delta rule are off when the fused kernels are."""
         if self.route.fused:
             return attention.PackAttention(paths, list(self.attention_kernels), self.scan)
@@ -341,13 +346,13 @@ class Model(nn.Module):
 
     @property
     def pack_tokens(self) -> int:
-        """The tokens in one rank's forward pass: the user's choice, or else what suits this model and device."""
-        if self._chosen_pack_tokens:
-            return self._chosen_pack_tokens
+        """The tokens in one rank's forward pass: the user's choice, or else what suits the model, device and data."""
+        if self.pack_size:
+            return self.pack_size.tokens
         gpu_bytes = distributed.smallest_gpu_bytes() if distributed.device().type == "cuda" else None
-        return self.default_pack_tokens(gpu_bytes, self.longest_sample)
+        return self._chosen_pack_tokens or self._usual_pack_tokens(gpu_bytes, longest_sample=None)
 
-    def default_pack_tokens(self, gpu_bytes: float | None, longest_sample: int | None) -> int:
+    def _usual_pack_tokens(self, gpu_bytes: float | None, longest_sample: int | None) -> int:
         """The tokens in a pack that suit a GPU with `gpu_bytes` of memory. None stands for having no GPU."""
         if gpu_bytes is None:
             return hardware.pack_tokens_without_gpu(longest_sample)
@@ -355,11 +360,40 @@ class Model(nn.Module):
             return PACK_TOKENS["cuda"]
         return self.arithmetic.gpu_pack_tokens(gpu_bytes)
 
+    def size_packs(self, demand: Demand) -> None:
+        """Fit packs to the run's data. Every rank must call this.
+
+        Only the first call counts, so that training packs a batch just as the reference pass did.
+        """
+        if self.pack_size is None:
+            device_bytes = distributed.min_over_ranks(memory.device_bytes())
+            device_type = distributed.device().type
+            self.pack_size = self.pack_size_for(
+                demand, device_type, device_bytes, self.shard_count, self.ranks_per_pack
+            )
+
+    def pack_size_for(
+        self, demand: Demand, device_type: str, device_bytes: float, shard_count: int, ranks_per_pack: int
+    ) -> PackSize:
+        """The size that packs would have on such devices, and in such a layout over ranks."""
+        gpu_bytes = device_bytes if device_type == "cuda" else None
+        longest_sample = made_up.longest_sequence(demand.lengths) if demand.is_sampled else None
+        tokens = self._chosen_pack_tokens or self._usual_pack_tokens(gpu_bytes, longest_sample)
+        may_grow = self.route.chunked_head and not self._chosen_pack_tokens  # the estimate knows no whole logits
+        tokens_that_fit = self.arithmetic.tokens_that_fit(device_bytes, shard_count)
+        return sizing.choose(demand, self.route.layout, tokens, may_grow, tokens_that_fit, ranks_per_pack)
+
+    @property
+    def _overflow(self) -> int:
+        return self.pack_size.overflow if self.pack_size else 0
+
     def plan(self, groups: Sequence[Group], split: bool = False, room: Sequence[int] = ()) -> list[list[Piece]]:
         """The pieces in each pack of a batch, over all ranks. The arguments are as for `packs`."""
         budget = self.pack_tokens * self.ranks_per_pack
         world = distributed.world() // self.ranks_per_pack
-        return planning.plan(groups, budget, self.route.layout, split, world, room)
+        # In linear attention, each branch has a state, and is padded to a whole chunk.
+        branch_tokens = delta.CHUNK if self.recurrent else 0
+        return planning.plan(groups, budget, self.route.layout, split, world, room, self._overflow, branch_tokens)
 
     def packs(
         self, groups: Sequence[Group], split: bool = False, accumulate: bool = False, room: Sequence[int] = ()
@@ -376,7 +410,7 @@ class Model(nn.Module):
             self._prefetched = None
         else:
             batch = self._prepare(groups, split, room)
-        packs = self._yield_then_prefetch(batch.packs)
+        packs = self._yield_then_prefetch(self._repeat_notice.watching(batch.packs, self.pack_tokens))
         return accumulation.accumulating(self, packs, batch.pack_count) if accumulate else packs
 
     def prefetch(self, groups: Sequence[Group], split: bool = False) -> None:
@@ -385,11 +419,11 @@ class Model(nn.Module):
 
     def _batch_key(self, groups: Sequence[Group], split: bool) -> object:
         """A value that is equal for two batches only if they give the same packs."""
-        return [group.place for group in groups], split, self.route.layout, self.pack_tokens
+        return [group.place for group in groups], split, self.route.layout, self.pack_tokens, self._overflow
 
     def _prepare(self, groups: Sequence[Group], split: bool, room: Sequence[int] = ()) -> _PreparedBatch:
         key = self._batch_key(groups, split)
-        pieces_by_pack = planning.share_of_this_rank(self.plan(groups, split, room), self.ranks_per_pack)
+        pieces_by_pack = exchange.share_of_this_rank(self.plan(groups, split, room), self.ranks_per_pack)
         # Of the ranks that share a pack, only the first gets the results. The others compute their slices for it.
         for_another_rank = distributed.rank() % self.ranks_per_pack > 0
         packs = (Pack(pieces, self.route.layout, distributed.device(), for_another_rank) for pieces in pieces_by_pack)
@@ -404,21 +438,15 @@ class Model(nn.Module):
             self._prefetched = self._prepare(*self._batch_to_prefetch)
             self._batch_to_prefetch = None
 
-    def costliest_pack(self, lengths: np.ndarray, batch_size: int, split: bool = False, trees: bool = False) -> Pack:
+    def costliest_pack(self, lengths: np.ndarray, batch_size: int, split: bool = False) -> Pack:
         """A made-up pack that needs as much memory as any real pack of this data can.
 
-        `lengths` is (rows, 1 + responses): the tokens of each row's prompt, and then of each of its responses. With
-        `trees`, a row's responses may share long histories.
+        `lengths` is (rows, 1 + responses): the tokens of each row's prompt, and then of each of its responses.
         """
         budget = self.pack_tokens * self.ranks_per_pack
         world = distributed.world() // self.ranks_per_pack
-        pieces = made_up.costliest(lengths, batch_size, budget, self.route.layout, split, world)
-        if trees and self.route.layout == "shared":
-            responses_per_row = lengths.shape[1] - 1
-            pieces = made_up.with_branches(pieces, responses_per_row, budget)
-        pack = Pack(pieces, self.route.layout, distributed.device())
-        pack.is_made_up = True
-        return pack
+        pieces = made_up.costliest(lengths, batch_size, budget, self.route.layout, split, world, self._overflow)
+        return Pack(pieces, self.route.layout, distributed.device(), is_made_up=True)
 
     # The forward pass.
 
@@ -450,6 +478,8 @@ class Model(nn.Module):
         """
         if self.stage == "training" and not pack.is_filler:
             utilisation.add_flops(self.arithmetic.flops(pack, torch.is_grad_enabled()))
+            if torch.is_grad_enabled():
+                utilisation.add_computed_tokens(pack.tokens)
         reads_as = "lm" if per_token else self.kind  # a critic's score head reads where an "lm" head would
         with self.token_rows.added():
             states = self._states(pack, reads_as)
@@ -473,7 +503,7 @@ class Model(nn.Module):
 
         inputs: dict[str, Any] = {"input_ids": pack.input_ids}
         if pack.layout != "padded":
-            self.last_attention = self.attention_for(attention.Paths(pack.spans, pack.key_index, pack.branches))
+            self.last_attention = self.attention_for(pack.paths)
             if self.context_parallel_group:
                 context_slice = Slice(self.last_attention, pack.tokens, self.context_parallel_group)
                 return self._states_of_slice(pack, reads_as, context_slice)

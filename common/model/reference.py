@@ -14,7 +14,9 @@ from common.files import cache_dir, code_digest, digest, library_versions, writi
 from common.kernels import hardware
 from common.messages import Stop, require, warn
 from common.model.model import Model
+from common.model.packs.sizing import Demand
 from common.model.parallel.accumulation import frozen_weights
+from common.records import Workload
 
 _ACTIVATION_BYTES = 128  # per token and per hidden feature: ample for one layer without gradients
 _CHECKSUM_BYTES = 32  # at the start of each file in the cache
@@ -37,6 +39,8 @@ def reference_logps(model: Model, rows: Rows, batches: list[list[int]]) -> Tenso
     responses_per_row = rows.lengths.shape[1] - 1
     table = torch.full((len(rows), responses_per_row), torch.nan)
 
+    if len(rows):
+        model.size_packs(Demand.of_stored(rows, Workload(len(rows), responses_per_row)))
     model.keep_gathered_if_roomy(_activation_bytes(model, rows))
     with frozen_weights(model):
         for batch in tqdm(batches, "reference", unit=" batches", delay=2, leave=False, disable=distributed.rank() > 0):
@@ -55,9 +59,9 @@ def reference_logps(model: Model, rows: Rows, batches: list[list[int]]) -> Tenso
 
 
 def _activation_bytes(model: Model, rows: Rows) -> int:
-    """The memory that one rank's largest forward pass needs. A single row may be larger than a pack."""
+    """The memory that one rank's largest forward pass needs. A pack may pass its size by a row at most."""
     largest_row = int(rows.lengths.sum(1).max(initial=0))
-    tokens = max(model.pack_tokens, largest_row // model.ranks_per_pack)
+    tokens = model.pack_tokens + largest_row // model.ranks_per_pack
     return _ACTIVATION_BYTES * tokens * model.config.hidden_size
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from common import distributed
@@ -152,9 +153,9 @@ class Teacher:
         self, pack: Pack, teacher_logits: Logits, kind: Divergence, temperature: float, student: States
     ) -> Comparison:
         if student.place_index is None:
-            token_weights = torch.ones_like(student.targets, dtype=torch.float32)
+            token_weights = pack.target_uses
         else:  # this rank has a slice of the pack, whose last place is a spare one that must not count
-            token_weights = (student.place_index < student.place_count).float()
+            token_weights = F.pad(pack.target_uses, (0, 1))[student.place_index]
             # Take the teacher's states for the same places. Any state does for the spare place.
             place_index = student.place_index.clamp(max=student.place_count - 1)
             teacher_logits = teacher_logits._replace(hidden=teacher_logits.hidden[place_index])
@@ -185,9 +186,9 @@ class Teacher:
             pieces = pack.pieces  # the same tokens, in a new pack that has the teacher's layout and ids
         else:
             return pack
-        # `for_another_rank` makes the teacher's pack a filler whenever the student's is one.
-        teacher_pack = Pack(pieces, layout, distributed.device(), for_another_rank=pack.is_filler)
-        teacher_pack.is_made_up = pack.is_made_up
+        # The teacher's pack is a filler whenever the student's is one.
+        teacher_pack = Pack(pieces, layout, distributed.device(), pack.is_filler, pack.is_made_up)
+        pack.align_targets(teacher_pack)  # a token that two rows share may follow different contexts
         # The student may sample an id in its vocabulary's padding, for which the teacher has no embedding.
         teacher_pack.input_ids.clamp_(max=teacher_vocab_size - 1)
         return teacher_pack

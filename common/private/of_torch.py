@@ -46,6 +46,21 @@ def flash_attention_backward(*args: Any, **kwargs: Any) -> Any:
     return torch.ops.aten._flash_attention_backward(*args, **kwargs)
 
 
+def shard_of(tensor: Any) -> torch.Tensor:
+    """A DTensor's own shard. `to_local` takes many times as long, since it prepares for autograd."""
+    return tensor._local_tensor
+
+
+def multiply_each(tensors: list[torch.Tensor], factor: float) -> None:
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
+def zero_each(tensors: list[torch.Tensor]) -> None:
+    if tensors:
+        torch._foreach_zero_(tensors)
+
+
 def children(module: torch.nn.Module) -> dict[str, Any]:
     """The module's live table of children, in which any callable may stand in for a child."""
     return module._modules

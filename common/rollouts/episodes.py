@@ -114,6 +114,7 @@ class Rollout(NamedTuple):
     lines: list[dict[str, Any]]  # for rollouts.jsonl. Only the rank that ran the episodes has them
     owner: int | None = None  # the rank that ran the episodes, if no other rank has the ids
     sizes: Sequence[Size] = ()  # of all its responses, if it has an owner
+    opening: bytes = b""  # of its group, if it has an owner
 
     def passes(self, reward: float) -> Tensor:
         """(G,): 1 if an episode's task reward is at least `reward`, 0 if less or on failing, and NaN if unknown."""
@@ -136,7 +137,8 @@ class Rollout(NamedTuple):
         return _OwnedGroup(self, responses)
 
     def owned_by(self, rank: int) -> "Rollout":
-        return self._replace(owner=rank, sizes=self.group().sizes)
+        group = self.group()
+        return self._replace(owner=rank, sizes=group.sizes, opening=group.opening)
 
     def without_tokens(self) -> "Rollout":
         """The copy that other ranks get, with placeholders for all ids and log-probs."""
@@ -157,6 +159,10 @@ class _OwnedGroup(Group):
         super().__init__(rollout.prompt, responses)  # type: ignore[arg-type]
         self._rollout = rollout
         self.owner = rollout.owner
+
+    @property
+    def opening(self) -> bytes:
+        return self._rollout.opening
 
     @property
     def sizes(self) -> list[Size]:

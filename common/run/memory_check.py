@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -13,6 +12,7 @@ from common.data import Data, Order
 from common.kernels.cpu.skipping import SkipMatmuls
 from common.messages import require
 from common.model import Divergence, Model, Pack, Teacher
+from common.model.packs.sizing import Demand
 from common.records import Workload
 from common.run.checkpoint import trained_parameters
 
@@ -42,15 +42,15 @@ def sampler_prompt_tokens(data: Data, work: Workload, max_length: int) -> int:
 
 
 def costliest_pack(model: Model, data: Data, order: Order, work: Workload) -> Pack:
-    """A made-up pack that needs as much memory as any in the run."""
+    """Size the model's packs for this data, and make up one that needs as much memory as any in the run."""
     if work.samples:
-        prompt_tokens = longest_prompt(data, work, model.max_length)
-        model.longest_sample = prompt_tokens + work.new_tokens
-        lengths = np.array(work.sampled_lengths(prompt_tokens))
-        return model.costliest_pack(lengths, work.rows, split=True, trees=work.any_context)
-    if work.every_turn:
-        return model.costliest_pack(data.train.bounds(work.rows), work.rows, split=True, trees=True)
-    return model.costliest_pack(data.train.lengths[order.used_rows()], work.rows)
+        demand = Demand.of_sampled(data.train, longest_prompt(data, work, model.max_length), work)
+    else:
+        demand = Demand.of_stored(data.train, work)
+    model.size_packs(demand)
+    # Without splitting, `lengths` are the real rows', of which a short run may never reach the longest.
+    lengths = demand.lengths if demand.split else demand.lengths[order.used_rows()]
+    return model.costliest_pack(lengths, work.rows, demand.split)
 
 
 def check_memory(
@@ -69,8 +69,7 @@ def check_memory(
         else:
             model(pack).sum().backward()
         if critic:
-            critic_pack = Pack(pack.pieces, critic.route.layout, distributed.device())
-            critic_pack.is_made_up = True
+            critic_pack = Pack(pack.pieces, critic.route.layout, distributed.device(), is_made_up=True)
             critic(critic_pack, per_token=True).sum().backward()
     # The gradients stay allocated, as they will be in training.
     model.zero_grad(set_to_none=False)

@@ -165,6 +165,8 @@ class Run:
         self._optimizers = optimizers
         self._watches = [WeightWatch(model, self._peak_lr)] if watches is None else watches
         guards.warn_of_filler(model, self._config["step-samples"])
+        if critic and critic.route.layout == model.route.layout:
+            critic.pack_size = model.pack_size
         check_memory(model, optimizers, costliest, teacher, critic)
         model.keep_gathered_if_roomy()
         model.stage = "training"
@@ -324,14 +326,16 @@ class Run:
         if distributed.device().type == "cuda":
             torch.cuda.synchronize()
         counters = zip(utilisation.read(), self._counters_at_step_start, strict=True)
-        seconds, idle_seconds, flops = [now - at_start for now, at_start in counters]
+        seconds, idle_seconds, flops, tokens_on_rank = [now - at_start for now, at_start in counters]
         # Each rank fills in one row, so the sum over ranks gathers the rows.
-        by_rank = torch.zeros(distributed.world(), 3, dtype=torch.float64)
-        by_rank[distributed.rank()] = torch.tensor([memory.peak_gib(), idle_seconds / seconds, flops / seconds])
-        peak_gib, host_share, flops_per_second = distributed.sum_over_ranks(by_rank).T  # each (ranks,)
+        by_rank = torch.zeros(distributed.world(), 4, dtype=torch.float64)
+        row = [memory.peak_gib(), idle_seconds / seconds, flops / seconds, tokens_on_rank]
+        by_rank[distributed.rank()] = torch.tensor(row, dtype=torch.float64)
+        peak_gib, host_share, flops_per_second, computed_tokens = distributed.sum_over_ranks(by_rank).T  # each (ranks,)
         metrics = {
             "perf/step_seconds": seconds,
             "perf/tokens_per_second": tokens / seconds,
+            "perf/computed_tokens": int(computed_tokens.sum()),
             "perf/peak_memory_gib": peak_gib.max().item(),
             "perf/host_share": host_share.max().item(),
         }

@@ -26,7 +26,7 @@ from common.kernels.cpu import widening
 from common.messages import require, say, warn
 from common.model import Model
 from sweeps.bench import flops
-from sweeps.bench.rows import SAMPLING_SCRIPTS, source_rows, write_rows
+from sweeps.bench.rows import SAMPLING_SCRIPTS, source_rows, system_prompt, write_rows
 from sweeps.bench.table import print_table
 from sweeps.bench.timing import Job, Timing, run_ours, run_peer, tune_peer
 from sweeps.lib import random_models
@@ -53,6 +53,8 @@ class Args:
         default_factory=lambda: ["dpo", "reward", "grpo", "sft"]
     )
     """`tools` is grpo.py with the calculator, on that example's sums."""
+    system_tokens: int = 0
+    """Put the same system prompt, of about this many tokens, before every row."""
     precision: Literal["bf16", "fp32"] = "bf16"
     batch_size: int = 16
     """Pairs or chats in a step."""
@@ -106,7 +108,9 @@ def prepare_inputs(job: Job, args: Args, scratch: Path) -> tuple[ModelSource, li
     sources = [chat.source, ModelSource(args.teacher)] if script == "distill" else [chat.source]
     for source in sources:
         require(source.weight_files, "")  # listing the files downloads them
-    return chat.source, write_rows(script, spec, job["batch_size"] * job["steps"], chat, max_length, job["data"])
+    count = job["batch_size"] * job["steps"]
+    system = system_prompt(chat, args.system_tokens)
+    return chat.source, write_rows(script, spec, count, system, chat, max_length, job["data"])
 
 
 def time_both_sides(job: Job, args: Args, scratch: Path) -> tuple[dict[str, list[Timing]], list[Record]]:
@@ -136,6 +140,8 @@ def time_ablations(job: Job, scratch: Path) -> dict[str, list[Timing]]:
 def bench(case: str, args: Args, peer: str, peak_flops: float, scratch: Path) -> dict[str, Any]:
     """Time one of --scripts, print its table, and return its measurements."""
     title = "grpo.py with a tool" if case == "tools" else f"{case}.py"
+    if args.system_tokens:
+        title += ", behind a system prompt"
     say(f"\n{title}")
     job = make_job(case, args, peer, scratch)
     script = job["script"]
@@ -150,7 +156,10 @@ def bench(case: str, args: Args, peer: str, peak_flops: float, scratch: Path) ->
         completions = [mean_length] * samples_per_prompt(script, args)
         lengths = [[prompt, *completions] for (prompt,) in lengths]
     model = Model(source, torch.float32, max_length=1)
-    step_flops = flops.useful_flops(model, lengths, with_head=script != "reward") / job["steps"]
+    opening = min(args.system_tokens, *(prompt for prompt, *_ in lengths))
+    repeats = len(lengths) - job["steps"]  # each step needs the opening once
+    repeated_flops = repeats * flops.useful_flops(model, [[opening]], with_head=False)
+    step_flops = (flops.useful_flops(model, lengths, with_head=script != "reward") - repeated_flops) / job["steps"]
     step_tokens = sum(map(sum, lengths)) / job["steps"]
     print_table(title, job, timings, step_tokens, step_flops, peak_flops)
     return {
@@ -180,7 +189,7 @@ def vocabulary_texts(args: Args) -> Iterator[str]:
 
 def main(args: Args) -> None:
     positive = "batch_size steps grpo_batch_size grpo_steps group_size max_new_tokens max_length repeats peer_limit"
-    check_ranges(vars(args), positive, non_negative="")
+    check_ranges(vars(args), positive, non_negative="system_tokens")
     peer = choose_peer(args)
     dtype = torch.bfloat16 if args.precision == "bf16" else torch.float32
     if widening.helps(distributed.device(), dtype):

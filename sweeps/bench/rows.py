@@ -9,7 +9,7 @@ from typing import Any
 from common.data.chat.chat import Chat
 from common.data.formats.columns import KNOWN_COLUMNS
 from common.data.formats.shapes import to_example
-from common.data.formats.turns import Malformed, Unusable, as_messages
+from common.data.formats.turns import Malformed, Message, Unusable, as_messages
 from common.data.groups import trained_flags
 from common.data.readers.files import Row
 from common.data.readers.sources import find_source
@@ -22,14 +22,24 @@ def source_rows(spec: str, responses: int) -> Iterator[Row]:
     return find_source(spec, "any", responses).rows(KNOWN_COLUMNS, Counter())
 
 
-def write_rows(script: str, spec: str, count: int, chat: Chat, max_length: int, path: Path) -> list[list[float]]:
-    """Write the first `count` usable rows. Returns the tokens in each one's prompt and responses."""
+def system_prompt(chat: Chat, tokens: int) -> list[Message]:
+    """A system turn of numbered rules that has about `tokens` tokens, or no turn for 0."""
+    if not tokens:
+        return []
+    text = " ".join(f"Rule {number}: answer plainly, and say what you do not know." for number in range(1, tokens))
+    return [{"role": "system", "content": chat.decode(chat.ids(text)[:tokens]).strip()}]
+
+
+def write_rows(
+    script: str, spec: str, count: int, system: list[Message], chat: Chat, max_length: int, path: Path
+) -> list[list[float]]:
+    """Write the first `count` usable rows, each after `system`. Returns the tokens in each one's prompt and responses."""
     responses = 0 if script in SAMPLING_SCRIPTS else 2
     lines = []
     lengths = []
     for row in source_rows(spec, responses):
         try:
-            converted, row_lengths = _convert(row, script, responses, chat, max_length)
+            converted, row_lengths = _convert(row, script, responses, system, chat, max_length)
         except Malformed as error:
             raise Stop(f"{row.where}: {error}") from None
         except Unusable:
@@ -45,17 +55,20 @@ def write_rows(script: str, spec: str, count: int, chat: Chat, max_length: int, 
     )
 
 
-def _convert(row: Row, script: str, responses: int, chat: Chat, max_length: int) -> tuple[dict[str, Any], list[float]]:
+def _convert(
+    row: Row, script: str, responses: int, system: list[Message], chat: Chat, max_length: int
+) -> tuple[dict[str, Any], list[float]]:
     """A row as messages, and its lengths. sft.py takes the chosen chat of a pair."""
     example = to_example(row.values, responses, {})
-    prompt_ids, response_ids, _ = chat.encode(example.prompt, example.responses)
-    turns = chat.encode_turns(example.prompt, example.responses[0], None, False) if script == "sft" else None
+    prompt = system + as_messages(example.prompt, "user")
+    prompt_ids, response_ids, _ = chat.encode(prompt, example.responses)
+    turns = chat.encode_turns(prompt, example.responses[0], None, False) if script == "sft" else None
     if len(prompt_ids) + max(map(len, response_ids), default=0) > max_length:
         raise Unusable("too long")
     if response_ids and response_ids[0] == response_ids[1]:
         raise Unusable("the two responses are the same")
 
-    messages = {"prompt": as_messages(example.prompt, "user")}
+    messages = {"prompt": prompt}
     for name, response in zip(("chosen", "rejected"), example.responses, strict=False):
         messages[name] = as_messages(response, "assistant")
     if not turns:

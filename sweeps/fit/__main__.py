@@ -21,7 +21,8 @@ from common.flags import check_ranges, parse
 from common.hub import ModelSource
 from common.memory import USABLE
 from common.messages import require, say
-from common.model import Model, compute_dtype
+from common.model import compute_dtype
+from common.model.packs.sizing import Demand
 from common.private import of_torch
 from common.records import Workload
 from common.run.memory_check import longest_prompt
@@ -64,14 +65,17 @@ def split_command_line(argv: list[str]) -> tuple[list[str], list[str]]:
     return tool_words, script_words
 
 
-def row_lengths(args: Args, flags: Any, work: Workload, source: ModelSource, read_data: bool) -> np.ndarray:
-    """Token counts of shape (rows, 1 + responses), as `Model.costliest_pack` takes them.
+def demand_of(args: Args, flags: Any, work: Workload, source: ModelSource, read_data: bool) -> tuple[Demand, int]:
+    """What the run's data would ask of its packs, and the tokens in its longest prompt.
 
-    Reading the data also sets `flags.max_length` to the limit that the run would choose.
+    Without `read_data`, all rows are as long as they may be, and share nothing with one another. Reading the data also
+    sets `flags.max_length` to the limit that the run would choose.
     """
     max_length = source.max_length(flags.max_length)
+    rows = None
     if work.any_context:
-        return _equal_rows(max_length - work.new_tokens, max_length, work)
+        prompt = max_length - work.new_tokens
+        return Demand.of_sampled(rows, prompt, work), prompt
     if read_data:
         data = load_data(
             Chat(source, flags.chat_template, flags.template_args),
@@ -85,8 +89,9 @@ def row_lengths(args: Args, flags: Any, work: Workload, source: ModelSource, rea
             every_turn=work.every_turn,
         )
         max_length = flags.max_length = data.max_length
-        if not work.new_tokens:
-            return data.train.bounds(work.rows) if work.every_turn else data.train.lengths
+        rows = data.train
+        if not work.samples:
+            return Demand.of_stored(rows, work), int(rows.lengths[:, 0].max())
         prompt = longest_prompt(data, work, max_length)
     else:
         worst_case = max_length - work.new_tokens if work.new_tokens else 1
@@ -95,20 +100,10 @@ def row_lengths(args: Args, flags: Any, work: Workload, source: ModelSource, rea
         0 < prompt < max_length,
         f"The prompt must have 1 to {max_length - 1} tokens. Check --prompt-tokens and --max-length.",
     )
-    return _equal_rows(prompt, max_length, work)
-
-
-def _equal_rows(prompt: int, max_length: int, work: Workload) -> np.ndarray:
-    """The lengths of a step whose rows all have `prompt` tokens, and responses as long as they may be."""
-    is_sampled = work.any_context or work.new_tokens
-    responses = [work.new_tokens] * work.samples if is_sampled else [max_length - prompt] * work.responses
-    return np.array([[prompt, *responses]] * work.rows)
-
-
-def default_pack_tokens(model: Model, work: Workload, lengths: np.ndarray, args: Args) -> int:
-    """The size of a pack that the run would choose on the assumed device."""
-    longest_sample = int(lengths[:, 0].max()) + work.new_tokens if work.samples else None
-    return model.default_pack_tokens(args.device_gib * GIB if args.device == "cuda" else None, longest_sample)
+    if work.samples:
+        return Demand.of_sampled(rows, prompt, work), prompt
+    lengths = np.array([[prompt] + [max_length - prompt] * work.responses] * work.rows)
+    return Demand(lengths, split=work.every_turn), prompt
 
 
 def show(estimate: Estimate, args: Args) -> None:
@@ -159,11 +154,11 @@ def main(argv: list[str]) -> int:
     source = ModelSource(flags.model, getattr(flags, "add_tokens", ()))
     read_data = any(word.partition("=")[0] in ("--data", "--config") for word in script_words)
     work = workload(script, flags)
-    lengths = row_lengths(args, flags, work, source, read_data)
+    demand, prompt_tokens = demand_of(args, flags, work, source, read_data)
 
     torch.distributed.init_process_group("fake", store=of_torch.fake_store(), rank=0, world_size=args.devices)
-    flags.pack_tokens = flags.pack_tokens or default_pack_tokens(script.build(source, flags), work, lengths, args)
-    tracer = Tracer(script, source, lengths, args.device, args.device_gib * GIB, args.mean_new_tokens)
+    tracer = Tracer(script, source, demand, prompt_tokens, args.device, args.device_gib * GIB, args.mean_new_tokens)
+    flags.pack_tokens = tracer.pack_size(flags).tokens
     usable_bytes = USABLE * args.device_gib * GIB
     estimate = tracer.estimate(flags)
     say(f"Estimate for each of {args.devices} ranks. Activations include the gathered layers and their gradients.")
@@ -177,7 +172,7 @@ def main(argv: list[str]) -> int:
     if needs_engine:
         say("The sampler's whole copy of the model is too large for a device. More ranks will not help: use --engine.")
     short_source, _ = shortened(source)[0]
-    longest_row = int(lengths.sum(1).max())
+    longest_row = int(demand.lengths.sum(1).max())
     ladder = remedy_ladder(flags, script.build(short_source, flags), longest_row, args.devices_per_node)
     if needs_engine and hasattr(flags, "engine"):
         ladder = [USE_ENGINE] + [USE_ENGINE | changes for changes in ladder]

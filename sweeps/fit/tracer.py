@@ -15,7 +15,8 @@ from torch import Tensor
 
 from common import distributed, memory
 from common.hub import ModelSource
-from common.model import Model, Pack
+from common.model import Model
+from common.model.packs.sizing import Demand, PackSize
 from common.model.parallel.accumulation import gathered_bytes
 from common.model.weights.load import allocate
 from common.private import of_torch
@@ -120,21 +121,22 @@ def _with_depth(source: ModelSource, layers: int) -> ModelSource:
 
 
 class Tracer:
-    """Estimates a script's memory under any flags. `lengths` are as `Model.costliest_pack` takes them."""
+    """Estimates a script's memory under any flags."""
 
     def __init__(
         self,
         script: ModuleType,
         source: ModelSource,
-        lengths: np.ndarray,
+        demand: Demand,
+        longest_prompt: int,
         device: str,
         device_bytes: float,
         mean_new_tokens: int | None,
     ) -> None:
         self._script = script
         self._source = source
-        self._lengths = lengths
-        self._longest_prompt = int(lengths[:, 0].max())
+        self._demand = demand
+        self._longest_prompt = longest_prompt
         self._device = device
         self._device_bytes = device_bytes
         self._mean_new_tokens = mean_new_tokens
@@ -197,8 +199,9 @@ class Tracer:
         script = self._script
         work = workload(script, flags)
         sizes = Counter[str]()
+        pack_size = self.pack_size(flags)
         for source, coefficient in shortened(self._source):
-            for name, size in self._trace_policy(source, flags, work).items():
+            for name, size in self._trace_policy(source, flags, work, pack_size).items():
                 sizes[name] += round(coefficient * size)
         for name in work.frozen:
             for source, coefficient in shortened(ModelSource(name)):
@@ -213,18 +216,25 @@ class Tracer:
                 sizes["critic"] += round(coefficient * (_bytes(critic.parameters()) + gradients_and_moments))
         return sizes
 
-    def _costliest_pack(self, policy: Model, work: Workload) -> Pack:
-        lengths = np.array(work.sampled_lengths(self._longest_prompt)) if work.samples else self._lengths
-        split = bool(work.samples) or work.every_turn
-        trees = work.every_turn or work.any_context
-        return policy.costliest_pack(lengths, work.rows, split, trees)
+    def pack_size(self, flags: Any) -> PackSize:
+        """The size of packs that the run would choose on the assumed devices."""
+        model = self._script.build(self._source, flags)
+        shard_count = flags.shard_size or distributed.world()
+        return model.pack_size_for(self._demand, self._device, self._device_bytes, shard_count, flags.context_parallel)
 
-    def _trace_policy(self, source: ModelSource, flags: Any, work: Workload) -> dict[str, float]:
+    def _step_lengths(self, work: Workload) -> np.ndarray:
+        """The rows' tokens for the traffic. An episode counts as one sequence, however often its history may change."""
+        if work.samples:
+            return np.array([[self._longest_prompt] + [work.new_tokens] * work.samples])
+        return self._demand.lengths
+
+    def _trace_policy(self, source: ModelSource, flags: Any, work: Workload, size: PackSize) -> dict[str, float]:
         """Bytes by name, from a forward and a backward pass of the costliest pack."""
         script = self._script
         policy = script.shard(standins.with_device_kernels(script.build(source, flags), self._device), flags)
-        pack = self._costliest_pack(policy, work)
-        sent = traffic(policy, self._lengths, work, flags.activation_checkpointing)
+        policy.pack_size = size
+        pack = policy.costliest_pack(self._demand.lengths, work.rows, self._demand.split)
+        sent = traffic(policy, self._step_lengths(work), work, flags.activation_checkpointing)
         sizes: dict[str, float] = {f"sent {cause}": size for cause, size in sent.items()}
         sizes["gathered"] = gathered_bytes(policy)
         with FakeTensorMode(allow_non_fake_inputs=True):

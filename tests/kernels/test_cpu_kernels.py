@@ -38,13 +38,14 @@ def attention(kernel, dtype, heads, width, window):
     """The output and the three gradients."""
     lengths = [(70, [1, 131, 64]), (1, [1]), (21, [43])]
     pieces = [
-        Piece(Group([0] * prompt, [[i] * n for i, n in enumerate(responses)]), 0, 0) for prompt, responses in lengths
+        Piece(Group([row] * prompt, [[i] * n for i, n in enumerate(responses)]), 0, 0)
+        for row, (prompt, responses) in enumerate(lengths)
     ]
     pack = Pack(pieces, "shared", torch.device("cpu"))
     torch.manual_seed(0)
     q, dout, k, v = (torch.randn(pack.tokens, count, width).to(dtype) for count in (heads[0], *heads, heads[1]))
     inputs = [tensor.requires_grad_() for tensor in (q, k, v)]
-    out = PackAttention(pack, [kernel])(None, *inputs, Options(2 * width**-0.5, window), None)
+    out = PackAttention(pack.paths, [kernel])(None, *inputs, Options(2 * width**-0.5, window), None)
     return out, *torch.autograd.grad(out, inputs, dout)
 
 
@@ -95,7 +96,7 @@ def test_no_kernel_hides_a_nan(dtype):
     for spoiled in range(3):
         inputs = torch.ones(3, 4, 1, 8, dtype=dtype)
         inputs[spoiled, 3] = torch.nan
-        assert cpu.FLASH.forward(*inputs, pack.spans, Options(1.0))[0][3].isnan().all()
+        assert cpu.FLASH.forward(*inputs, pack.paths.calls[0].spans, Options(1.0))[0][3].isnan().all()
 
 
 def test_the_number_of_threads_changes_no_bit():
@@ -114,7 +115,8 @@ def test_shapes_that_the_c_code_would_read_past_never_reach_it():
     x, one = torch.randn(3, 8), torch.randn(1)
     torch.testing.assert_close(cpu.rms_norm_forward(x, one, 1e-5, 0.0), reference.rms_norm_forward(x, one, 1e-5, 0.0))
     torch.testing.assert_close(cpu.swiglu_forward(x, x[:1]), reference.swiglu_forward(x, x[:1]))
-    spans, short = Pack([Piece(Group([0] * 3, [[0]]), 0, 0)], "shared", torch.device("cpu")).spans, x[:, None]
+    spans = Pack([Piece(Group([0] * 3, [[0]]), 0, 0)], "shared", torch.device("cpu")).paths.calls[0].spans
+    short = x[:, None]
     with pytest.raises(AssertionError, match="do not match the pack"):
         cpu.FLASH.forward(short, short, short, spans, Options(1.0))
 

@@ -18,6 +18,8 @@ from common.data.formats.turns import Unusable
 from common.data.groups import count_tokens, trained_flags
 from common.hub import ModelSource
 from common.model import Model
+from common.model.packs.sizing import Demand
+from common.records import Workload
 
 GRADIENTS = ("record_gradients",)
 # As Qwen3's does with reasoning, it shows what comes before "|" only in the last turn.
@@ -165,9 +167,14 @@ def test_the_memory_check_has_as_many_tokens_and_keys_as_any_pack(family, tmp_pa
     rows = tiny.write_rows(tmp_path / "rows", [{"messages": [user("the cat " * 9), assistant("a|b")] * 7}] * 12)
     train = load_data(Chat(source), rows, None, 0, 500, [], responses=1, every_turn=True).train
     model = Model(source, torch.float32, max_length=500, pack_tokens=budget)
-    rehearsed = model.costliest_pack(train.bounds(12), 12, split=True, trees=True)
+    model.size_packs(Demand.of_stored(train, Workload(12, 1, every_turn=True)))
+    rehearsed = model.costliest_pack(train.bounds(12), 12, split=True)
+
+    def most_keys(pack):
+        return max(call.spans.cu_keys[-1] for call in pack.paths.calls)
+
     for pack in model.packs(train.groups(range(12)), split=True):
-        assert pack.tokens <= rehearsed.tokens and pack.spans.cu_keys[-1] <= rehearsed.spans.cu_keys[-1]
+        assert pack.tokens <= rehearsed.tokens and most_keys(pack) <= most_keys(rehearsed)
     assert count_tokens(group := train.groups([0])[0]) < sum(map(len, group.responses)) / 2
 
 

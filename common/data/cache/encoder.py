@@ -33,6 +33,7 @@ RECORD = np.dtype(
         ("turns", "i4"),  # the number of its entries in turns.bin
         ("longest", "i4"),  # tokens in the prompt and its longest response
         ("sequences", "i4"),  # the number of its responses, each of which has an entry in sizes.bin
+        ("opening_bytes", "i4"),  # the size of its `Group.opening` in openings.bin
         ("top_id", "i4"),  # its highest token id
         ("prompt_hash", "u8"),
         ("margin", "f4"),
@@ -63,6 +64,7 @@ class Chunk:
     labels: list[tuple[str, str]] = field(default_factory=list)  # for each row: why it was dropped, and its notes
     stored: list[int] = field(default_factory=list)  # for tokens.bin
     sizes: list[Size] = field(default_factory=list)
+    openings: bytearray = field(default_factory=bytearray)
     turns: list[TurnEntry] = field(default_factory=list)
     extras: bytearray = field(default_factory=bytearray)  # each row's prompt and columns, pickled
     unused: Counter[str] = field(default_factory=Counter)  # the rows in which each unused column has a value
@@ -208,6 +210,9 @@ class Encoder(Dataset):
         record["longest"] = len(group.prompt) + max(response_lengths, default=0)
         record["sequences"] = len(group.responses)
         chunk.sizes += group.sizes
+        opening = group.opening
+        record["opening_bytes"] = len(opening)
+        chunk.openings += opening
 
     def _store_example(self, chunk: Chunk, record: np.void, example: Example, turns: list[TurnEntry]) -> None:
         """Store all that does not depend on the tokenizer."""

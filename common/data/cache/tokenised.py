@@ -38,7 +38,7 @@ _COLUMN_TYPES = [  # the only classes that a row's columns may hold when they ar
     "decimal.Decimal",
     "uuid.UUID",
 ]
-_FILES = ("records", "tokens", "sizes", "turns", "extras")
+_FILES = ("records", "tokens", "sizes", "openings", "turns", "extras")
 
 
 class _FileVersion(NamedTuple):
@@ -62,6 +62,7 @@ class Tokenised:
         self.turns = mapped(folder / "turns.bin", TURN)
         self._tokens = mapped(folder / "tokens.bin", np.int32)
         self._sizes = mapped(folder / "sizes.bin", np.int32).reshape(-1, len(Size._fields))
+        self._openings = mapped(folder / "openings.bin", np.uint8)
         self._extras = mapped(folder / "extras.bin", np.uint8)
 
         self.fingerprint: str = summary["fingerprint"]  # of the ids and columns, however the files were saved
@@ -76,9 +77,9 @@ class Tokenised:
         self._units: list[str] = summary["units"]  # for each file, "line" or "row"
 
         self.lengths = self.records["lengths"][:, : 1 + row_spec.responses]
-        counts = np.stack([self.records["stored"], self.records["sequences"]], 1)
-        self._starts = np.concatenate([[(0, 0)], counts.cumsum(0, dtype=np.int64)])
-        """(rows + 1, 2): where each row starts in the tokens, and in the sizes."""
+        counts = np.stack([self.records[name] for name in ("stored", "sequences", "opening_bytes")], 1)
+        self._starts = np.concatenate([[(0, 0, 0)], counts.cumsum(0, dtype=np.int64)])
+        """(rows + 1, 3): where each row starts in the tokens, in the sizes, and in the openings."""
         self._extra_ends = self.records["extra_bytes"].cumsum()
 
     def in_full(self) -> "Tokenised":
@@ -88,8 +89,8 @@ class Tokenised:
         return Tokenised(self.source, self.chat, self.row_spec._replace(most_tokens=None))
 
     def group(self, row: int) -> Group:
-        (token_start, size_start), (token_end, size_end) = self._starts[row : row + 2].tolist()
-        return StoredGroup(self._tokens[token_start:token_end], self._sizes[size_start:size_end], place=(self, row))
+        tokens, sizes, opening = map(slice, *self._starts[row : row + 2].tolist())
+        return StoredGroup(self._tokens[tokens], self._sizes[sizes], self._openings[opening].tobytes(), (self, row))
 
     def extra(self, row: int) -> dict[str, Any]:
         """The prompt as text or messages, and the other columns as written."""
@@ -134,6 +135,7 @@ class _ChunkWriter:
         self._files["records"].write(chunk.records.tobytes())
         self._files["tokens"].write(np.array(chunk.stored, np.int32).tobytes())
         self._files["sizes"].write(np.array(chunk.sizes, np.int32).tobytes())
+        self._files["openings"].write(chunk.openings)
         self._files["turns"].write(np.array(chunk.turns, TURN).tobytes())
         self._files["extras"].write(chunk.extras)
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from common.kernels import delta
-from common.kernels.flash import Kernel, Options, Spans
+from common.kernels.flash import Kernel, Options
 from common.model.layers.deltanet import Inputs, Tree
+from common.model.packs.paths import KernelCall, Paths
 
 NAME = "plaintune"
 FP32_EAGER = "fp32_eager"
@@ -19,14 +20,6 @@ FP32_EAGER = "fp32_eager"
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, Options, Tensor | None], Tensor]
 """(layer, q (T, H, D), k, v (T, Hkv, D), options, sinks (H,)) -> (T, H, D). A forward pass brings one as `attend=`.
 For linear attention, an `Attend` also has the method `recur`: see deltanet.py."""
-
-
-class Paths(NamedTuple):
-    """The part of a pack that attention needs. `deltanet.Tree` explains `branches`."""
-
-    spans: Spans
-    key_index: Tensor | None  # for each key that the spans count, its token's index. None means key i is token i
-    branches: dict[int, int] | None = None  # for linear attention: each span's first token -> its parent, or -1
 
 
 # What transformers calls
@@ -121,16 +114,50 @@ def _kernel_for(kernels: list[Kernel], q: Tensor, v: Tensor, options: Options) -
     return next(kernel for kernel in kernels if kernel.serves(q, v, options))
 
 
-def _gather_keys(kv: Tensor, pack: Paths) -> Tensor:
-    """Returns the keys or values of [prompt, response] for each response. Backward gathers again, to save memory."""
-    return kv if pack.key_index is None else kv.index_select(0, pack.key_index)
+def _gather_keys(k: Tensor, v: Tensor, part: KernelCall) -> tuple[Tensor, Tensor]:
+    """Returns the keys and values along each span's path. The backward pass gathers them again, to save memory."""
+    if part.key_index is None:
+        return k, v
+    return k.index_select(0, part.key_index), v.index_select(0, part.key_index)
 
 
-def _sum_over_copies(gradient: Tensor, kv: Tensor, pack: Paths) -> Tensor:
-    """The backward of `_gather_keys`: sums, in fp32, the gradients of all copies of each token's key or value."""
-    if pack.key_index is None:
-        return gradient
-    return torch.zeros_like(kv, dtype=torch.float32).index_add_(0, pack.key_index, gradient.float())
+def _joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)  # `cat` would copy even a single part
+
+
+def _kernel_forward(q: Tensor, k: Tensor, v: Tensor, call: _Call) -> tuple[Tensor, Tensor]:
+    pack, options, kernel = call
+    results = [kernel.forward(q[part.queries], *_gather_keys(k, v, part), part.spans, options) for part in pack.calls]
+    outs, lses = zip(*results, strict=True)
+    return _joined(outs), _joined(lses, dim=1)
+
+
+def _kernel_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: _Call
+) -> tuple[Tensor, Tensor, Tensor]:
+    pack, options, kernel = call
+
+    def backward(part: KernelCall) -> tuple[Tensor, Tensor, Tensor]:
+        rows = part.queries
+        keys, values = _gather_keys(k, v, part)
+        part_lse = lse[:, rows].contiguous()
+        return kernel.backward(dout[rows], q[rows], keys, values, out[rows], part_lse, part.spans, options)
+
+    if pack.calls[0].key_index is None:  # then it is the only call
+        return backward(pack.calls[0])
+    # The gradients of all copies of a token's key or value are summed in fp32.
+    dk = torch.zeros_like(k, dtype=torch.float32)
+    dv = torch.zeros_like(v, dtype=torch.float32)
+
+    def add_to_dk_and_dv(part: KernelCall) -> Tensor:
+        """Returns the part's dq. The gradients of its copies are freed on return."""
+        assert part.key_index is not None
+        dq, dk_of_copies, dv_of_copies = backward(part)
+        dk.index_add_(0, part.key_index, dk_of_copies.float())
+        dv.index_add_(0, part.key_index, dv_of_copies.float())
+        return dq
+
+    return _joined([add_to_dk_and_dv(part) for part in pack.calls]), dk, dv
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: _Call) -> tuple[Tensor, Tensor]:
@@ -139,8 +166,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: _Call) 
     A sink is one more logit in each softmax, with no value. Kernels give no gradient for their log-sum-exp, so the
     sink is merged in here, and the kernel's backward is handed the merged output and log-sum-exp, which is exact.
     """
-    pack, options, kernel = call
-    out, lse = kernel.forward(q, _gather_keys(k, pack), _gather_keys(v, pack), pack.spans, options)
+    out, lse = _kernel_forward(q, k, v, call)
     if sinks is None:
         return out, lse
     merged_lse = torch.logaddexp(lse, sinks.float()[:, None])
@@ -151,10 +177,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: _Call) 
 def _gradients(dout: Tensor, saved: Sequence[Any], call: _Call) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Returns the gradients of q, k, v and any sinks. `saved` has those four and then the results of `_attend`."""
     q, k, v, sinks, out, lse = saved
-    pack, options, kernel = call
     dout = dout.contiguous()
-    dq, dk, dv = kernel.backward(dout, q, _gather_keys(k, pack), _gather_keys(v, pack), out, lse, pack.spans, options)
-    dk, dv = _sum_over_copies(dk, k, pack), _sum_over_copies(dv, v, pack)
+    dq, dk, dv = _kernel_backward(dout, q, k, v, out, lse, call)
     dk, dv = dk.to(k.dtype), dv.to(v.dtype)
     if sinks is None:
         return dq, dk, dv, None

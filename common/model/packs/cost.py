@@ -9,7 +9,7 @@ from common import memory
 from common.kernels.hardware import PACK_TOKENS
 from common.model.packs.packing import Pack
 
-_MOST_TOKENS = 65_536  # in a pack by default, however small the model is
+MOST_TOKENS = 65_536  # in a pack by default, however small the model is
 _TOKEN_MULTIPLE = 2048  # a pack's default size is rounded down to a multiple of it
 # The work to aim for in each layer. It takes an H100 7.5 ms, which is longer than the host needs to launch a layer's
 # forward and backward pass.
@@ -68,15 +68,8 @@ class Arithmetic(NamedTuple):
         )
 
     def flops(self, pack: Pack, with_backward: bool) -> float:
-        """A pack's useful FLOPs. Padding and recomputation are left out, and so is linear attention's recurrence."""
-        tokens = 0
-        pairs = 0.0  # of a query and a key that it attends to
-        for query_start, query_end, key_start, key_end in pack.spans.bounds:
-            keys = key_end - key_start
-            # In the padded layout the query bounds include padding, and the real queries are as many as the keys.
-            queries = keys if pack.layout == "padded" else query_end - query_start
-            tokens += queries
-            pairs += queries * (keys - queries / 2)  # the causal mask hides a triangle of queries^2 / 2 pairs
+        """A pack's useful FLOPs. Padding, repeats, recomputation and linear attention's recurrence are left out."""
+        tokens, pairs = pack.useful_work
         return self.flops_of(tokens, len(pack.targets), pairs, with_backward)
 
     def flops_of(self, tokens: float, trained: float, pairs: float, with_backward: bool = True) -> float:
@@ -93,10 +86,13 @@ class Arithmetic(NamedTuple):
         """Enough tokens that the GPU never waits for the host to launch a layer, or fewer if memory is short."""
         flops_per_token = max(1, self.flops_of(tokens=1, trained=0, pairs=0))
         tokens_to_keep_busy = _TARGET_FLOPS_PER_LAYER * self.layers / flops_per_token
-        bytes_for_activations = _SHARE_OF_FREE_MEMORY * (memory.USABLE * device_bytes - self.state_bytes)
-        tokens_that_fit = bytes_for_activations / max(1, self.activation_bytes)
-        tokens = int(min(_MOST_TOKENS, tokens_to_keep_busy, tokens_that_fit))
+        tokens = int(min(MOST_TOKENS, tokens_to_keep_busy, self.tokens_that_fit(device_bytes, shards=1)))
         return max(PACK_TOKENS["cuda"], tokens // _TOKEN_MULTIPLE * _TOKEN_MULTIPLE)
+
+    def tokens_that_fit(self, device_bytes: float, shards: int) -> int:
+        """A cautious estimate of the tokens that one rank can train on at once, if `shards` ranks divide the state."""
+        bytes_for_activations = _SHARE_OF_FREE_MEMORY * (memory.USABLE * device_bytes - self.state_bytes / shards)
+        return int(bytes_for_activations / max(1, self.activation_bytes))
 
 
 def _query_width(config: Any) -> int:

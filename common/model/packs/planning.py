@@ -1,58 +1,35 @@
-"""Deals a batch's groups to packs and ranks, by their sizes alone. All ranks run as many packs, of about equal cost.
-
-The memory check depends on how packs are balanced here. `made_up._most_tokens_on_a_rank` assumes that no pack exceeds
-one rank's share of the batch by more than one group. If you change the balancing, change that bound with it.
-"""
+"""Deals a batch to packs and ranks, without reading its tokens. All ranks run as many packs, of about equal cost."""
 
 import heapq
 import math
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from common import distributed
-from common.data.groups import Group, Size
-from common.model.packs.packing import Layout, Piece
+from common.data.groups import Group
+from common.model.packs.packing import Layout, Piece, Work
+from common.model.packs.tree import PrefixTree
 
-KEYS_PER_TOKEN = 8  # this many gathered keys and values take at most the memory of one token's activations
 _QUADRATIC_AT = 16_384  # about the sequence length at which attention costs as much as the rest of a layer
+# How much a plan's total work counts beside its duration. At 0, any number of repeats would pay for the least gain.
+_WEIGHT_OF_WORK = 0.5
+_CLOSE_ENOUGH = 1.03  # the search for the best size of a cluster ends when its bounds are this close
 
 
-class _Extent(NamedTuple):
-    """The size of some neighbouring responses of a group, with their prompt."""
+class _Cluster(NamedTuple):
+    """Neighbouring leaves of the tree, which go into one pack."""
 
-    sequences: int = 0
-    longest: int = 0
-    unshared_tokens: int = 0  # if the sequences share nothing
-    tree_tokens: int = 0  # if they share all that they can
+    leaves: range
+    tokens: int
+    longest: int  # the tokens of its longest sequence
 
-    def plus(self, prompt_length: int, response: Size) -> "_Extent":
-        """The extent with one more response."""
-        length = prompt_length + response.length
-        # The first response brings the prompt. A later one adds only what it does not share with the one before.
-        new_in_tree = response.length - response.shared if self.sequences else length
-        return _Extent(
-            self.sequences + 1, max(self.longest, length), self.unshared_tokens + length, self.tree_tokens + new_in_tree
-        )
-
-    def tokens(self, layout: Layout) -> int:
-        if layout == "shared":
-            return self.tree_tokens
-        if layout == "packed":
-            return self.unshared_tokens
-        return self.sequences * self.longest
-
-    def load(self, layout: Layout) -> int:
-        """What the sequences take of a pack's budget: their tokens, or their keys' worth in tokens if that is more."""
-        gathered_keys = self.unshared_tokens  # attention gathers a shared token once for each sequence
-        return max(self.tokens(layout), gathered_keys // KEYS_PER_TOKEN)
-
-    def cost(self, layout: Layout) -> float:
-        """The time that the sequences take, in units of one token without attention."""
-        return self.tokens(layout) * (1 + self.longest / _QUADRATIC_AT)
+    @classmethod
+    def of(cls, tree: PrefixTree, leaves: range) -> "_Cluster":
+        return cls(leaves, tree.tokens(leaves), max(leaf.longest for leaf in tree.leaves_of(leaves)))
 
 
-_SizedPiece = tuple[_Extent, Piece]
+_Packs = list[list[_Cluster]]
 
 
 def plan(
@@ -62,128 +39,120 @@ def plan(
     split: bool = False,
     world: int | None = None,
     room: Sequence[int] = (),
+    overflow: int | None = None,
+    branch_tokens: int = 0,
 ) -> list[list[Piece]]:
     """The packs of all ranks; pack i runs on rank i % world. Some may be empty.
 
-    `budget` is the tokens in one pack. With `split`, a group is divided by response if it exceeds the budget or one
-    rank's share of the batch. Without it, a group over the budget gets a pack to itself. Groups without responses are
-    left out. In `world`, ranks that share their packs count as one. Group i's prompt counts as `room[i]` tokens longer.
+    `budget` is the tokens in one pack. A pack has more only for a leaf that is larger, or to keep a long opening from
+    being repeated. It then exceeds its largest leaf by up to `overflow` tokens, which is `budget` by default.
+
+    With `split`, a group's responses may go to different packs. Groups without responses are left out. In `world`,
+    ranks that share their packs count as one. `room` and `branch_tokens` are as for `PrefixTree`.
     """
     world = world or distributed.world()
-    pieces = list(sized_pieces(groups, None, layout, room))
-    if not pieces:
+    tree = PrefixTree(groups, layout, split, room, branch_tokens)
+    if not tree.leaves:
         return []
-    piece_limit = min(budget, _fair_share(pieces, layout, world))
-    if split and any(extent.load(layout) > piece_limit for extent, _ in pieces):
-        pieces = list(sized_pieces(groups, piece_limit, layout, room))
-
     if layout == "padded":
-        packs = _pack_by_length(pieces, budget, world)
+        packs = _pack_by_length(tree, budget, world)
     else:
-        packs = _pack_by_load(pieces, budget, world, layout)
+        packs = _pack_tree(tree, budget, budget if overflow is None else overflow, world)
     # Ranks wait for one another at every forward pass, so packs of similar cost should run at the same time.
-    packs.sort(key=lambda pack: -sum(extent.cost(layout) for extent, _ in pack))
+    packs.sort(key=_cost, reverse=True)
     while len(packs) % world:
         packs.append([])
-    return [[piece for _, piece in pack] for pack in packs]
+    first_responses = [0, *accumulate(group.response_count for group in groups)]
+    return [list(_pieces(pack, tree, groups, first_responses)) for pack in packs]
 
 
-def sized_pieces(
-    groups: Sequence[Group], limit: int | None, layout: Layout, room: Sequence[int] = ()
-) -> Iterator[_SizedPiece]:
-    """Each group as one piece, with its extent.
-
-    With a `limit`, a new piece starts at each response that would take the current piece's load past the limit.
-    Group i's prompt counts as `room[i]` tokens longer than it is.
-    """
-    first_response = 0  # of the group, among all of the batch's responses
-    for index, group in enumerate(groups):
-        prompt_length = group.prompt_length + (room[index] if room else 0)
-        sizes = group.sizes
-        piece_start = 0  # the index in the group of the current piece's first response
-        extent = _Extent()
-        for response_index, size in enumerate(sizes):
-            grown = extent.plus(prompt_length, size)
-            if limit and extent.sequences and grown.load(layout) > limit:
-                yield extent, Piece(group.part(piece_start, response_index), index, first_response + piece_start)
-                piece_start = response_index
-                grown = _Extent().plus(prompt_length, size)
-            extent = grown
-        if sizes:
-            yield extent, Piece(group.part(piece_start, len(sizes)), index, first_response + piece_start)
-        first_response += len(sizes)
+def most_tokens_on_a_rank(group_tokens: Sequence[int], world: int) -> int:
+    """No pack has more tokens than a rank's share of the batch and one more group. The memory check relies on that."""
+    total = sum(group_tokens)
+    return min(total // world + max(group_tokens), total)
 
 
-def _fair_share(pieces: list[_SizedPiece], layout: Layout, world: int) -> int:
-    """One rank's share of the load. With few large groups and many ranks, pieces of this size give every rank work."""
-    return math.ceil(sum(extent.load(layout) for extent, _ in pieces) / world)
+def _pack_tree(tree: PrefixTree, budget: int, overflow: int, world: int) -> _Packs:
+    """Cut the tree where memory demands it, and further for as long as the balance of ranks gains by that."""
+    most_tokens = most_tokens_on_a_rank(tree.group_tokens, world)
+    limits = {cluster: tree.limit(cluster, budget, overflow) for cluster in tree.clusters()}
+
+    def packs_with_clusters_up_to(tokens: int) -> _Packs:
+        parts = (part for cluster, limit in limits.items() for part in tree.cut(cluster, min(limit, tokens)))
+        return _pack_by_tokens([_Cluster.of(tree, part) for part in parts], min(budget, most_tokens), world)
+
+    best = packs_with_clusters_up_to(most_tokens)
+    if world == 1:
+        return best
+    # Bisect. Clusters need be no smaller than the mean pack, and cannot be smaller than the largest leaf.
+    mean_pack = sum(cluster.tokens for pack in best for cluster in pack) // (math.ceil(len(best) / world) * world)
+    too_small = max(mean_pack, *(leaf.tokens for leaf in tree.leaves)) - 1
+    while _largest_cluster(best) > _CLOSE_ENOUGH * (too_small + 1):
+        tokens = (too_small + _largest_cluster(best)) // 2
+        candidate = packs_with_clusters_up_to(tokens)
+        if _step_cost(candidate, world) < _step_cost(best, world):
+            best = candidate
+        else:
+            too_small = tokens
+    return best
 
 
-def _pack_by_load(pieces: list[_SizedPiece], budget: int, world: int, layout: Layout) -> list[list[_SizedPiece]]:
-    """Put each piece, largest first, into the emptiest pack. If it does not fit, first add a pack for every rank."""
-    loads = [extent.load(layout) for extent, _ in pieces]
-    total_load = sum(min(load, budget) for load in loads)  # a piece over the budget fills just one pack
-    packs_per_rank = math.ceil(total_load / (budget * world))
-    packs: list[list[_SizedPiece]] = [[] for _ in range(packs_per_rank * world)]
-    emptiest_first = [(0, index) for index in range(len(packs))]  # a heap of each pack's load and index
-    for load, piece in sorted(zip(loads, pieces, strict=True), key=lambda load_and_piece: -load_and_piece[0]):
-        least_load, _ = emptiest_first[0]
-        if least_load > 0 and least_load + load > budget:  # an empty pack takes a piece of any size
+def _largest_cluster(packs: _Packs) -> int:
+    return max(cluster.tokens for pack in packs for cluster in pack)
+
+
+def _cost(pack: list[_Cluster]) -> float:
+    """The time that a pack takes, in units of one token without attention."""
+    return sum(cluster.tokens * (1 + cluster.longest / _QUADRATIC_AT) for cluster in pack)
+
+
+def _step_cost(packs: _Packs, world: int) -> float:
+    costs = sorted(map(_cost, packs), reverse=True)
+    duration = sum(costs[::world])  # of the packs that run at the same time, the slowest counts
+    return duration + _WEIGHT_OF_WORK * sum(costs) / world
+
+
+def _pack_by_tokens(clusters: list[_Cluster], budget: int, world: int) -> _Packs:
+    """Put each cluster, largest first, into the emptiest pack. If it does not fit, first add a pack for every rank."""
+    total = sum(min(cluster.tokens, budget) for cluster in clusters)  # a cluster over the budget fills just one pack
+    packs_per_rank = math.ceil(total / (budget * world))
+    packs: _Packs = [[] for _ in range(packs_per_rank * world)]
+    emptiest_first = [(0, index) for index in range(len(packs))]  # a heap of each pack's tokens and index
+    for cluster in sorted(clusters, key=lambda cluster: -cluster.tokens):
+        fewest_tokens, _ = emptiest_first[0]
+        if fewest_tokens > 0 and fewest_tokens + cluster.tokens > budget:  # an empty pack takes a cluster of any size
             for _ in range(world):
                 heapq.heappush(emptiest_first, (0, len(packs)))
                 packs.append([])
-        pack_load, index = emptiest_first[0]
-        heapq.heapreplace(emptiest_first, (pack_load + load, index))
-        packs[index].append(piece)
+        pack_tokens, index = emptiest_first[0]
+        heapq.heapreplace(emptiest_first, (pack_tokens + cluster.tokens, index))
+        packs[index].append(cluster)
     return [pack for pack in packs if pack]
 
 
-def _pack_by_length(pieces: list[_SizedPiece], budget: int, world: int) -> list[list[_SizedPiece]]:
-    """Let pieces of similar length share a pack, which keeps padding small."""
-    budget = min(budget, _fair_share(pieces, "padded", world))
-    packs: list[list[_SizedPiece]] = []
+def _pack_by_length(tree: PrefixTree, budget: int, world: int) -> _Packs:
+    """Let leaves of similar length share a pack, which keeps padding small."""
+    budget = min(budget, math.ceil(sum(tree.group_tokens) / world))
+    packs: _Packs = []
     rows = 0  # in the last pack, one for each sequence
-    row_length = 0  # of the last pack: its first piece is its longest, and sets the padded length
-    for extent, piece in sorted(pieces, key=lambda extent_and_piece: -extent_and_piece[0].longest):
-        rows += extent.sequences  # as if the piece joined the last pack
+    row_length = 0  # of the last pack: its first leaf is its longest, and sets the padded length
+    for index, leaf in sorted(enumerate(tree.leaves), key=lambda index_and_leaf: -index_and_leaf[1].longest):
+        rows += len(leaf.responses)  # as if the leaf joined the last pack
         if not packs or rows * row_length > budget:
             packs.append([])
-            rows = extent.sequences
-            row_length = extent.longest
-        packs[-1].append((extent, piece))
+            rows = len(leaf.responses)
+            row_length = leaf.longest
+        packs[-1].append(_Cluster(range(index, index + 1), leaf.tokens, leaf.longest))
     return packs
 
 
-def share_of_this_rank(packs: list[list[Piece]], ranks_per_pack: int = 1) -> list[list[Piece]]:
-    """This rank's packs of a plan. Every rank must call this.
-
-    If a group has an `owner`, only that rank has its token ids, so they are fetched from there. `ranks_per_pack`
-    neighbouring ranks get the same packs.
-    """
-    first_pack = distributed.rank() // ranks_per_pack
-    packs_at_a_time = distributed.world() // ranks_per_pack
-    share = packs[first_pack::packs_at_a_time]
-    if all(piece.group.owner is None for piece in chain.from_iterable(packs)):
-        return share
-    arrived = _exchange_owned_groups(packs, ranks_per_pack)
-    return [[piece.with_group(arrived.get(piece.first_response, piece.group)) for piece in pack] for pack in share]
-
-
-def _exchange_owned_groups(packs: list[list[Piece]], ranks_per_pack: int) -> dict[int, Group]:
-    """Send the ids that only this rank has to the ranks that run them. Returns what arrives, by `first_response`."""
-    rank, world = distributed.rank(), distributed.world()
-    outgoing: list[dict[int, Group]] = [{} for _ in range(world)]
-    for pack_index, pack in enumerate(packs):
-        owned = {  # rebuilt without an owner, since the receiver will have the ids
-            piece.first_response: Group(piece.group.prompt, piece.group.responses)
-            for piece in pack
-            if piece.group.owner == rank
-        }
-        first_rank = pack_index * ranks_per_pack % world
-        for receiver in range(first_rank, first_rank + ranks_per_pack):
-            outgoing[receiver] |= owned
-
-    arrived: dict[int, Group] = {}
-    for groups in distributed.exchange(outgoing):
-        arrived |= groups
-    return arrived
+def _pieces(
+    pack: list[_Cluster], tree: PrefixTree, groups: Sequence[Group], first_responses: list[int]
+) -> Iterator[Piece]:
+    """A piece for each group in each cluster. Group i's responses are numbered from `first_responses[i]`."""
+    for cluster in pack:
+        for index, leaves_of_group in groupby(tree.leaves_of(cluster.leaves), lambda leaf: leaf.group):
+            leaves = list(leaves_of_group)
+            start, stop = leaves[0].responses.start, leaves[-1].responses.stop
+            new_work = Work.total(leaf.new_work for leaf in leaves)
+            yield Piece(groups[index].part(start, stop), index, first_responses[index] + start, new_work)

@@ -140,8 +140,7 @@ def _crossing_nodes_once(model: Any, trained: list[nn.Parameter], packs: Iterato
 
 
 def _free_gradients_if_zero(trained: list[nn.Parameter]) -> None:
-    shards = [distributed.local(parameter.grad) for parameter in trained if parameter.grad is not None]
-    if torch.nn.utils.get_total_norm(shards) == 0:
+    if torch.nn.utils.get_total_norm(distributed.gradient_shards(trained)) == 0:
         for parameter in trained:
             parameter.grad = None
 

@@ -47,12 +47,13 @@ def split(model: "Model", shard_size: int | None, expert_parallel: int, context_
     """
     _check_expert_parallel(model, shard_size, expert_parallel)
     _check_context_parallel(model, context_parallel)
+    model.shard_count = shard_size or distributed.world()
     if context_parallel > 1:
         mesh = distributed.mesh_of(packs=distributed.world() // context_parallel, context=context_parallel)
         model.context_parallel_group = mesh.get_group("context")
     if expert_parallel == 1:
         return None
-    return _split_experts(model, shard_size or distributed.world(), expert_parallel)
+    return _split_experts(model, model.shard_count, expert_parallel)
 
 
 def _check_expert_parallel(model: "Model", shard_size: int | None, size: int) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from common import distributed
-from common.data.groups import Group, shared_length
+from common.data.groups import Group
 from common.model.model import Model, Route
 from common.model.packs.packing import Pack, Piece
 
@@ -60,7 +60,7 @@ def run_probe(model: Model, route: Route, jitter_seed: int | None = None) -> Pro
     last_response = shared_start + ids[13:29] + [high_id]
     group = Group(prompt, [other_response, last_response])
     decoy = Group(ids[30:34], [ids[34:38]])
-    pack = Pack([Piece(decoy, 0, 0), Piece(group, 1, 1)], route.layout, distributed.device())
+    pack = Pack([Piece(decoy, 0, 0), Piece(group, 1, 1)], route.layout, distributed.device(), as_given=True)
 
     trains = any(parameter.requires_grad for parameter in model.parameters())
     with (
@@ -73,7 +73,7 @@ def run_probe(model: Model, route: Route, jitter_seed: int | None = None) -> Pro
             values[2].sum().backward()  # the last of the pack's three responses
 
     gradients = _take_gradient_samples(model)
-    unseen_places = _unseen_places(decoy, group)
+    unseen_places = sorted(set(range(pack.tokens)) - set(pack.path(2).tolist()))
     leaks = route.layout == "shared" and _has_gradient_at(unseen_places, embedding_grads, model.ranks_per_pack)
     values = values.detach()
     if values.dim() == 2:  # (R, L): keep only the trained tokens
@@ -140,15 +140,6 @@ def _gradient_sample(parameter: nn.Parameter) -> Tensor:
     odd_stride = (shard.numel() // _SAMPLED_ELEMENTS) | 1
     sample = shard[::odd_stride].to("cpu", torch.float64, copy=True)
     return sample.zero_() if parameter.grad is None else sample
-
-
-def _unseen_places(decoy: Group, group: Group) -> list[int]:
-    """The token indices, in the shared layout, that the loss cannot see: the decoy, and the other response's branch."""
-    decoy_end = len(decoy.prompt) + len(decoy.responses[0])
-    response_start = decoy_end + len(group.prompt)
-    branch_start = response_start + shared_length(*group.responses)
-    branch_end = response_start + len(group.responses[0])
-    return [*range(decoy_end), *range(branch_start, branch_end)]
 
 
 def _has_gradient_at(places: list[int], embedding_grads: list[Tensor], ranks_per_pack: int) -> bool:

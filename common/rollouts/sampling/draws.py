@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -51,6 +52,7 @@ class Sequence:
     logps: list[float] = field(default_factory=list)
     version: int = 0  # the training step of the weights that wrote the first token
     stop: Literal["end", "length", ""] = ""  # empty until the sequence has ended
+    shared_tokens: int = 0  # of its prompt, which it found in the cache
 
     def uniforms(self, greedy: bool) -> np.ndarray:
         """One random number for each token up to the limit. The value -1 asks `draw` for the likeliest token."""
@@ -72,9 +74,13 @@ class Sequence:
     def last_token(self) -> int:
         return (self.tokens or self.request.prompt)[-1]
 
+    @cached_property
+    def prompt_ids(self) -> np.ndarray:
+        return np.array(self.request.prompt, np.int32)
+
     def context(self) -> np.ndarray:
         """The ids whose keys and values must be cached before the next draw: all but the last token."""
-        return np.array(self.request.prompt + self.tokens, np.int32)[:-1]
+        return np.concatenate([self.prompt_ids, np.array(self.tokens, np.int32)])[:-1]
 
     def extend(self, tokens: list[int], logps: list[float], version: int) -> bool:
         """Append drawn tokens, and return whether the sequence has ended. Tokens after its end are ignored."""

@@ -19,15 +19,25 @@ from common import distributed
 from common.flags import parse
 from common.messages import say
 from sweeps.bench import flops
-from sweeps.bench.host import batches, layers, sampling, saving, text
+from sweeps.bench.host import batches, layers, sampling, saving, sharing, steps, text
 from sweeps.lib.command import errors_exit_with_2
 
-PARTS = {"batches": batches, "layers": layers, "sampling": sampling, "text": text, "saving": saving}
+PARTS = {
+    "batches": batches,
+    "sharing": sharing,
+    "steps": steps,
+    "layers": layers,
+    "sampling": sampling,
+    "text": text,
+    "saving": saving,
+}
 
 
 @dataclass
 class Args:
-    parts: list[Literal["batches", "layers", "sampling", "text", "saving"]] = field(default_factory=list)
+    parts: list[Literal["batches", "sharing", "steps", "layers", "sampling", "text", "saving"]] = field(
+        default_factory=list
+    )
     """Default: all."""
 
 

@@ -11,7 +11,7 @@ from common.model.packs.packing import Group, Pack, Piece
 from common.model.selfcheck import self_check
 
 KERNELS = {kernel.name: kernel for kernel in (*flash.FLASH_ATTN.values(), flash.TORCH_FLASH, cpu.FLASH, flash.PLAIN)}
-LENGTHS = [(5, [3, 140, 1]), (1, [2]), (150, [4, 9])]
+LENGTHS = [(5, [3, 140, 1]), (1, [2]), (150, [4, 9, *[1] * 10])]  # the last group takes two calls of the kernel
 
 
 def one_sequence_at_a_time(q, k, v, sinks, options):
@@ -45,7 +45,8 @@ def test_values_and_gradients(name, device, window, softcap, with_sinks):
     if device == "cuda" and KERNELS[name] not in attention_kernels(torch.device("cuda")):
         pytest.skip("not installed, or not for this GPU")
     pieces = [
-        Piece(Group([0] * prompt, [[i] * n for i, n in enumerate(responses)]), 0, 0) for prompt, responses in LENGTHS
+        Piece(Group([row] * prompt, [[i] * n for i, n in enumerate(responses)]), 0, 0)
+        for row, (prompt, responses) in enumerate(LENGTHS)
     ]
     pack, options = Pack(pieces, "shared", torch.device(device)), flash.Options(0.3, window, softcap)
     dtype, tolerance = (torch.float16, 3e-3) if name.startswith(("flash-attn", "torch")) else (torch.float32, 1e-5)
@@ -54,10 +55,11 @@ def test_values_and_gradients(name, device, window, softcap, with_sinks):
     inputs = [x.requires_grad_() for x in (q, k, v, torch.randn(4).to(dtype).float())[: 3 + with_sinks]]
     expected = one_sequence_at_a_time(q, k, v, inputs[3] if with_sinks else None, options)
 
-    attend, cast = PackAttention(pack, [KERNELS[name], flash.PLAIN]), [x.to(device, dtype) for x in inputs]
+    attend, cast = PackAttention(pack.paths, [KERNELS[name], flash.PLAIN]), [x.to(device, dtype) for x in inputs]
     with emulated() if device == "cpu" else contextlib.nullcontext():
         actual = attend(None, *cast[:3], options, cast[3] if with_sinks else None).float().cpu()
         grads = torch.autograd.grad(actual, inputs, dout)
+    assert len(pack.paths.calls) == 2
     assert attend.used == {"plain tiles" if softcap and name in ("torch flash", "cpu flash") else name}
     for found, wanted in zip((actual, *grads), (expected, *torch.autograd.grad(expected, inputs, dout)), strict=True):
         assert (found - wanted).norm() <= tolerance * max(wanted.norm(), 10)
@@ -74,7 +76,7 @@ def test_sinks_and_windows_pass_the_self_check_on_each_call_path(family, kernel)
 
 @pytest.mark.parametrize("kernel", [*flash.FLASH_ATTN.values(), flash.TORCH_FLASH], ids=lambda kernel: kernel.name)
 def test_the_emulator_refuses_what_the_kernel_refuses(kernel):
-    spans = Pack([Piece(Group([0] * 3, [[0]]), 0, 0)], "shared", torch.device("cpu")).spans
+    spans = Pack([Piece(Group([0] * 3, [[0]]), 0, 0)], "shared", torch.device("cpu")).paths.calls[0].spans
     good = torch.ones(4, 2, 8, dtype=torch.bfloat16)
     with emulated():
         kernel.forward(good, good, good, spans, flash.Options(1.0))

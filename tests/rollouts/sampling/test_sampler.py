@@ -94,6 +94,26 @@ def finish(sampler, futures):
     return [future.result() for future in futures]
 
 
+@pytest.mark.parametrize("name", ["Llama", "gpt-oss", "Qwen3.5"])
+def test_a_common_opening_is_read_once_and_held_once(family, computed, name):
+    """Two documents behind one system prompt. The cache could not hold two prompts apart, and takes them in turns."""
+    system, documents = list(range(100, 228)), [list(range(3, 67)), list(range(230, 294))]
+    prompts = [[*system, *documents[row % 2], 300 + row, 5, 6] for row in range(10)]
+    seeds = [[(row, sample) for sample in range(2)] for row in range(10)]
+    options = dict(max_prompt_tokens=195, max_new_tokens=4, prompts=2, samples=2, stops=())
+    sampler, plain = make(family(name), cache_tokens=390, **options), oracle.load(family(name))
+    for _ in range(2):  # new weights start from an empty cache
+        computed.clear()
+        groups = sampler.generate(prompts[:6], seeds[:6]) + sampler.generate(prompts[6:], seeds[6:])
+        assert sum(computed) == 128 + 2 * 64 + 10 * 2 + 20 * 4
+        sampler.refresh(sampler._model)
+    assert sampler.most_at_once == 4
+    for prompt, group in zip(prompts, groups, strict=True):
+        for sample in group:
+            expected = oracle.token_logps(plain, prompt, sample.tokens, 0.8).tolist()
+            assert sample.logps == pytest.approx(expected, abs=1e-4)
+
+
 @pytest.mark.parametrize("name", ["Llama", "gpt-oss"])
 def test_a_prompt_is_read_once_and_so_are_an_episodes_earlier_turns(family, computed, name):
     sampler = make(family(name), max_prompt_tokens=100)

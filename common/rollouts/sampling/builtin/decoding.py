@@ -3,16 +3,18 @@
 import math
 from collections import deque
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from common import distributed
-from common.kernels import reference
+from common.data.groups import shared_length_of_arrays
+from common.kernels import delta, reference
 from common.kernels.decoding import BatchInvariance
 from common.model import Model
-from common.rollouts.sampling.builtin.forward import GRAPH_ROWS, Bursts, Chunk, cache_layout, prefill
+from common.rollouts.sampling.builtin.forward import GRAPH_ROWS, MAX_ROWS, Bursts, Chunk, cache_layout, prefill
 from common.rollouts.sampling.builtin.kvcache import BURST_TOKENS, KVCache
 from common.rollouts.sampling.draws import NO_WARP, Sequence
 
@@ -115,6 +117,7 @@ class ContinuousBatch:
         self._allocate_for_burst()
         with self._batch_invariance.enabled(self.ops):
             if self._should_admit():
+                self._prefill_openings()
                 self._prefill(self._admit())
             launched = self._launch(version)
         self._read_burst()  # the previous step's
@@ -157,6 +160,38 @@ class ContinuousBatch:
             return False
         batch_has_room = len(self._unfinished_rows()) < self.batch_size
         return batch_has_room and len(self._running) <= self._admission_threshold
+
+    def _prefill_openings(self) -> None:
+        """Save what the next prompts have in common as prefixes, if the cache can share only whole prefixes."""
+        if self._cache.continues_from_any_token:
+            return
+        in_view = list(self.waiting)[:MAX_ROWS]  # a copy, because other threads may add to `waiting`
+        contexts = [sequence.context().tobytes() for sequence in in_view]
+        admitted_next = set(contexts[: len(self._free_rows)])
+        for opening in _common_openings(contexts, self._cache):
+            opening_bytes = opening.tobytes()
+            if any(context.startswith(opening_bytes) for context in admitted_next):
+                self._prefill_and_save(opening)
+
+    def _prefill_and_save(self, opening: np.ndarray) -> None:
+        """Do nothing if there are too few pages. The prompts that open so are then prefilled whole, when they fit."""
+        cache = self._cache
+        shared_pages = cache.match_prefix(opening)
+        cached_tokens = shared_pages.shape[1]
+        new_pages = cache.allocate(len(opening) - cached_tokens)
+        if new_pages is None:
+            cache.release(shared_pages)
+            return
+        row = self._free_rows[-1]  # which stays free
+        cache.assign(row, np.concatenate([shared_pages, new_pages], 1))
+        if cache.states:
+            cache.restore_state(row, opening[:cached_tokens])
+        cache.upload()
+        prefill(self._model, cache, self.ops, [Chunk(row, cached_tokens, opening[cached_tokens:])])
+        cache.save_prefix(opening, row)
+        cache.upload()  # takes the snapshot of the state, before the row is used again
+        cache.trim_to_windows(row, opening)
+        cache.release(cache.pages[:, row, : len(opening)])
 
     def _admit(self) -> list[_Admitted]:
         """Admit waiting sequences while rows and pages last.
@@ -205,6 +240,8 @@ class ContinuousBatch:
             return None
 
         row = self._free_rows.pop()
+        if not sequence.request.episode:  # an episode's cached tokens are mostly its own earlier turns
+            sequence.shared_tokens = cached_tokens
         self._running[row] = self.waiting.popleft()
         cache.assign(row, np.concatenate([shared_pages, new_pages], 1))
         self._position[row] = len(context)
@@ -286,3 +323,20 @@ class ContinuousBatch:
         self._cache.release(self._cache.pages[:, row, : self._allocated[row]])
         self._free_rows.append(row)
         return self._running.pop(row)
+
+
+def _common_openings(contexts: list[bytes], cache: KVCache) -> list[np.ndarray]:
+    """The prefixes that `contexts` share with one another or with a saved prefix, and that the cache lacks.
+
+    They come shortest first, and end where a chunk of the delta rule does, so that stopping there changes no rounding.
+    """
+    ordered = [np.frombuffer(context, np.int32) for context in sorted(set(contexts))]
+    shared = [(second, shared_length_of_arrays(first, second)) for first, second in pairwise(ordered)]
+    shared += [(context, cache.longest_saved_match(context)) for context in ordered]
+
+    openings: dict[bytes, np.ndarray] = {}
+    for context, length in shared:
+        opening = context[: length - length % delta.CHUNK]
+        if len(opening) > cache.usable_tokens(context):
+            openings[opening.tobytes()] = opening
+    return sorted(openings.values(), key=len)

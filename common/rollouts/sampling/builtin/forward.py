@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from itertools import accumulate
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -13,10 +12,11 @@ from torch import Tensor, nn
 from common import distributed
 from common.kernels import checks, delta
 from common.kernels.decoding import batch_invariant_matmuls, may_be_negative, prefills_with_flash
-from common.kernels.flash import Options, Spans
+from common.kernels.flash import Options
 from common.model import Model
-from common.model.layers.attention import Attend, Paths
+from common.model.layers.attention import Attend
 from common.model.layers.deltanet import Inputs
+from common.model.packs import paths
 from common.rollouts.sampling.builtin.kvcache import BURST_TOKENS, CacheLayout, KVCache, PagedAttention, PoolSpec
 from common.rollouts.sampling.draws import NO_WARP, draw, warp_logits
 
@@ -123,16 +123,14 @@ def _hidden_states(model: Model, ids: Tensor, positions: Tensor, attend: Attend)
 def prefill(model: Model, cache: KVCache, ops: ModuleType, chunks: list[Chunk]) -> None:
     """Fill the cache, a pack's worth of tokens at a time. Chunks go in order, since one may use an earlier's pages."""
     batch: list[Chunk] = []
-    batch_cost = 0
+    batch_tokens = 0
     for chunk in _split_chunks(chunks, model.pack_tokens):
-        # Flash attention gathers the keys before the chunk. Eight of those count as one token of the pack.
-        cost = max(len(chunk.ids), chunk.start // 8)
-        if batch and batch_cost + cost > model.pack_tokens:
+        if batch_tokens + len(chunk.ids) > model.pack_tokens:
             _prefill_at_once(model, cache, ops, batch)
             batch = []
-            batch_cost = 0
+            batch_tokens = 0
         batch.append(chunk)
-        batch_cost += cost
+        batch_tokens += len(chunk.ids)
     if batch:
         _prefill_at_once(model, cache, ops, batch)
 
@@ -155,13 +153,14 @@ def _prefill_at_once(model: Model, cache: KVCache, ops: ModuleType, chunks: list
 
 def _flash_by_pool(model: Model, cache: KVCache, chunks: list[Chunk]) -> list[Attend]:
     """For each pool of pages, the attention of every chunk to its sequence's pages, up to the chunk's end."""
-    device = distributed.device()
-    query_bounds = [0, *accumulate(len(chunk.ids) for chunk in chunks)]
-    key_bounds = [0, *accumulate(chunk.end for chunk in chunks)]
-    cu_queries, cu_keys = distributed.put(np.array([query_bounds, key_bounds], np.int32), device)
-    spans = Spans(query_bounds, key_bounds, cu_queries, cu_keys)
-    pages = np.concatenate([cache.pages[:, chunk.row, : chunk.end] for chunk in chunks], 1)
-    return [model.attention_for(Paths(spans, pool_pages)) for pool_pages in distributed.put(pages, device)]
+    lengths = [len(chunk.ids) for chunk in chunks]
+    most_keys = paths.KEYS_PER_TOKEN * model.pack_tokens
+    attends: list[Attend] = []
+    for pool_pages in cache.pages:
+        pages_by_chunk = [pool_pages[chunk.row, : chunk.end] for chunk in chunks]
+        calls = paths.gathering(lengths, pages_by_chunk, most_keys, distributed.device())
+        attends.append(model.attention_for(paths.Paths(calls)))
+    return attends
 
 
 class Bursts:

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor, nn
 
+from common.data.groups import shared_length_of_arrays
 from common.distributed import put
 from common.kernels import delta, reference
 from common.kernels.checks import Shape
@@ -166,7 +167,7 @@ class KVCache:
         self._dirty: list[np.ndarray] = []  # indices into `_flat_pages` that the device has yet to get
 
         # A prefix's key is the bytes of its ids.
-        self._prefixes: dict[bytes, Pages] = {}  # oldest first
+        self._prefixes: dict[bytes, Pages] = {}  # least recently used first
         self._sorted_keys: list[bytes] = []
 
         # Recurrent states have a slot for each row of the table, then `batch_size` for snapshots, then one of zeros.
@@ -290,16 +291,35 @@ class KVCache:
         """Retain and return the pages of the longest prefix of `ids` from which decoding can continue."""
         exact_key = ids.tobytes()
         if exact_key in self._prefixes and self._can_continue(exact_key, len(ids)):
-            return self.retain(self._prefixes[exact_key].copy())
+            return self._use_prefix(exact_key, len(ids))
         while len(ids):
             match_lengths = self._neighbour_matches(ids)  # by the saved prefix's key
             for key, length in match_lengths.items():
                 if length == max(match_lengths.values()) and self._can_continue(key, length):
-                    return self.retain(self._prefixes[key][:, :length].copy())
+                    return self._use_prefix(key, length)
             # Decoding cannot continue from the best match, so cut `ids` to the longest partial match and search again.
             shorter = [length for length in match_lengths.values() if length < len(ids)]
             ids = ids[: max(shorter, default=0)]
         return np.zeros((len(self._pools), 0), np.int32)
+
+    def _use_prefix(self, key: bytes, length: int) -> Pages:
+        pages = self._prefixes[key] = self._prefixes.pop(key)  # which makes it the last to be evicted
+        return self.retain(pages[:, :length].copy())
+
+    @property
+    def continues_from_any_token(self) -> bool:
+        """Whether any part of a saved prefix can be used. Windows and recurrent states are kept only for its end."""
+        return not self.states and not any(pool.window for pool in self._pools)
+
+    def usable_tokens(self, ids: np.ndarray) -> int:
+        """The length of what `match_prefix` would return."""
+        pages = self.match_prefix(ids)
+        self.release(pages)
+        return pages.shape[1]
+
+    def longest_saved_match(self, ids: np.ndarray) -> int:
+        """The most leading tokens that `ids` shares with a saved prefix, whether or not they can be used."""
+        return max(self._neighbour_matches(ids).values(), default=0)
 
     @property
     def has_prefixes(self) -> bool:
@@ -313,12 +333,8 @@ class KVCache:
     def _neighbour_matches(self, ids: np.ndarray) -> dict[bytes, int]:
         """How many leading tokens `ids` shares with its two neighbours in `_sorted_keys`. No other key shares more."""
         index = bisect.bisect(self._sorted_keys, ids.tobytes())
-        matches = {}
-        for key in self._sorted_keys[max(0, index - 1) : index + 1]:
-            saved_ids = np.frombuffer(key, np.int32)[: len(ids)]
-            differs = saved_ids != ids[: len(saved_ids)]
-            matches[key] = int(differs.argmax()) if differs.any() else len(saved_ids)  # argmax finds the first True
-        return matches
+        neighbours = self._sorted_keys[max(0, index - 1) : index + 1]
+        return {key: shared_length_of_arrays(np.frombuffer(key, np.int32), ids) for key in neighbours}
 
     def _can_continue(self, key: bytes, length: int) -> bool:
         """Whether decoding can continue after the first `length` tokens of a saved prefix."""
@@ -332,7 +348,7 @@ class KVCache:
         return True
 
     def _oldest_unshared_prefix(self) -> bytes | None:
-        """The key of the oldest prefix whose last page nothing else holds."""
+        """The key of the least recently used prefix whose last page nothing else holds."""
         ref_counts = self._pools[0].ref_counts
         return next((key for key, pages in self._prefixes.items() if ref_counts[pages[0, -1]] == 1), None)
 

@@ -323,12 +323,12 @@ class Sampler:
 
     @property
     def capacity(self) -> int:
-        """How many sequences keep the sampler busy, if they are as long as those so far."""
+        """How many sequences keep the sampler busy, if they take as much of the cache as those so far."""
         if isinstance(self._decoder, TransformersDecoder):
             return self._decoder.batch_size
         table_rows = self._decoder.batch_size + self._decoder.prefill_only_rows if self._decoder else 0
         if self._ended_sequences:
-            sequences_in_cache = self._cache_tokens * self._ended_sequences // self._ended_tokens  # at the mean length
+            sequences_in_cache = self._cache_tokens * self._ended_sequences // self._ended_tokens
         else:
             sequences_in_cache = MAX_ROWS
         return self._samples_per_prompt + min(table_rows, sequences_in_cache)  # one group more than can run at once
@@ -373,7 +373,8 @@ class Sampler:
             ended = self._decoder.step(self.version)
         self.most_at_once = max(self.most_at_once, self._decoder.at_once)
         for sequence in ended:
-            self._ended_tokens += sequence.length  # first, because `capacity` divides by it on another thread
+            # The tokens are added first, because `capacity` divides by them on another thread.
+            self._ended_tokens += sequence.length - sequence.shared_tokens
             self._ended_sequences += 1
             sequence.deliver()
         return True

@@ -1,11 +1,10 @@
 """Copies the sharded policy's weights into the sampler's unsharded model."""
 
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
-from common import distributed
 from common.model.layers.experts import Experts
 from common.model.model import Model
+from common.model.parallel.gathering import gather_into
 
 
 def copy_weights(policy: Model, model: Model, include_frozen: bool) -> list[Tensor]:
@@ -17,23 +16,19 @@ def copy_weights(policy: Model, model: Model, include_frozen: bool) -> list[Tens
     # Frozen expert weights change too, because their adapters are merged into them.
     merge_targets = {getattr(experts.module, name) for experts in model.experts for name in _adapted_names(experts)}
     trained_tensors = []
+    copies = []
     for name, parameter in policy.named_parameters():
         target = targets[name]
         training_changes_it = parameter.requires_grad or target in merge_targets
         if training_changes_it:
             trained_tensors.append(target)
         if training_changes_it or include_frozen:
-            _gather_into(target, parameter)
+            copies.append((target, parameter))
+    gather_into(copies)
     for experts, policy_experts in zip(model.experts, policy.experts, strict=True):
         _merge_adapters(experts, policy_experts.scale)
     model.token_rows.merge()
     return trained_tensors
-
-
-def _gather_into(target: Tensor, source: Tensor) -> None:
-    if isinstance(source, DTensor) and distributed.world() > 1:
-        source = source.to(target.device, target.dtype).full_tensor()  # type: ignore[attr-defined]
-    target.copy_(distributed.local(source))
 
 
 def _adapted_names(experts: Experts) -> list[str]:

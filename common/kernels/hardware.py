@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from common.kernels import cpu, flash
-from common.kernels.cpu import native, pack_size, widening
+from common.kernels.cpu import native, widening
 
-PACK_TOKENS = {"cpu": pack_size.USUAL_TOKENS, "cuda": 8192}
+PACK_TOKENS = {"cpu": 1280, "cuda": 8192}
 """The usual tokens in a pack, by type of device. A small model on a GPU gets more."""
 
 FusedForwards = dict[nn.Module, tuple[str, Callable[..., Any]]]
@@ -62,8 +62,3 @@ def replacement_linears(model: nn.Module, device: torch.device, dtype: torch.dty
 def without_fused_attention(attention_kernels: list[flash.Kernel]) -> list[flash.Kernel]:
     """The attention kernels that remain when fused kernels are off. Our C attention counts as a fused kernel."""
     return [kernel for kernel in attention_kernels if kernel.name != cpu.FLASH.name]
-
-
-def pack_tokens_without_gpu(longest_sample: int | None) -> int:
-    """The default tokens in a pack. `longest_sample` includes its prompt, and is None if nothing is sampled."""
-    return pack_size.default_tokens(longest_sample)

@@ -350,12 +350,12 @@ class Model(nn.Module):
         if self.pack_size:
             return self.pack_size.tokens
         gpu_bytes = distributed.smallest_gpu_bytes() if distributed.device().type == "cuda" else None
-        return self._chosen_pack_tokens or self._usual_pack_tokens(gpu_bytes, longest_sample=None)
+        return self._chosen_pack_tokens or self._usual_pack_tokens(gpu_bytes)
 
-    def _usual_pack_tokens(self, gpu_bytes: float | None, longest_sample: int | None) -> int:
+    def _usual_pack_tokens(self, gpu_bytes: float | None) -> int:
         """The tokens in a pack that suit a GPU with `gpu_bytes` of memory. None stands for having no GPU."""
         if gpu_bytes is None:
-            return hardware.pack_tokens_without_gpu(longest_sample)
+            return PACK_TOKENS["cpu"]
         if self.route.layout == "padded" or not self.route.chunked_head:  # padding and whole logits cost memory
             return PACK_TOKENS["cuda"]
         return self.arithmetic.gpu_pack_tokens(gpu_bytes)
@@ -377,8 +377,7 @@ class Model(nn.Module):
     ) -> PackSize:
         """The size that packs would have on such devices, and in such a layout over ranks."""
         gpu_bytes = device_bytes if device_type == "cuda" else None
-        longest_sample = made_up.longest_sequence(demand.lengths) if demand.is_sampled else None
-        tokens = self._chosen_pack_tokens or self._usual_pack_tokens(gpu_bytes, longest_sample)
+        tokens = self._chosen_pack_tokens or self._usual_pack_tokens(gpu_bytes)
         may_grow = self.route.chunked_head and not self._chosen_pack_tokens  # the estimate knows no whole logits
         tokens_that_fit = self.arithmetic.tokens_that_fit(device_bytes, shard_count)
         return sizing.choose(demand, self.route.layout, tokens, may_grow, tokens_that_fit, ranks_per_pack)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch._subclasses import FakeTensor as FakeTensor
 from torch._subclasses import FakeTensorMode as FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves as tree_leaves
 
 FUSED_ADAMW = torch.ops.aten._fused_adamw_
@@ -28,6 +29,10 @@ def default_store() -> dist.Store:
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
     if dist.get_backend(group) != "fake":
         dist.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def is_in_dispatch_mode(kind: type[TorchDispatchMode]) -> bool:
+    return any(isinstance(mode, kind) for mode in _get_current_dispatch_mode_stack())
 
 
 def has_bf16_instructions() -> bool:

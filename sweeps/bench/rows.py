@@ -33,7 +33,7 @@ def system_prompt(chat: Chat, tokens: int) -> list[Message]:
 def write_rows(
     script: str, spec: str, count: int, system: list[Message], chat: Chat, max_length: int, path: Path
 ) -> list[list[float]]:
-    """Write the first `count` usable rows, each after `system`. Returns the tokens in each one's prompt and responses."""
+    """Write the first `count` usable rows, each after `system`. Returns the lengths of their prompts and responses."""
     responses = 0 if script in SAMPLING_SCRIPTS else 2
     lines = []
     lengths = []

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from common.kernels import reference
-from common.kernels.cpu import native
+from common.kernels.cpu import native, skipping
 from common.kernels.flash import Kernel, Options, Spans
 from common.kernels.reference import ByRow, Transform
 
@@ -143,6 +143,8 @@ def _c_arguments(q: Tensor, k: Tensor, v: Tensor, spans: Spans, options: Options
 def _c_forward(q: Tensor, k: Tensor, v: Tensor, spans: Spans, options: Options) -> tuple[Tensor, Tensor]:
     out = torch.empty_like(q)
     lse = q.new_empty(q.shape[1], len(q), dtype=torch.float32)
+    if skipping.is_skipping():
+        return out.zero_(), lse.zero_()
     native.call("attention_forward", q.dtype, out, lse, q, k, v, *_c_arguments(q, k, v, spans, options))
     return out, lse
 
@@ -154,8 +156,11 @@ def _c_backward(
     padded_width = (width + 63) // 64 * 64  # the kernel writes whole blocks
     dq = torch.empty_like(q)
     dk, dv = k.new_zeros(2, *k.shape[:2], padded_width, dtype=torch.float32)
-    inputs = dout, q, k, v, out, lse, padded_width
-    native.call("attention_backward", q.dtype, dq, dk, dv, *inputs, *_c_arguments(q, k, v, spans, options))
+    if skipping.is_skipping():
+        dq.zero_()
+    else:
+        inputs = dout, q, k, v, out, lse, padded_width
+        native.call("attention_backward", q.dtype, dq, dk, dv, *inputs, *_c_arguments(q, k, v, spans, options))
     return dq, dk[..., :width], dv[..., :width]
 
 

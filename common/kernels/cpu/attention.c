@@ -68,6 +68,7 @@ __attribute__((noinline)) static void multiply(float *c, long c_step, const floa
                                                const float *b, long b_step, long rows, long depth, int add) {
     for (long row = 0; row < rows; row += 4) {
         vector sums[4][VECTORS] = {0};
+#pragma GCC unroll 4
         for (long p = 0; p < depth; p++)
 #pragma GCC unroll 4
             for (int i = 0; i < 4; i++)

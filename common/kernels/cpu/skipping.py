@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from common.private.of_torch import FUSED_ADAMW, TorchDispatchMode
+from common.private.of_torch import FUSED_ADAMW, TorchDispatchMode, is_in_dispatch_mode
 
 
 class SkipMatmuls(TorchDispatchMode):
@@ -23,3 +23,8 @@ class SkipMatmuls(TorchDispatchMode):
             return kwargs["out"].zero_()
         a, b = args[-2:]
         return a.new_zeros(len(a), b.shape[1])
+
+
+def is_skipping() -> bool:
+    """Whether `SkipMatmuls` is on. It cannot see the matmuls inside a C kernel, so that kernel's caller must ask."""
+    return is_in_dispatch_mode(SkipMatmuls)

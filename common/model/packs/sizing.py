@@ -36,7 +36,6 @@ class Demand(NamedTuple):
     split: bool  # whether a group's responses may go to different packs
     sample: Sequence[Group] = ()  # typical groups, which show how much rows share
     longest_opening: int = 0  # of those that the sample may not show
-    is_sampled: bool = False
 
     @classmethod
     def of_stored(cls, rows: Rows, work: Workload) -> "Demand":
@@ -49,11 +48,11 @@ class Demand(NamedTuple):
         """For a run that samples its responses. Without `rows`, all prompts are taken to be as long as the longest."""
         lengths = np.array(work.sampled_lengths(longest_prompt))
         if work.any_context:  # the user's code writes the prompts, and any two may be nearly alike
-            return cls(lengths, split=True, longest_opening=made_up.longest_sequence(lengths), is_sampled=True)
+            return cls(lengths, split=True, longest_opening=made_up.longest_sequence(lengths))
         prompts = [group.prompt for group in _some_groups(rows)] if rows else [[0] * longest_prompt]
         responses = [[number] * work.new_tokens for number in range(work.samples)]
         sample = [Group(prompt, responses) for prompt in prompts]
-        return cls(lengths, True, sample, longest_prompt if work.samples > 1 else 0, is_sampled=True)
+        return cls(lengths, True, sample, longest_prompt if work.samples > 1 else 0)
 
 
 def _some_groups(rows: Rows) -> list[Group]:

@@ -31,7 +31,7 @@ from sweeps.lib.random_models import random_text
 def as_rank_0_of(world: int) -> AbstractContextManager[Any]:
     """Make this process act as the first of `world` ranks, without any others."""
     return mock.patch.multiple(
-        distributed, world=lambda: world, gather=lambda value: [value], sum_over_ranks=torch.clone
+        distributed, world=lambda: world, gather=lambda value: [value], sum_over_ranks=torch.clone, min_over_ranks=int
     )
 
 

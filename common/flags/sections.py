@@ -111,7 +111,7 @@ class MemoryFlags(Section):
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """For compute and the export. Trained weights and the optimizer are always fp32."""
     pack_tokens: Free[int | None] = None
-    """Tokens in one forward pass on one rank. Trades memory for speed. Default: by the model and the device."""
+    """Tokens in one forward pass on one rank. Trades memory for speed. Default: by model, device and data."""
     activation_checkpointing: Free[bool] = False
     """Recompute each layer in the backward pass: far less memory for about a third more time."""
     optimizer_offload: Free[bool] = False

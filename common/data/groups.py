@@ -41,7 +41,7 @@ class Group:
         return len(self.responses)
 
     @property
-    def opening(self) -> bytes:
+    def opening_hashes(self) -> bytes:
         """The `block_hashes` of the tokens with which all of the group's sequences begin."""
         if not self.responses:
             return block_hashes(self.prompt)

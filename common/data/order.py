@@ -12,6 +12,8 @@ from common.messages import require, say
 MAX_STEPS = 10_000_000
 MAX_BATCH_SIZE = 1_000_000
 
+_FIRST_SOURCE_STREAM = 2  # in the seed of a source's shuffle. Other uses of a generator have 0 and 1 in that place
+
 
 class Order:
     """The batches of a run. Each epoch is a fresh shuffle of all rows, so its last batch may be smaller.
@@ -84,7 +86,7 @@ class Order:
             latest_epoch, order = self._latest_shuffles[source]
             if latest_epoch == epoch:
                 return order
-        seed = [self.seed, epoch] if source is None else [self.seed, epoch, 2 + source]
+        seed = [self.seed, epoch] if source is None else [self.seed, epoch, _FIRST_SOURCE_STREAM + source]
         order = np.random.default_rng(seed).permutation(count) if self._shuffle else np.arange(count)
         self._latest_shuffles[source] = epoch, order
         return order

@@ -378,8 +378,9 @@ class Model(nn.Module):
         """The size that packs would have on such devices, and in such a layout over ranks."""
         gpu_bytes = device_bytes if device_type == "cuda" else None
         tokens = self._chosen_pack_tokens or self._usual_pack_tokens(gpu_bytes)
-        may_grow = self.route.chunked_head and not self._chosen_pack_tokens  # the estimate knows no whole logits
         tokens_that_fit = self.arithmetic.tokens_that_fit(device_bytes, shard_count)
+        # Without a chunked head, whole logits take memory that `tokens_that_fit` does not count.
+        may_grow = self.route.chunked_head and not self._chosen_pack_tokens
         return sizing.choose(demand, self.route.layout, tokens, may_grow, tokens_that_fit, ranks_per_pack)
 
     @property
@@ -526,10 +527,13 @@ class Model(nn.Module):
         return States(self._logits_at(places_in_slice, inputs), targets, len(all_places), context_slice, place_index)
 
     def _logits_at(self, places: Tensor, inputs: dict[str, Any]) -> Logits:
-        """Call transformers' model. The result holds hidden states, or whole logits if an "lm" head is not chunked."""
+        """Run transformers' model up to its head, so that the logits can be computed a tile at a time.
+
+        If an "lm" head is not chunked, the model computes its own logits.
+        """
         if self.kind == "lm" and not self.route.chunked_head:
             logits = self.hf(**inputs, use_cache=False).logits.flatten(0, 1)[places].float()
-            return Logits(logits, None, None, Head())
+            return Logits.already_computed(logits)
         hidden = self.hf.base_model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1).index_select(0, places)
         return Logits(hidden, self.output_layer.weight, self.output_layer.bias, self.head)
 

@@ -114,7 +114,7 @@ class Rollout(NamedTuple):
     lines: list[dict[str, Any]]  # for rollouts.jsonl. Only the rank that ran the episodes has them
     owner: int | None = None  # the rank that ran the episodes, if no other rank has the ids
     sizes: Sequence[Size] = ()  # of all its responses, if it has an owner
-    opening: bytes = b""  # of its group, if it has an owner
+    opening_hashes: bytes = b""  # of its group, if it has an owner
 
     def passes(self, reward: float) -> Tensor:
         """(G,): 1 if an episode's task reward is at least `reward`, 0 if less or on failing, and NaN if unknown."""
@@ -138,7 +138,7 @@ class Rollout(NamedTuple):
 
     def owned_by(self, rank: int) -> "Rollout":
         group = self.group()
-        return self._replace(owner=rank, sizes=group.sizes, opening=group.opening)
+        return self._replace(owner=rank, sizes=group.sizes, opening_hashes=group.opening_hashes)
 
     def without_tokens(self) -> "Rollout":
         """The copy that other ranks get, with placeholders for all ids and log-probs."""
@@ -161,8 +161,8 @@ class _OwnedGroup(Group):
         self.owner = rollout.owner
 
     @property
-    def opening(self) -> bytes:
-        return self._rollout.opening
+    def opening_hashes(self) -> bytes:
+        return self._rollout.opening_hashes
 
     @property
     def sizes(self) -> list[Size]:
@@ -176,8 +176,9 @@ class _OwnedGroup(Group):
         previous_number = -1
         for response in self.responses:
             number = response.number  # type: ignore[attr-defined]
-            shared = min((size.shared for size in all_sizes[previous_number + 1 : number + 1]), default=0)
-            sizes.append(Size(all_sizes[number].length, shared, all_sizes[number].leading))
+            since_previous = all_sizes[previous_number + 1 : number + 1]  # empty if a script has changed the order
+            shared = min((size.shared for size in since_previous), default=0)
+            sizes.append(all_sizes[number]._replace(shared=shared))
             previous_number = number
         return sizes
 

@@ -146,9 +146,9 @@ def describe(error: BaseException, files: Sequence[Path]) -> str:
 
 
 def _import(flag: str, spec: str, file_or_module: str) -> ModuleType:
-    """Import a file or a module, with random draws routed and seeded."""
-    generators.route_draws()
-    generators.seed_the_globals(generators.Generators("import"))
+    """Import a file or a module."""
+    generators.route_draws()  # before the user's code can bind a name such as `random.choice`
+    generators.seed_the_globals(generators.Generators("import"))  # so that what the import draws is always the same
     is_file = re.search(r"\.py$|/", file_or_module)
     try:
         return _import_file(flag, file_or_module) if is_file else _import_module(file_or_module)

@@ -33,7 +33,7 @@ RECORD = np.dtype(
         ("turns", "i4"),  # the number of its entries in turns.bin
         ("longest", "i4"),  # tokens in the prompt and its longest response
         ("sequences", "i4"),  # the number of its responses, each of which has an entry in sizes.bin
-        ("opening_bytes", "i4"),  # the size of its `Group.opening` in openings.bin
+        ("opening_bytes", "i4"),  # the size of its `Group.opening_hashes` in openings.bin
         ("top_id", "i4"),  # its highest token id
         ("prompt_hash", "u8"),
         ("margin", "f4"),
@@ -210,7 +210,7 @@ class Encoder(Dataset):
         record["longest"] = len(group.prompt) + max(response_lengths, default=0)
         record["sequences"] = len(group.responses)
         chunk.sizes += group.sizes
-        opening = group.opening
+        opening = group.opening_hashes
         record["opening_bytes"] = len(opening)
         chunk.openings += opening
 

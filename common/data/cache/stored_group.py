@@ -9,15 +9,15 @@ from common.data.groups import Group, Response, Size
 
 
 class StoredGroup(Group):
-    """`tokens`, `sizes` and `opening` are a row's entries in the cache. `place` is a key that identifies the row.
+    """`tokens`, `sizes` and `opening_hashes` are a row's entries in the cache. `place` is a key that identifies the row.
 
     `tokens` holds the prompt, and then each response after a RESPONSE_MARK. Once the ids have been read, they take
     precedence over the stored sizes, because a user's script may edit the lists.
     """
 
-    def __init__(self, tokens: np.ndarray, sizes: np.ndarray, opening: bytes, place: Hashable) -> None:
+    def __init__(self, tokens: np.ndarray, sizes: np.ndarray, opening_hashes: bytes, place: Hashable) -> None:
         self._tokens = tokens
-        self._opening = opening
+        self._opening_hashes = opening_hashes
         self._sizes = sizes.tolist()
         self._place = place
         self._response_indices = range(len(sizes))  # the row's responses that are in this group
@@ -45,8 +45,8 @@ class StoredGroup(Group):
         return len(self.responses) if self._has_read("responses") else len(self._response_indices)
 
     @property
-    def opening(self) -> bytes:
-        return super().opening if self._may_be_edited else self._opening
+    def opening_hashes(self) -> bytes:
+        return super().opening_hashes if self._may_be_edited else self._opening_hashes
 
     @property
     def sizes(self) -> list[Size]:
@@ -68,7 +68,7 @@ class StoredGroup(Group):
         part = object.__new__(StoredGroup)  # all parts share one list of sizes, which `__init__` would build again
         part._tokens = self._tokens
         part._sizes = self._sizes
-        part._opening = self._opening
+        part._opening_hashes = self._opening_hashes
         part._place = self._place
         part._response_indices = self._response_indices[start:stop]
         return part

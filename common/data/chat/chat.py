@@ -163,13 +163,13 @@ class Chat:
 
     # From rows to ids.
 
-    def encode(self, prompt: Text, responses: list[Text], tools: list[Any] | None = None, shown: int = 0) -> Encoded:
+    def encode(self, prompt: Text, responses: list[Text], tools: list[Any] | None = None, encoded_turns: int = 0) -> Encoded:
         """Ids for the prompt and for each response, such that prompt + response is the tokenised conversation.
 
-        `shown` is the number of leading turns that the caller has encoded already. The template may drop text from
+        `encoded_turns` is the number of leading turns that the caller has encoded already. The template may drop text from
         those, such as their reasoning, without making the row `Unusable`.
         """
-        return encode_responses(self, prompt, responses, tools, shown)
+        return encode_responses(self, prompt, responses, tools, encoded_turns)
 
     def encode_turns(self, prompt: Text, response: Text, tools: list[Any] | None, only_response: bool) -> Encoded:
         """Trains each assistant turn after the context that the model would have when it writes that turn."""
@@ -238,7 +238,7 @@ class Chat:
         frames = "".join([*self._frames(), self.end_of_turn])
         added = self.tokenizer.added_tokens_decoder
         markers = {token for token in self.ids(frames) if token in added and added[token].content.strip()}
-        return sorted(markers - self._eos_ids - set(self._bos_ids))
+        return sorted(markers - self._eos_ids - set(self.bos_ids))
 
     @cached_property
     def _eos_ids(self) -> frozenset[int]:
@@ -260,7 +260,7 @@ class Chat:
         return frozenset(ids)
 
     @cached_property
-    def _bos_ids(self) -> list[int]:
+    def bos_ids(self) -> list[int]:
         """The ids that this tokenizer puts before a text: BOS, or nothing."""
         with_special_tokens = self.tokenizer("a")["input_ids"]
         start = with_special_tokens.index(self.ids("a")[0])
@@ -298,7 +298,7 @@ class Chat:
         return bool(self._control.search(text))
 
     def with_bos(self, ids: list[int]) -> list[int]:
-        return ids if ids[: len(self._bos_ids)] == self._bos_ids else self._bos_ids + ids
+        return ids if ids[: len(self.bos_ids)] == self.bos_ids else self.bos_ids + ids
 
     def with_eos(self, ids: list[int]) -> list[int]:
         return ids if ids[-1:] == [self.tokenizer.eos_token_id] else [*ids, self.tokenizer.eos_token_id]

@@ -23,11 +23,11 @@ class Encoded(NamedTuple):
     notes: list[str]
 
 
-def encode_responses(chat: "Chat", prompt: Text, responses: list[Text], tools: Tools, shown: int) -> Encoded:
+def encode_responses(chat: "Chat", prompt: Text, responses: list[Text], tools: Tools, encoded_turns: int) -> Encoded:
     """Tokenises each whole conversation, and cuts all at the first token where any differs from the prompt's ids.
 
     So when tokens merge across the boundary, the merged token belongs to the response and no character is lost.
-    `shown` is the number of leading turns that were encoded before, from which the template may drop text.
+    `encoded_turns` is the number of leading turns that were encoded before, from which the template may drop text.
     """
     prompt_turns = as_messages(prompt, "user")
     answers = [as_messages(response, "assistant") for response in responses]
@@ -35,7 +35,7 @@ def encode_responses(chat: "Chat", prompt: Text, responses: list[Text], tools: T
     if chat.template is None:
         prompt_text, texts = raw_texts(prompt, responses, tools)
     else:
-        prompt_text, texts = chat.lossless.texts(prompt_turns, answers, tools, notes, shown)
+        prompt_text, texts = chat.lossless.texts(prompt_turns, answers, tools, notes, encoded_turns)
         if chat.added_end:
             texts = [_with_added_end(chat, text, turns[-1]) for text, turns in zip(texts, answers, strict=True)]
 
@@ -64,14 +64,14 @@ def encode_responses(chat: "Chat", prompt: Text, responses: list[Text], tools: T
 
 
 def encode_as_sampled(
-    chat: "Chat", prompt: list[Message], turn: Message, tools: Tools, notes: list[str], shown: int
+    chat: "Chat", prompt: list[Message], turn: Message, tools: Tools, notes: list[str], encoded_turns: int
 ) -> tuple[list[int], list[int]]:
     """The ids of a sampler's prompt, and of `turn` as it would be sampled. No token spans the two.
 
-    `shown` is the number of leading turns that were encoded before, from which the template may drop text.
+    `encoded_turns` is the number of leading turns that were encoded before, from which the template may drop text.
     """
     notes += notes_on_turns(chat, [*prompt, turn])
-    prompt_text, reply = chat.lossless.reply(prompt, turn, tools, notes, shown)
+    prompt_text, reply = chat.lossless.reply(prompt, turn, tools, notes, encoded_turns)
     reply = _with_added_end(chat, reply, turn)
     prompt_ids, sequence = chat.batch_ids([prompt_text, prompt_text + reply])
     splits_cleanly = sequence[: len(prompt_ids)] == prompt_ids

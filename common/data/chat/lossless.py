@@ -23,7 +23,7 @@ class LosslessRenderer:
 
     With `as_is`, no fallback is tried: a conversation is exactly what `apply_chat_template` gives.
 
-    Methods append to `notes` what the report should count. `shown` is the number of leading turns that were encoded
+    Methods append to `notes` what the report should count. `encoded_turns` is the number of leading turns that were encoded
     before, from which the template may drop text. `opening` is a prompt's text, up to where the model starts to write.
     """
 
@@ -33,9 +33,9 @@ class LosslessRenderer:
         self._verified_shapes: set[tuple[object, ...]] = set()
 
     def texts(
-        self, prompt: list[Message], responses: list[list[Message]], tools: Tools, notes: list[str], shown: int
+        self, prompt: list[Message], responses: list[list[Message]], tools: Tools, notes: list[str], encoded_turns: int
     ) -> tuple[str, list[str]]:
-        """The prompt's text, and the whole conversation's with each response. See `_conversation` for `shown`."""
+        """The prompt's text, and the whole conversation's with each response. See `_conversation` for `encoded_turns`."""
         if templated := self._template.pretemplated.texts(prompt, responses):
             note = "text that is templated already, used as it is"
             notes.append(f"{note}, without the tools beside it" if tools else note)
@@ -49,7 +49,7 @@ class LosslessRenderer:
             lost = left_out(prompt, self._template.text, partial(self._render_prompt, tools=tools))
             notes += _accept_or_refuse(lost, len(prompt))
             opening = self._render_prompt(prompt, tools)
-        texts = [self._conversation(prompt, response, tools, notes, shown) for response in responses]
+        texts = [self._conversation(prompt, response, tools, notes, encoded_turns) for response in responses]
         if tools:
             self._refuse_ignored_tools(prompt, tools, opening)
         if not all(text.startswith(opening) for text in texts):
@@ -59,14 +59,14 @@ class LosslessRenderer:
         return opening, texts
 
     def reply(
-        self, prompt: list[Message], turn: Message, tools: Tools, notes: list[str], shown: int
+        self, prompt: list[Message], turn: Message, tools: Tools, notes: list[str], encoded_turns: int
     ) -> tuple[str, str]:
         """The generation prompt exactly as a sampler gets it, and what a model would write after that to say `turn`.
 
-        The template may drop text from the first `shown` turns, which were encoded before.
+        The template may drop text from the first `encoded_turns` turns, which were encoded before.
         """
         opening = self._template.render(prompt, tools, add_generation_prompt=True)
-        text = self._conversation(prompt, [turn], tools, notes, shown)
+        text = self._conversation(prompt, [turn], tools, notes, encoded_turns)
         if text.startswith(opening):
             return opening, text[len(opening) :]
 
@@ -109,27 +109,27 @@ class LosslessRenderer:
         return self._template.render([*earlier, with_placeholder], tools).partition(PLACEHOLDER)[0]
 
     def _conversation(
-        self, prompt: list[Message], response: list[Message], tools: Tools, notes: list[str], shown: int
+        self, prompt: list[Message], response: list[Message], tools: Tools, notes: list[str], encoded_turns: int
     ) -> str:
         """The whole conversation's text, by the first of `_ways_to_render` that loses none of it.
 
-        Text that is lost from the first `shown` turns does not count, because those turns were encoded before.
+        Text that is lost from the first `encoded_turns` turns does not count, because those turns were encoded before.
         """
         response = self._without_framing(response, notes)
         turns = prompt + response
 
         # `left_out` is slow. Once it has passed plain turns of the same shape, a search for their text is proof enough.
         is_plain = all(map(is_plain_turn, turns))
-        shape = bool(tools), shown, len(prompt), *(turn["role"] for turn in turns)
+        shape = bool(tools), encoded_turns, len(prompt), *(turn["role"] for turn in turns)
         if is_plain and shape in self._verified_shapes:
             text = self._template.render(turns, tools)
-            if all(turn["content"].strip() in text for turn in turns[shown:]):
+            if all(turn["content"].strip() in text for turn in turns[encoded_turns:]):
                 return text
 
         problems = []
         for render, fallback_note in self._ways_to_render(len(prompt), response, tools):
             try:
-                lost = [piece for piece in left_out(turns, self._template.text, render) if piece.turn >= shown]
+                lost = [piece for piece in left_out(turns, self._template.text, render) if piece.turn >= encoded_turns]
                 loss_notes = _accept_or_refuse(lost, len(prompt))
                 text = render(turns)
             except Unusable as problem:

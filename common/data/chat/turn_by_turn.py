@@ -54,7 +54,7 @@ def encode_turn_by_turn(chat: "Chat", prompt: Text, response: Text, tools: Tools
         raise Unusable("no assistant turn")
 
     notes = encoder.notes
-    if encoder.shown < len(turns):  # `shown` counts the turns through the last one encoded
+    if encoder.encoded_turns < len(turns):  # `encoded_turns` counts the turns through the last one encoded
         notes.append("turns after the last trained one, left out")
     if any(turn["role"] != "assistant" and is_marked_for_training(turn) for turn in turns):
         notes.append("a mark to train a turn that is not the assistant's, which is only seen")
@@ -75,7 +75,7 @@ class _TurnEncoder:
         self._tools = tools
         self._as_given = as_given
         self.notes: list[str] = []
-        self.shown = 0
+        self.encoded_turns = 0
         """The number of leading turns encoded so far. Later renderings may drop text from these, such as reasoning."""
 
     def trained_turns(self, start: int) -> Iterator[_Generation]:
@@ -97,7 +97,7 @@ class _TurnEncoder:
                 continue
 
             generation = self._continue(exchange, turn) if exchange else self._render_anew(index, bool(results))
-            self.shown = index + 1
+            self.encoded_turns = index + 1
             exchange = self._exchange_after(generation, results)
             if is_trained:
                 yield generation
@@ -107,9 +107,9 @@ class _TurnEncoder:
         chat, tools = self._chat, self._tools
         before, turn = self._turns[:index], self._turns[index]
         if chat.call_format and (has_results or self._turns[index - 1]["role"] in TOOL_ROLES):
-            return _Generation(*encode_as_sampled(chat, before, turn, tools, self.notes, self.shown))
+            return _Generation(*encode_as_sampled(chat, before, turn, tools, self.notes, self.encoded_turns))
         prompt, response = self._as_given or (before, [turn])
-        encoded = chat.encode(prompt, [response], tools, self.shown)
+        encoded = chat.encode(prompt, [response], tools, self.encoded_turns)
         self.notes += encoded.notes
         return _Generation(encoded.prompt, encoded.responses[0])
 
@@ -118,9 +118,9 @@ class _TurnEncoder:
         chat, tools = self._chat, self._tools
         assert chat.call_format
         # Only the written ids are needed, so a short made-up conversation stands in for the real one. None of its turns
-        # has been encoded before, so `shown` is 0.
+        # has been encoded before, so `encoded_turns` is 0.
         _, written = encode_as_sampled(
-            chat, conversation_ending_with(exchange.results), turn, tools, self.notes, shown=0
+            chat, conversation_ending_with(exchange.results), turn, tools, self.notes, encoded_turns=0
         )
         result_ids = chat.ids(chat.call_format.result_text(exchange.results, tools))
         return _Generation(exchange.ids + result_ids, written)

@@ -102,6 +102,7 @@ def as_tools(value: Any) -> list[Any] | None:
 
 
 def _as_schema(tool: dict[str, Any]) -> dict[str, Any]:
+    """Any provider's definition of a tool in OpenAI's form, {"type": "function", "function": SCHEMA}."""
     function = tool
     while isinstance(structure(function.get("function")), dict):
         function = structure(function["function"])
@@ -113,9 +114,10 @@ def _as_schema(tool: dict[str, Any]) -> dict[str, Any]:
             schema["parameters"] = structure(value)
         elif key not in ("type", "cache_control"):
             schema[key] = value
-    has_envelope = function is not tool and "type" in tool
-    envelope = tool if has_envelope else {"type": "function"}
-    return envelope | {"function": schema}
+    is_in_openais_form = "type" in tool and function is not tool
+    if is_in_openais_form:
+        return tool | {"function": schema}  # which keeps any other keys, and their order
+    return {"type": "function", "function": schema}
 
 
 def results_after(turns: list[Message], index: int) -> list[Message]:

@@ -145,10 +145,10 @@ def _pattern_files(pattern: str, role: str) -> list[Path]:
         path = Path(match)
         files += folder_files(path, role, None) if path.is_dir() else [path]
     require(files, f"No file matches {pattern}. Check the pattern.")
+    files = list(dict.fromkeys(files))  # ** can match both a folder and what is in it
     say(f"{pattern}: reading {len(files)} file(s) as {role} data ({', '.join(path.name for path in files[:5])})")
-    distinct_files = list(dict.fromkeys(files))
-    check_files(distinct_files)
-    return distinct_files
+    check_files(files)
+    return files
 
 
 def _hub_files(name: str, config: str | None, role: str, split: str | None) -> list[Path]:

@@ -27,6 +27,18 @@ class Logits(NamedTuple):
     bias: Tensor | None
     head: Head
 
+    @classmethod
+    def already_computed(cls, logits: Tensor) -> "Logits":
+        return cls(logits, weight=None, bias=None, head=Head())
+
+    def whole(self) -> Tensor:
+        """Computes all the logits, (T, V) in fp32 and with gradients, after any scale or softcap of the model's."""
+        if self.weight is None:
+            return self.hidden
+        raw = torch.nn.functional.linear(self.hidden, self.weight, self.bias).float()
+        scaled = raw * self.head.scale
+        return self.head.softcap * torch.tanh(scaled / self.head.softcap) if self.head.softcap else scaled
+
     @property
     def size(self) -> int:
         """The size of the vocabulary, with its padding."""

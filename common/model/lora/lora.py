@@ -93,6 +93,7 @@ def stack_adapters(
     """Returns one adapter of a higher rank that adds what `factors` and the `earlier` deltas do together.
 
     `factors` has the trained adapter's A and B by name, and `earlier` has what the model started from, by weight.
+    Every weight in `earlier` has factors, since callers first ask `fits_one_adapter`.
     A layer that needs a lower rank than the others is padded with zeros.
     """
     scale = settings.alpha / settings.rank

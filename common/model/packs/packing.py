@@ -274,4 +274,4 @@ def _trained_indices(response: Any) -> np.ndarray:
     is_trained = getattr(response, "trained", None)  # a `Response` has this list, with one bool for each token
     if not is_trained:
         return np.arange(len(response))
-    return np.flatnonzero(np.frombuffer(bytes(is_trained), np.bool_))  # each bool becomes one byte, 0 or 1
+    return np.flatnonzero(np.frombuffer(bytes(is_trained), np.bool_))  # much faster than converting the list itself

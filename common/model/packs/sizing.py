@@ -14,7 +14,7 @@ from common.model.packs.packing import Layout, Pack
 from common.model.packs.tree import PrefixTree
 from common.records import Workload
 
-_TOLERATED_REPEATS = 0.1  # a default pack grows until cuts add no more than this part to the tokens
+_TOLERATED_REPEATS = 0.1  # a default pack grows until repeated prefixes add at most this fraction to the tokens
 _GROWTH = 1.25
 _TOKEN_MULTIPLE = 128
 _LITTLE_MEMORY = 1.25  # a pack may be this many times what it must be to save repeats, even if memory seems short

@@ -9,7 +9,7 @@ from common.data.groups import Group, shared_length
 from common.data.openings import BLOCK_TOKENS, HASH_BYTES
 from common.model.packs.packing import Layout, Work
 
-# Two groups are kept together if they share more than this part of the second. Otherwise balancing ranks gains more.
+# Two groups are kept together if they share over this fraction of the second. Otherwise balancing ranks gains more.
 _WORTH_SHARING = 1 / 16
 
 
@@ -99,7 +99,7 @@ class PrefixTree:
 def _in_order_of_openings(groups: Sequence[Group], room: Sequence[int]) -> Iterator[tuple[int, int]]:
     """The index of each group that has responses, and the tokens that it surely shares with the group before it."""
     # Room is for text that goes into the prompt at a place which is unknown here, and which ends all sharing.
-    openings = {index: b"" if room[index] else group.opening for index, group in enumerate(groups)}
+    openings = {index: b"" if room[index] else group.opening_hashes for index, group in enumerate(groups)}
     previous = b""
     for index in sorted(openings, key=openings.__getitem__):
         if groups[index].response_count:

@@ -13,6 +13,7 @@ from common.files import read_json
 from common.messages import Stop, first_line, require, shorten
 from common.rollouts.tasks.patterns import PATTERNS
 
+_PARSING_ERRORS = ValueError, KeyError, TypeError, AttributeError, RecursionError, Malformed
 _OPEN_REASONING = re.compile(r"(<think>|<\|channel>thought)\s*$")
 _PROMPT_TAIL = 16  # tokens at the end of a prompt in which `_OPEN_REASONING` is looked for
 # A probe is a made-up tool call, which the chat template writes and a pattern must read back. These are its arguments:
@@ -20,6 +21,10 @@ _PROMPT_TAIL = 16  # tokens at the end of a prompt in which `_OPEN_REASONING` is
 _PROBES = ({"text": '  an "indented"\n  12', "digits": "007", "count": 3, "flag": False}, {"text": "a b", "count": 3})
 # The markers around gpt-oss's messages, which are removed from a reply's content.
 _CHANNELS = re.compile(r"<\|start\|>assistant|<\|channel\|>(?:final|commentary)<\|message\|>|<\|end\|>")
+
+
+def _describe_fault(error: Exception) -> str:
+    return f"The tool call cannot be read ({shorten(first_line(error), 100)})"
 
 
 class ToolCallParser:
@@ -64,14 +69,16 @@ class ToolCallParser:
             text = opening_tag[0] + text  # the prompt opened the reasoning, and the pattern needs to see that
         ending = self._chat.decode(ids[body_length:], special=True)
 
-        attempts = [tools, None] if tools and whole else [None]  # with None, any call is left as text
-        problem = ""
-        for callable_tools in attempts:
+        fault = ""
+        if tools and whole:
             try:
-                return self._parse(text, ending, callable_tools), problem
-            except (ValueError, KeyError, TypeError, AttributeError, RecursionError, Malformed) as error:
-                problem = problem or f"The tool call cannot be read ({shorten(first_line(error), 100)})"
-        return {"role": "assistant", "content": text}, problem
+                return self._parse(text, ending, tools), ""
+            except _PARSING_ERRORS as error:
+                fault = _describe_fault(error)
+        try:
+            return self._parse(text, ending, None), fault  # without tools, any call is left as text
+        except _PARSING_ERRORS as error:
+            return {"role": "assistant", "content": text}, fault or _describe_fault(error)
 
     def result_ids(self, results: list[Message], tools: list[Any] | None) -> list[int]:
         """The ids that follow the token which ends a call, up to where the model writes again."""

@@ -16,7 +16,7 @@ from common.kernels import reference
 from common.messages import Stop
 from common.model import Model
 from common.rollouts.sampling.builtin import forward
-from common.rollouts.sampling.builtin.choice import DecoderSelector
+from common.rollouts.sampling.builtin.decoder_choice import DecoderSelector
 from common.rollouts.sampling.builtin.kvcache import BURST_TOKENS, KVCache, PagedAttention
 from common.rollouts.sampling.builtin.sampler import Sampler
 from common.rollouts.sampling.draws import Request

@@ -22,7 +22,7 @@ from common.model.model import Model
 from common.model.parallel.accumulation import gathered_bytes
 from common.model.weights.load import allocate
 from common.rollouts import loop
-from common.rollouts.sampling.builtin.choice import Decoder, DecoderSelector
+from common.rollouts.sampling.builtin.decoder_choice import Decoder, DecoderSelector
 from common.rollouts.sampling.builtin.decoding import ContinuousBatch
 from common.rollouts.sampling.builtin.forward import MAX_ROWS
 from common.rollouts.sampling.builtin.kvcache import cache_size, working_bytes

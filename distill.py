@@ -38,7 +38,7 @@ from common.hub import ModelSource
 from common.messages import require
 from common.model import AdamW, Divergence, HostAdamW, Model, Teacher, compute_dtype, load_weights, parallel, self_check
 from common.rollouts import Collector, Engine, Rewards, Rollout, Sampler, Task, summaries
-from common.run import Run, Workload, costliest_pack, guards, sampler_prompt_tokens
+from common.run import Run, Workload, costliest_pack, export_checkpoints, guards, sampler_prompt_tokens
 from common.stats import Results
 
 REVERSE_KL = Divergence(of_student=1, of_teacher=0, teacher_share=1)
@@ -48,7 +48,7 @@ REVERSE_KL = Divergence(of_student=1, of_teacher=0, teacher_share=1)
 @dataclass
 class Args(RunFlags, DataFlags, MemoryFlags, EpisodeFlags, SamplingFlags):
     model: str
-    """The student, a Hugging Face model: its name on the Hub, or a folder."""
+    """The student: a model or adapter, on the Hub or in a folder. Or a run directory, or RUN/checkpoints/step-N."""
     data: Sources = field(default_factory=list)
     """Prompts: a file, a folder, a pattern, a Hub data set (NAME[:CONFIG][@SPLIT]), or `demo`. Or several.
     With --off-policy: chats, or prompts with responses, as for sft.py.
@@ -420,6 +420,7 @@ def train_off_policy(data: Data, teacher: Teacher, order: Order, rates: list[flo
 
 def main(args: Args) -> None:
     distributed.start()
+    export_checkpoints(args.model, args.teacher, *args.reward)  # if any of those names one
 
     # Data, and every check that needs no weights
     source, work = ModelSource(args.model), workload(args)

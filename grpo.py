@@ -44,7 +44,7 @@ from common.hub import ModelSource
 from common.messages import require
 from common.model import AdamW, HostAdamW, Model, compute_dtype, load_weights, lora, parallel, self_check
 from common.rollouts import Collector, Engine, Rewards, Rollout, Sampler, Task, is_flat, rewards_of, summaries
-from common.run import Run, Workload, costliest_pack, guards, sampler_prompt_tokens
+from common.run import Run, Workload, costliest_pack, export_checkpoints, guards, sampler_prompt_tokens
 from common.stats import Results
 
 # Each loss's own clip range, (low, high), from its paper. CISPO's has no lower end.
@@ -55,7 +55,7 @@ CLIPS = {"dapo": (0.2, 0.28), "grpo": (0.2, 0.2), "dr_grpo": (0.2, 0.2), "gspo":
 @dataclass
 class Args(RunFlags, DataFlags, MemoryFlags, EpisodeFlags, SamplingFlags):
     model: str
-    """A Hugging Face model: its name on the Hub, or a folder."""
+    """A Hugging Face model or adapter, on the Hub or in a folder. Or a run directory, or RUN/checkpoints/step-N."""
     data: Sources = field(default_factory=list)
     """Prompts: a file, a folder, a pattern, a Hub data set (NAME[:CONFIG][@SPLIT]), or `demo`. Or several.
     Default: openai/gsm8k, or with an --environment `seeds`: blank rows, for which it makes its own tasks."""
@@ -507,6 +507,7 @@ def build_sampler(source: ModelSource, task: Task, data: Data, run: Run, args: A
 
 def main(args: Args) -> None:
     distributed.start()
+    export_checkpoints(args.model, args.ref_model, *args.reward)  # if any of those names one
 
     # Data, and every check that needs no weights
     source, work = ModelSource(args.model), workload(args)

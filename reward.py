@@ -25,7 +25,7 @@ from common.flags import DataFlags, MemoryFlags, RunFlags, Sources, check_ranges
 from common.hub import ModelSource
 from common.messages import require
 from common.model import AdamW, HostAdamW, Model, compute_dtype, load_weights, parallel, self_check
-from common.run import Run, Workload, costliest_pack, guards
+from common.run import Run, Workload, costliest_pack, export_checkpoints, guards
 from common.stats import Results
 
 
@@ -33,7 +33,7 @@ from common.stats import Results
 @dataclass
 class Args(RunFlags, DataFlags, MemoryFlags):
     model: str
-    """A Hugging Face model: its name on the Hub, or a folder."""
+    """A Hugging Face model or adapter, on the Hub or in a folder. Or a run directory, or RUN/checkpoints/step-N."""
     data: Sources = field(default_factory=lambda: ["trl-lib/ultrafeedback_binarized"])
     """Preference pairs: a file, a folder, a pattern, a Hub data set (NAME[:CONFIG][@SPLIT]), or `demo`. Or several."""
 
@@ -203,6 +203,7 @@ def load(source: ModelSource, args: Args, trainable: bool = True) -> Model:
 
 def main(args: Args) -> None:
     distributed.start()
+    export_checkpoints(args.model)  # if that names one
 
     # Data, and every check that needs no weights
     source = ModelSource(args.model)

@@ -8,8 +8,8 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, NoReturn, TextIO
 
@@ -55,9 +55,34 @@ class _ShutdownState:
     """Marks the run as failed in its trackers. Only the rank that shows the error calls it."""
     has_given_up_threads: bool = False
     """Whether a thread of the user's code was abandoned. Python might wait for that thread when it exits."""
+    held: ExitStack = field(default_factory=ExitStack)
+    """Frees what the run holds, such as its directory's lock, in a process that outlives the run."""
 
 
 job = _ShutdownState()
+
+
+def is_interactive() -> bool:
+    """Whether this is a notebook or Python's prompt, whose process must outlive a run."""
+    return hasattr(sys, "ps1")
+
+
+def release_with_the_run(release: Callable[[], object]) -> None:
+    """Have `release_interactive_run` call this. Outside a notebook, the end of the process frees everything."""
+    if is_interactive():
+        job.held.callback(release)
+
+
+def release_interactive_run() -> None:
+    """In a notebook, free what the latest run still holds, however that ended, so that another can start."""
+    if not is_interactive():
+        return
+    try:
+        with job.held:
+            job.finish_saving()
+            job.close_trackers()
+    finally:
+        vars(job).update(vars(_ShutdownState()))  # in place, because other modules have imported `job`
 
 
 def as_stop(error: Exception) -> Stop:
@@ -91,7 +116,25 @@ def stopping_together() -> Iterator[None]:
 
 @contextmanager
 def first_error_ends_the_job() -> Iterator[None]:
-    """Wrap a script's `main`. A `Stop` prints its message; a bug keeps its traceback."""
+    """Wrap a script's `main`. A `Stop` prints its message; a bug keeps its traceback. A notebook gets both raised."""
+    with _raising_the_error() if is_interactive() else _exiting_on_an_error():
+        yield
+
+
+@contextmanager
+def _raising_the_error() -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        if outcome := _save_before_exit(error):
+            error.add_note(outcome.strip())
+        raise
+    finally:
+        release_interactive_run()
+
+
+@contextmanager
+def _exiting_on_an_error() -> Iterator[None]:
     _survive_closed_output()
     store = _connect_to_store()
     main_has_ended = threading.Event()

@@ -1,6 +1,7 @@
 """The results of a batch, and evaluation figures with their uncertainty."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -55,11 +56,22 @@ def pass_at_k(passed: Tensor, k: int) -> Tensor:
     """
     scored_counts = passed.isfinite().sum(1).tolist()
     pass_counts = (passed == 1).sum(1).tolist()
-    chances = [  # 1 less the chance that all k samples are failures
-        1 - math.comb(scored - passes, k) / math.comb(scored, k) if scored >= k else math.nan
-        for scored, passes in zip(scored_counts, pass_counts, strict=True)
-    ]
+    chances = [chance_of_a_pass(scored, passes, k) for scored, passes in zip(scored_counts, pass_counts, strict=True)]
     return torch.tensor(chances, dtype=torch.float64)
+
+
+def chance_of_a_pass(scored: int, passes: int, k: int) -> float:
+    """1 less the chance that k of the `scored` samples are all failures, or NaN if there are fewer than k."""
+    return 1 - math.comb(scored - passes, k) / math.comb(scored, k) if scored >= k else math.nan
+
+
+def of_all_tokens(values_by_pack: Iterable[Tensor]) -> Tensor:
+    """The values at all of a batch's tokens, sorted and on the CPU, so that neither packs nor ranks show in them.
+
+    Each rank passes `values[pack.mask]` for each of its packs, and every rank gets the whole.
+    """
+    on_this_rank = torch.cat([torch.zeros(0), *(values.detach().float().cpu() for values in values_by_pack)])
+    return torch.cat(distributed.gather(on_this_rank)).sort().values
 
 
 def as_token_sum(values: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 sft, reward, dpo, grpo, distill
                       train; also under torchrun -m plaintune
 copy DIR              write the whole source to DIR, to read and fork
-doctor, generate, score, run, report, converge, fit, export, bench, bench_kernels, power
+doctor, generate, score, select, run, report, converge, fit, export, bench, bench_kernels, power
                       the tools of sweeps/
 """
 
@@ -15,11 +15,14 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE if (HERE / "common").is_dir() else HERE.parent  # installed, or in a checkout
 SCRIPTS = ("sft", "reward", "dpo", "grpo", "distill")
-TOOLS = ("doctor", "generate", "score", "run", "report", "converge", "fit", "export", "bench", "bench_kernels", "power")
+TOOLS = (
+    *("doctor", "generate", "score", "select", "run", "report"),
+    *("converge", "fit", "export", "bench", "bench_kernels", "power"),
+)
 
 
 def copy(target: Path) -> None:
-    names = ["common", "sweeps", *(f"{script}.py" for script in SCRIPTS)]
+    names = ["common", "sweeps", "examples", *(f"{script}.py" for script in SCRIPTS)]
     if taken := [name for name in names if (target / name).exists()]:
         sys.exit(f"error: {target / taken[0]} exists already, and nothing was copied. Choose another folder.")
     for name in names:

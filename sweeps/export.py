@@ -6,20 +6,15 @@ python -m sweeps.export RUN/checkpoints/step-200 OUT
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-from torch.distributed.fsdp import fully_shard
 from tyro.conf import Positional
 
 from common import distributed
 from common.failure import first_error_ends_the_job
 from common.flags import parse
 from common.messages import require, say
-from common.model.parallel import parallel
-from common.model.weights.export import adapter_beside, export_model
-from common.run import checkpoint
-from common.run.results import export_note
+from common.model.weights.export import adapter_beside
+from common.run.saved import Saved
 from sweeps.lib import rowwise
-from sweeps.lib.saved import Saved
 
 
 @dataclass
@@ -37,16 +32,9 @@ def main(args: Args) -> None:
     require(args.checkpoint.is_dir(), f"{args.checkpoint} is not a folder. Pass RUN/checkpoints/step-N.")
     saved = Saved(str(args.checkpoint), args.model)
     require(saved.checkpoint, f"{args.checkpoint} is no checkpoint. Pass RUN/checkpoints/step-N.")
-    dtype = torch.bfloat16 if saved.config["kernels"]["precision"] == "bf16" else torch.float32
-    model = saved.build(dtype, saved.source.max_length(saved.config.get("max_length")))
-    chat = saved.chat()
-    outputs = [args.out, adapter_beside(args.out)] if model.lora else [args.out]
+    outputs = [args.out, adapter_beside(args.out)] if saved.config.get("lora_rank") else [args.out]
     with rowwise.claim(*outputs):
-        mesh = distributed.device_mesh()
-        for module in [*model.blocks, model]:
-            fully_shard(module, mesh=mesh, shard_placement_fn=parallel.even_cut(model, mesh))
-        note = export_note(saved.config, saved.source, {"step": checkpoint.step_of(args.checkpoint)})
-        export_model(saved.fill(model), chat, args.out, note)
+        saved.export(args.out)
     say(f"Done. The model is {args.out}")
 
 

@@ -3,6 +3,7 @@
     python -m sweeps.generate --model runs/dpo/model --data prompts.jsonl --out samples.jsonl
 
 Each line has its row's columns, with `prompt`, `completion`, `completion_ids`, and `truncated` if it was cut off.
+Its `row_hash` is the same for all samples of a row.
 """
 
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from typing import Literal
 
 from common import distributed
 from common.data import Chat, Rows, load_data
+from common.data.formats import samples
 from common.data.formats.columns import parse_columns
 from common.data.formats.shapes import to_example
 from common.data.formats.turns import Malformed, Text, Unusable, as_messages
@@ -24,9 +26,10 @@ from common.messages import require
 from common.model import compute_dtype
 from common.rollouts import Sampler, Seed
 from common.rollouts.rewards.answers import opens_reasoning
+from common.run.saved import Saved
 from sweeps.lib import rowwise
 from sweeps.lib.rowwise import Line
-from sweeps.lib.saved import Saved
+from sweeps.lib.scores import ROW_HASH, hash_row, is_score_column
 
 
 @dataclass
@@ -131,7 +134,14 @@ def sample_source(
         lines = next(sampled)
         if _prompt_when_read_back(row.values, columns) == lines[0]["prompt"]:  # the row's prompt stays as written
             lines = [{name: value for name, value in line.items() if name != "prompt"} for line in lines]
-        yield row.values, lines
+        values = _without_earlier_scores(row.values) if samples.is_sample(row.values, columns) else row.values
+        identity = {} if ROW_HASH in values else {ROW_HASH: hash_row(values)}  # a later round keeps the first's
+        yield values, [line | identity for line in lines]
+
+
+def _without_earlier_scores(values: Line) -> Line:
+    """A scored sample's columns, renamed so that its scores are not taken for those of a new sample."""
+    return {f"original_{name}" if is_score_column(name) else name: value for name, value in values.items()}
 
 
 def _sample_line(chat: Chat, data: Rows, row: int, ids: list[int], stop: str) -> Line:

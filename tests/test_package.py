@@ -18,6 +18,9 @@ def test_the_wheel_nests_the_tree_trains_elsewhere_and_copies_itself(flags, tmp_
     plaintune("dpo", *words(flags("dpo.py", max_steps=1)))
     plaintune("copy", tmp_path / "copy")
     assert (tmp_path / "run/model/config.json").exists() and (tmp_path / "copy/sweeps/recipes/demo.yaml").exists()
+    assert (tmp_path / "copy/examples/rewards/judge.py").exists() and (
+        tmp_path / "copy/examples/forks/ppo.diff"
+    ).exists()
     for path in ("run/dpo.py", "copy/sft.py", "copy/dpo.py", "copy/reward.py", "copy/grpo.py", "copy/distill.py"):
         assert (tmp_path / path).read_bytes() == (ROOT / path.partition("/")[2]).read_bytes()
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from common import distributed
-from common.data import report
+from common.data import documents, report
 from common.data.cache.encoder import RowSpec
 from common.data.cache.mixture import Mixture
 from common.data.cache.tokenised import Tokenised
@@ -18,7 +18,7 @@ from common.data.formats.masks import ignored
 from common.data.groups import Group
 from common.data.readers.sources import find_source, refuse_test_files
 from common.data.readers.values import column_key
-from common.data.rows import Data, Rows, show_examples
+from common.data.rows import Data, show_examples
 from common.messages import require, say
 
 _ALWAYS_TOKENISED = 1 << 16  # tokens: the least `most_tokens`, so runs whose limits are below it share one cache
@@ -47,8 +47,9 @@ def load_data(
 
     `responses` is 2 for pairs, 1 for demonstrations and 0 for prompts alone. `context` names a column that only a
     teacher is shown. A row is dropped, never cut, when its prompt, its longest response, its cell in that column and
-    `reserve` more tokens exceed `max_length`, whose default follows the data. `uses` names the columns that the script
-    reads itself, which are then kept out of the text. The report lists all other columns that go unused.
+    `reserve` more tokens exceed `max_length`, whose default follows the data. Only plain text is split instead. `uses`
+    names the columns that the script reads itself, which are then kept out of the text. The report lists all other
+    columns that go unused.
 
     With `every_turn`, a demonstration trains all its assistant turns and not just the last, which under some templates
     takes several responses. `tools` are schemas that every prompt shows. A prompt `may_be_blank` where an environment
@@ -68,7 +69,7 @@ def load_data(
     row_spec = RowSpec(responses, column_mapping, every_turn, list(tools), may_be_blank, most_tokens)
 
     tables = {role: _tokenise(specs[role], role, chat, row_spec, used_columns) for role in specs}
-    needed = {role: _tokens_needed(tables[role], reserve, context) for role in specs}
+    needed = {role: _tokens_needed(tables[role], reserve, context, chat) for role in specs}
     max_length = max_length or _default_max_length(tables, needed, chat, most_tokens)
     splits = {role: usable_split(specs[role], tables[role], needed[role], max_length, used_columns) for role in specs}
 
@@ -81,10 +82,10 @@ def load_data(
         if every_turn:
             masked_eval_groups = mask_trained_turns(train, held)
 
+    train_rows = documents.rows_of(train, max_length, chat.bos_ids)
+    eval_rows = train_rows if held is train else documents.rows_of(held, max_length, chat.bos_ids, masked_eval_groups)
     _print_reports("train", train, sampled=not responses)
     _print_reports("eval", held, sampled=not responses)
-    train_rows = Rows(train.table, train.kept, train.specs, max_length)
-    eval_rows = Rows(held.table, held.kept, held.specs, max_length, masked_eval_groups)
     show_examples(chat, train_rows, 1, limit=400)
     totals = {"train": report.combine(train.reports), "eval": report.combine(held.reports), "format": report.FORMAT}
     return Data(train_rows, eval_rows, totals, chat)
@@ -156,11 +157,14 @@ def _refuse_ambiguous_fields(table: Tokenised, used_columns: Collection[str], tr
         require(template_reads_it or column_key(name) in settled, f"{table.where(row)}: {message}")
 
 
-def _tokens_needed(table: Mixture, reserve: int, context: str | None) -> np.ndarray:
+def _tokens_needed(table: Mixture, reserve: int, context: str | None, chat: Chat) -> np.ndarray:
     """For each row, the least --max-length that keeps it. `context` names a column that only a teacher is shown."""
     needed = table.records["longest"].astype(np.int64) + reserve
     if context:
         needed += table.context_lengths(context)
+    elif not reserve:
+        shortest_piece = len(chat.bos_ids) + 2  # its prompt ends with the token before it, and it trains one token
+        needed[table.records["is_document"] & (needed > shortest_piece)] = shortest_piece
     return needed
 
 

@@ -73,9 +73,8 @@ class Rows:
 
     def bounds(self, count: int) -> np.ndarray:
         """The `lengths` of `count` made-up rows that no real row exceeds, for `Model.costliest_pack(split=True)`."""
-        records = self._table.records[self._indices]
-        longest_response = records["longest"].max() - 1  # the made-up prompt has one token, and this the rest
-        most_responses = records["sequences"].max()
+        longest_response = self.longest.max() - 1  # the made-up prompt has one token, and this the rest
+        most_responses = self._table.records["sequences"][self._indices].max()
         return np.tile([1] + [longest_response] * most_responses, (count, 1))
 
     def prompt(self, row: int) -> Any:

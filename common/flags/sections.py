@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from common.flags import objects
 from common.flags.annotations import Free, Sources
 from common.flags.checks import check_ranges
 from common.flags.inert import Inert
@@ -84,7 +85,8 @@ class DataFlags(Section):
     """Without --eval-data: rows to hold out, by prompt. 0 is none. Default: 5%, at most 512."""
     max_length: int | None = None
     """Longest prompt plus response in tokens, with any --max-new-tokens or --teacher-context. Longer rows are dropped
-    and counted, never cut. Default: 4096, or more if that would drop over 1% of the data, within the model's context.
+    and counted, never cut, but plain text is split. Default: 4096, or more if that would drop over 1% of the data,
+    within the model's context.
     """
     columns: list[str] = field(default_factory=list)
     """Your names for our columns, as in `--columns prompt=query`."""
@@ -98,6 +100,8 @@ class DataFlags(Section):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.data: Sources = objects.as_sources(self.data)
+        self.eval_data = objects.as_sources(self.eval_data)
         if self.eval_only and self.eval_data:  # the evaluation rows stand in for --data, which is then not read
             self.data = self.eval_data
             self.data_weights = []
@@ -159,6 +163,7 @@ class EpisodeFlags(Section):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.reward = objects.as_rewards(self.reward)
         check_ranges(vars(self), positive="max_turns", non_negative="tool_timeout reward_timeout")
 
     def inert_flags(self) -> Iterator[Inert]:

@@ -18,6 +18,7 @@ from common.hub.layout import (
     places_file,
     weight_paths,
 )
+from common.hub.naming import locate
 from common.hub.repository import Repository
 from common.messages import Stop, first_line, require, say
 
@@ -27,8 +28,8 @@ _MISTRALS = ("mistral", "ministral", "mixtral", "pixtral", "voxtral")
 class ModelSource:
     """A model's config and tokenizer, and the paths of its weights. Nothing in the model's folder is ever executed.
 
-    NAME@REVISION pins a model on the Hub. As in transformers, a peft adapter applies to the weights beside it, or else
-    to the model that it names.
+    `name` is whatever `locate` takes. NAME@REVISION pins a model on the Hub. As in transformers, a peft adapter applies
+    to the weights beside it, or else to the model that it names.
     """
 
     @memory.no_garbage_collection()
@@ -37,8 +38,9 @@ class ModelSource:
 
         transformers.logging.set_verbosity_error()  # what matters is checked and reported here
         self.name = name
-        self._repository = None if Path(name).expanduser().is_dir() else Repository(name)
-        self.folder = self._repository.folder if self._repository else Path(name).expanduser()
+        folder = Path(locate(name)).expanduser()
+        self._repository = None if folder.is_dir() else Repository(name)
+        self.folder = self._repository.folder if self._repository else folder
         self._fetch_small_files()
 
         adapter = read_json(self.folder / ADAPTER_CONFIG) if (self.folder / ADAPTER_CONFIG).is_file() else {}

@@ -4,6 +4,8 @@ import functools
 import os
 import re
 import sys
+from collections.abc import Iterable
+from typing import Any
 
 from tqdm import tqdm
 
@@ -34,6 +36,12 @@ def say(text: str) -> None:
         # Characters that the terminal's encoding lacks become escapes, where printing them would raise.
         tqdm.write(printable(text).encode(encoding, "backslashreplace").decode(encoding))
         sys.stdout.flush()
+
+
+def progress_bar(items: Iterable[Any] | None = None, **options: Any) -> tqdm:
+    """tqdm's bar, on rank 0 and in a terminal only. In a log file, every frame of it would stay."""
+    is_shown = os.environ.get("RANK", "0") == "0" and sys.stderr.isatty()
+    return tqdm(items, disable=not is_shown, **options)
 
 
 def warn(text: str) -> None:

@@ -495,6 +495,18 @@ class Model(nn.Module):
             return token_values, pack.by_response(columns[1]).clone()
         return token_values
 
+    def from_logits(self, pack: Pack, measure: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """(R, L), from `measure(logits, targets)`, which gives one value for each of T tokens from (T, V) and (T,).
+
+        The pack's logits then exist whole, in fp32.
+        """
+
+        def head(states: States) -> Tensor:
+            values = states.joined(measure(states.logits.whole(), states.targets))
+            return pack.by_response(values).clone()  # FSDP's hooks must not be given a view
+
+        return self(pack, custom_head=head)
+
     def _states(self, pack: Pack, reads_as: str) -> States:
         """Run the layers. `reads_as` "lm" reads before each trained token, and "score" at each response's end."""
         memory.now.pack = f"a pack of {pack.tokens:,} tokens whose longest sequence has {pack.longest:,}"

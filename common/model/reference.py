@@ -1,25 +1,28 @@
 """Reference log-probs, computed once before training, so that no second model stays in memory."""
 
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from common import distributed, memory
 from common.data import Group, Rows
 from common.files import cache_dir, code_digest, digest, library_versions, writing
 from common.kernels import hardware
-from common.messages import Stop, require, warn
+from common.messages import Stop, progress_bar, require, warn
 from common.model.model import Model
+from common.model.packs.packing import Pack
 from common.model.packs.sizing import Demand
 from common.model.parallel.accumulation import frozen_weights
 from common.records import Workload
 
 _ACTIVATION_BYTES = 128  # per token and per hidden feature: ample for one layer without gradients
 _CHECKSUM_BYTES = 32  # at the start of each file in the cache
+
+_Compute = Callable[[Model, list[Group], bool], np.ndarray]
 
 
 @memory.phase("the reference pass")
@@ -30,32 +33,65 @@ def reference_logps(model: Model, rows: Rows, batches: list[list[int]]) -> Tenso
     Each batch is a list of indices into `rows`. The batches are packed just as training will pack them, because bf16
     rounding depends on the pack. Each batch is cached under a hash of all that its result depends on.
     """
+    responses_per_row = rows.lengths.shape[1] - 1
+    table = torch.full((len(rows), responses_per_row), torch.nan)
+    for batch, seq_logp in _cached_batches(model, rows, batches, _sums_of_batch, split=False):
+        # Fill in only the rows that are still NaN: a mixture of data sets may repeat a row of an earlier batch.
+        earlier_logp = table[batch]
+        new_logp = torch.tensor(seq_logp).view(-1, responses_per_row)
+        table[batch] = torch.where(earlier_logp.isnan(), new_logp, earlier_logp)
+    return table
+
+
+class TokenLogps(dict[int, list[np.ndarray]]):
+    """By row: for each of its responses, the log-probs of the trained tokens. Every rank holds all, on the host."""
+
+    def of(self, pack: Pack, rows: list[int]) -> Tensor:
+        """(R, L), for a pack of the batch that has these `rows`."""
+        by_response = [token_logp for row in rows for token_logp in self[row]]
+        values = np.concatenate([np.zeros(0, np.float32), *(by_response[index] for index in pack.responses.tolist())])
+        table = torch.zeros(pack.mask.shape, device=pack.mask.device)
+        return table.masked_scatter(pack.mask, distributed.put(values, table.device))
+
+
+@memory.phase("the reference pass")
+@torch.no_grad()
+def reference_token_logps(model: Model, rows: Rows, batches: list[list[int]], split: bool = False) -> TokenLogps:
+    """As `reference_logps`, but for each token. `split` is what training will pass to `Model.packs`."""
+    logps = TokenLogps()
+    for batch, values in _cached_batches(model, rows, batches, _tokens_of_batch, split):
+        response_counts = [group.response_count for group in rows.groups(batch)]
+        lengths, token_logp = np.split(values, [sum(response_counts)])
+        by_response = iter(np.split(token_logp, lengths.astype(np.int64).cumsum()))
+        for row, count in zip(batch, response_counts, strict=True):
+            logps.setdefault(row, [next(by_response) for _ in range(count)])
+    return logps
+
+
+def _cached_batches(
+    model: Model, rows: Rows, batches: list[list[int]], compute: _Compute, split: bool
+) -> Iterator[tuple[list[int], np.ndarray]]:
+    """Each batch, with what `compute` gives for it now or gave in an earlier run."""
     require(
         model.stage != "training",
         "reference_logps needs the weights that the model was loaded with. Call it before `run.begin`.",
     )
     cache = _Cache(model)
     rows_key = rows.fingerprint, rows.columns_fingerprint  # the first covers the ids, the second the masks
-    responses_per_row = rows.lengths.shape[1] - 1
-    table = torch.full((len(rows), responses_per_row), torch.nan)
-
     if len(rows):
-        model.size_packs(Demand.of_stored(rows, Workload(len(rows), responses_per_row)))
+        work = Workload(len(rows), responses=rows.lengths.shape[1] - 1, every_turn=split)
+        model.size_packs(Demand.of_stored(rows, work))
     model.keep_gathered_if_roomy(_activation_bytes(model, rows))
     with frozen_weights(model):
-        for batch in tqdm(batches, "reference", unit=" batches", delay=2, leave=False, disable=distributed.rank() > 0):
+        for batch in progress_bar(batches, desc="reference", unit=" batches", delay=2, leave=False):
             groups = rows.groups(batch)
-            group_indices_by_pack = [[piece.index for piece in pack] for pack in model.plan(groups)]
-            batch_key = digest(rows_key, batch, group_indices_by_pack)
-            seq_logp = cache.read(batch_key)
-            if seq_logp is None:
-                seq_logp = _compute_batch(model, groups, responses_per_row)
-                cache.write(batch_key, seq_logp)
-            # Fill in only the rows that are still NaN: a mixture of data sets may repeat a row of an earlier batch.
-            earlier_logp = table[batch]
-            new_logp = torch.tensor(seq_logp).view(-1, responses_per_row)
-            table[batch] = torch.where(earlier_logp.isnan(), new_logp, earlier_logp)
-    return table
+            pieces_by_pack = [[piece.first_response for piece in pack] for pack in model.plan(groups, split)]
+            batch_key = digest(compute.__name__, rows_key, batch, pieces_by_pack)
+            values = cache.read(batch_key)
+            if values is None:
+                values = compute(model, groups, split)
+                cache.write(batch_key, values)
+            yield batch, values
 
 
 def _activation_bytes(model: Model, rows: Rows) -> int:
@@ -65,13 +101,25 @@ def _activation_bytes(model: Model, rows: Rows) -> int:
     return _ACTIVATION_BYTES * tokens * model.config.hidden_size
 
 
-def _compute_batch(model: Model, groups: list[Group], responses_per_row: int) -> np.ndarray:
-    """The summed log-probs of one batch, (groups, responses), on every rank."""
-    seq_logp = torch.zeros(len(groups), responses_per_row, device=distributed.device())
-    for pack in model.packs(groups):
-        seq_logp[pack.groups] = model(pack).sum(-1).view(-1, responses_per_row)
-    # Each group is filled in on one rank and is zero on the others, so the sum collects them all.
+def _sums_of_batch(model: Model, groups: list[Group], split: bool) -> np.ndarray:
+    """Each response's summed log-prob, on every rank."""
+    seq_logp = torch.zeros(sum(group.response_count for group in groups), device=distributed.device())
+    for pack in model.packs(groups, split):
+        seq_logp[pack.responses] = model(pack).sum(-1)
+    # Each response is filled in on one rank and is zero on the others, so the sum collects them all.
     return distributed.sum_over_ranks(seq_logp).numpy()
+
+
+def _tokens_of_batch(model: Model, groups: list[Group], split: bool) -> np.ndarray:
+    """Each response's number of trained tokens, and then all those tokens' log-probs, on every rank."""
+    on_this_rank = {}
+    for pack in model.packs(groups, split):
+        table = model(pack).cpu().numpy()
+        for index, length, token_logp in zip(pack.responses.tolist(), pack.lengths.tolist(), table, strict=True):
+            on_this_rank[index] = token_logp[:length]
+    by_index = {index: logp for part in distributed.gather(on_this_rank) for index, logp in part.items()}
+    in_order = [by_index[index] for index in sorted(by_index)]
+    return np.concatenate([list(map(len, in_order)), *in_order]).astype(np.float32)
 
 
 class _Cache:
@@ -90,11 +138,11 @@ class _Cache:
         """A batch's log-probs, flattened, or None if they are not cached. Every rank must call this."""
         return distributed.from_rank_0(lambda: _read(self._folder / name) if self._folder else None)
 
-    def write(self, name: str, seq_logp: np.ndarray) -> None:
+    def write(self, name: str, values: np.ndarray) -> None:
         """Store a batch's log-probs. The first failure gives a warning, and ends all writing."""
         if not self._should_write:
             return
-        if self._folder is None or not _write(self._folder / name, seq_logp.tobytes()):
+        if self._folder is None or not _write(self._folder / name, values.tobytes()):
             self._should_write = False
             warn("The cache cannot be written, so the reference's log-probs are not kept. See PLAINTUNE_CACHE.")
 

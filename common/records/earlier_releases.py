@@ -3,7 +3,7 @@
 `before` is the config of a stored run, and `now` that of the command. A stored config may also lack any flag that was
 added later, so its flags are read with `get`. Four cases need another module's internals, and stand there: short hashes
 of credentials in messages/credentials.py, exports without digests in model/weights/note.py, runs without a copy of
-their template in sweeps/lib/saved.py, and servers without a guard in sweeps/run/node.py.
+their template in common/run/saved.py, and servers without a guard in sweeps/run/node.py.
 """
 
 import math

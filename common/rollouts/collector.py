@@ -16,7 +16,7 @@ import torch
 
 from common import distributed, memory
 from common.data import Order, Rows
-from common.failure import StopTogether, as_stop, give_up_on_a_signal, stopping_together
+from common.failure import StopTogether, as_stop, give_up_on_a_signal, release_with_the_run, stopping_together
 from common.flags import Default, SamplingFlags
 from common.kernels.decoding import release_threads
 from common.messages import Stop
@@ -79,6 +79,8 @@ class Collector:
         self._may_start.set()
         self._deferred_stop: StopTogether | None = None  # from `publish`, for the next `collect` to raise
         self._seconds: dict[str, float] = defaultdict(float)
+        self._is_closed = False
+        release_with_the_run(self.close)
 
     def collect_step(self, step: int) -> list[Rollout]:
         """Return the groups of a training step. This also starts the groups of the next --max-staleness steps."""
@@ -160,6 +162,9 @@ class Collector:
 
     def close(self) -> None:
         """Close the sampler and the environments that were kept for reuse. Episodes of later steps are cancelled."""
+        if self._is_closed:
+            return
+        self._is_closed = True
         self._cancel_later_steps()
         self._sampler.close()
         loop.run(self._task.close())

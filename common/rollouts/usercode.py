@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from common.files import digest
+from common.files import digest, file_digest
 from common.files.imports import imported_files
 from common.messages import Stop, require, shorten
 from common.rollouts import generators
@@ -23,17 +23,18 @@ from common.rollouts.loop import Exited, Overdue
 _COMMON = Path(__file__).parent.parent
 _SERVICE_ERROR_NAME = re.compile("Connect|HTTP|APIError|Transport|WebSocket|Rpc|RateLimit|Unavailable|ServerError")
 _PATH_ERRORS = FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError
-_imported: dict[str, tuple[ModuleType, list[Path]]] = {}  # by file or module name: the module, and the user's files
+_imported: dict[str, tuple[ModuleType, list[Path]]] = {}  # by `_version_of`: the module, and the user's files
 
 
 def find(flag: str, spec: str) -> tuple[Callable[..., Any], list[Path]]:
     """Return the callable that FILE.py:NAME or MODULE:NAME stands for, and the user's files that it may run."""
     file_or_module, _, name = spec.rpartition(":")
-    if file_or_module not in _imported:
+    version = _version_of(file_or_module)
+    if version not in _imported:
         modules_before = set(sys.modules)
         module = _import(flag, spec, file_or_module)
-        _imported[file_or_module] = module, _user_files(module, sorted(sys.modules.keys() - modules_before))
-    module, files = _imported[file_or_module]
+        _imported[version] = module, _user_files(module, sorted(sys.modules.keys() - modules_before))
+    module, files = _imported[version]
     kind = "class" if flag == "--environment" else "function"
     defined = [key for key, value in vars(module).items() if callable(value) and inspect.getmodule(value) is module]
     require(
@@ -41,6 +42,12 @@ def find(flag: str, spec: str) -> tuple[Callable[..., Any], list[Path]]:
         f"{flag} {spec}: it has no {kind} {name} (found: {', '.join(defined) or 'none'}).",
     )
     return getattr(module, name), files
+
+
+def _version_of(file_or_module: str) -> str:
+    """A key that changes when a file is edited, as it may be between two runs in one notebook."""
+    path = Path(file_or_module).expanduser()
+    return f"{file_or_module} {file_digest(path)}" if path.is_file() else file_or_module
 
 
 def named_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:

@@ -10,7 +10,7 @@ from filelock import BaseFileLock
 
 from common import distributed, records
 from common.data import Data, Rows
-from common.failure import stopping_together
+from common.failure import release_with_the_run, stopping_together
 from common.files import code_digest, library_versions
 from common.flags import RunFlags, as_config
 from common.messages import require, say, warn
@@ -62,6 +62,7 @@ class Claim:
         self._damaged_checkpoints: dict[Path, str] = {}
         self.checkpoint = None
         self.init_from = None
+        release_with_the_run(self.release)
 
         init_path = self._describe_init_from() if config["init_from"] else None
         self.folder = distributed.from_rank_0(lambda: directory.find(config, rates))

@@ -8,9 +8,10 @@ from tqdm import tqdm
 
 from common import distributed, records
 from common.files import sync
-from common.messages import say
+from common.messages import progress_bar, say
 from common.messages.credentials import hide_known
 from common.records import METRICS_FILE, ROLLOUTS_FILE, Config, Record
+from common.run import console
 from common.run.tracker import Tracker
 
 LOG_FILES = (METRICS_FILE, ROLLOUTS_FILE)
@@ -46,10 +47,7 @@ class Logs:
         self._trackers = [Tracker(name, self._config, self._folder, self._start_step) for name in names]
 
     def progress_bar(self) -> tqdm:
-        total = self._config["steps"]
-        self._bar = tqdm(
-            initial=self._start_step, total=total, unit="step", dynamic_ncols=True, disable=not self._writes
-        )
+        self._bar = progress_bar(initial=self._start_step, total=self._config["steps"], unit="step", dynamic_ncols=True)
         return self._bar
 
     @property
@@ -79,14 +77,17 @@ class Logs:
         return is_new_step
 
     def write(self, added: Record) -> None:
-        """Write the latest step's line, and print any evaluation among the metrics that were just `added`."""
+        """Write the latest step's line. Print the step, and any evaluation among the metrics that were just `added`."""
         if not self._writes:
             return
+        is_first_line = not self._last_has_a_line
         self._write_last_line()
-        if self._bar is not None:
-            self._bar.set_postfix_str(_describe_progress(self.last), refresh=False)
+        if self._bar is not None and not self._bar.disable:
+            self._bar.set_postfix_str(console.describe_step(self.last), refresh=False)
+        elif self._bar is not None and is_first_line:  # the steps have begun, and there is no terminal
+            say(f"step {added['step']} of {self._config['steps']}: {console.describe_step(self.last)}")
         if "eval/count" in added:
-            say(f"step {added['step']}: {_describe_evaluation(added)}")
+            say(f"step {added['step']}: {console.describe_evaluation(added)}")
 
     def _write_last_line(self) -> None:
         """Append the latest step's line to metrics.jsonl, or replace the line that the step already has."""
@@ -132,6 +133,7 @@ class Logs:
         self.send_to_trackers()
         for tracker in self._trackers:
             tracker.finish(failed)
+        self._trackers = []
 
 
 def rewind(folder: Path, step: int) -> tuple[Record, int]:
@@ -180,19 +182,3 @@ def _copy_to_replaced(path: Path, offset: int) -> None:
 
 def _as_line(record: Record) -> bytes:
     return hide_known(json.dumps(record, default=str)).encode() + b"\n"
-
-
-def _describe_progress(record: Record) -> str:
-    parts = [f"{name} {record[f'train/{name}']:.4f}" for name in ("loss", "reward") if f"train/{name}" in record]
-    parts.append(f"{record.get('perf/tokens_per_second', 0):,.0f} tokens/s")
-    return ", ".join(parts)
-
-
-def _describe_evaluation(record: Record) -> str:
-    parts = []
-    for name, value in record.items():
-        if name.startswith("eval/") and not name.endswith(("_low", "_high", "/count")):
-            low, high = record.get(f"{name}_low"), record.get(f"{name}_high")
-            interval = "" if low is None else f" (95%: {low:.3f} to {high:.3f})"
-            parts.append(f"{name.removeprefix('eval/')} {value:.4f}{interval}")
-    return f"eval on {record['eval/count']} rows: {', '.join(parts)}"

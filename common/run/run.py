@@ -16,7 +16,7 @@ from common import distributed, memory, records
 from common.data import Chat, Data, Group, Order
 from common.data.groups import count_tokens
 from common.distributed import utilisation
-from common.failure import StopTogether, job, stopping_together
+from common.failure import StopTogether, job, release_interactive_run, stopping_together
 from common.files import write_json
 from common.flags import RunFlags, inert
 from common.hub import ModelSource
@@ -59,6 +59,7 @@ class Run:
         reference: ModelSource | None = None,
         rewards: UserCode | None = None,
     ) -> None:
+        release_interactive_run()
         self._data = data
         self._splits_groups = bool(work and work.every_turn)
         self._set_schedule(args, steps, rates)
@@ -249,7 +250,7 @@ class Run:
     # Stepping
 
     def steps(self, prefetch: Order | None = None) -> Iterator[int]:
-        """The steps still to do, counted from 1, under a progress bar. A signal or --stop-at ends them early.
+        """The steps still to do, counted from 1. A signal or --stop-at ends them early.
 
         Given the order of the training rows, each step's packs are planned during the step before.
         """
@@ -494,6 +495,7 @@ class Run:
         signals.stop_deferring()
         self._logs.close()
         self._claim.release()
+        release_interactive_run()
         say(f"Done. The results are in {self.dir}" if self._eval_only else f"Done. The model is {self.dir / 'model'}")
 
     def _has_reached_target(self) -> bool:

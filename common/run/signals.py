@@ -5,7 +5,7 @@ import signal
 import time
 from typing import Any
 
-from common.failure import job
+from common.failure import is_interactive, job
 
 _SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP}
 _original_handlers: dict[int, Any] = {}
@@ -14,6 +14,8 @@ _received: set[int] = set()
 
 def defer() -> None:
     """From here on, a signal only sets `job.signalled_at`. A SIGHUP that nohup ignores stays ignored."""
+    if is_interactive():  # a notebook's interrupt must keep working after a run that failed
+        return
     for number in _SIGNALS:
         if number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN:
             continue

@@ -174,8 +174,8 @@ def choose_peer(args: Args) -> str:
     if peer == "auto":
         peer = "trl" if importlib.util.find_spec("trl") else "plain"
     require(
-        "tools" not in args.scripts or (args.tool_model and peer == "trl" and CALCULATOR.is_file()),
-        "`tools` needs TRL, a clone of the project, and --tool-model. Run examples/calculator/run.sh for that model.",
+        "tools" not in args.scripts or (args.tool_model and peer == "trl"),
+        "`tools` needs TRL and --tool-model. Run examples/calculator/run.sh for that model.",
     )
     require("distill" not in args.scripts or peer == "trl", "`distill` needs TRL as its peer. Install it.")
     return peer

@@ -27,6 +27,7 @@ from common.private import of_torch
 from common.records import Workload
 from common.run.memory_check import longest_prompt
 from sweeps.fit.remedies import USE_ENGINE, Changes, as_command_line, cheapest, remedy_ladder
+from sweeps.fit.standins import source_like
 from sweeps.fit.tracer import Estimate, Tracer, shortened
 from sweeps.lib.command import errors_exit_with_2, import_script, workload
 
@@ -151,7 +152,7 @@ def main(argv: list[str]) -> int:
     )
     script = import_script(args.script)
     flags = script_flags(script, script_words, args.device)
-    source = ModelSource(flags.model, getattr(flags, "add_tokens", ()))
+    source = source_like(flags.model, getattr(flags, "add_tokens", ()))
     read_data = any(word.partition("=")[0] in ("--data", "--config") for word in script_words)
     work = workload(script, flags)
     demand, prompt_tokens = demand_of(args, flags, work, source, read_data)

@@ -1,14 +1,16 @@
 """Stand-ins for the device's kernels and for a teacher. They compute nothing, and allocate what the real ones do."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from common.hub import ModelSource
+from common import records
+from common.hub import ModelSource, is_checkpoint, run_of
 from common.kernels import delta, flash
 from common.model import Divergence, Model, Pack
 from common.model.layers import head
@@ -88,3 +90,11 @@ def _divergence(logits: tuple[Tensor, Tensor], *arguments: Any) -> tuple[Tensor,
     gradient_dtype = arguments[-1]
     per_token = student_logits.new_empty(3, len(student_logits), dtype=torch.float32)
     return *per_token, torch.empty_like(student_logits, dtype=gradient_dtype)
+
+
+def source_like(name: str, add_tokens: Sequence[str] = ()) -> ModelSource:
+    """A model shaped like `name`. For a checkpoint, that is its run's starting model, which needs no export."""
+    if is_checkpoint(name) and Path(name).expanduser().is_dir():
+        config = records.read_config(run_of(Path(name).expanduser()))
+        return source_like(config["model"], [*config.get("add_tokens", ()), *add_tokens])
+    return ModelSource(name, add_tokens)

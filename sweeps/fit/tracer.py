@@ -148,7 +148,9 @@ class Tracer:
         work = workload(self._script, flags)
         sizes = self._sizes(flags)
         device, host = self._place_state(sizes, flags, work)
-        if scorers := [ModelSource(spec.removeprefix("model:")) for spec in work.rewards if spec.startswith("model:")]:
+        if scorers := [
+            standins.source_like(spec.removeprefix("model:")) for spec in work.rewards if spec.startswith("model:")
+        ]:
             itemsize = 4 if flags.precision == "fp32" else 2
             device["reward models"] = itemsize * sum(map(_count_parameters, scorers))
 
@@ -204,7 +206,7 @@ class Tracer:
             for name, size in self._trace_policy(source, flags, work, pack_size).items():
                 sizes[name] += round(coefficient * size)
         for name in work.frozen:
-            for source, coefficient in shortened(ModelSource(name)):
+            for source, coefficient in shortened(standins.source_like(name)):
                 frozen = script.shard(script.build(source, flags, trainable=False), flags)
                 sizes["reference"] += round(coefficient * _bytes(frozen.parameters()))
                 sizes["pinned"] += round(coefficient * _pinned_bytes(frozen.parameters()))
@@ -248,7 +250,7 @@ class Tracer:
             tracker = of_torch.fsdp_memory_tracker()(policy)
             with tracker:
                 if work.teacher:
-                    standins.distillation_loss(policy, pack, ModelSource(work.teacher)).backward()
+                    standins.distillation_loss(policy, pack, standins.source_like(work.teacher)).backward()
                 else:
                     policy(pack).sum().backward()
             peak = sum(usage["Total"] for usage in tracker.get_tracker_snapshot("peak").values())

@@ -1,4 +1,4 @@
-"""What sweeps.generate and sweeps.score share: every row of some data, in order, with new columns beside the old."""
+"""For the tools that read data: every row of it, in order, and writing those rows with new columns beside the old."""
 
 import json
 from collections import Counter
@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
-from tqdm import tqdm
 
 from common import distributed
 from common.data.formats.columns import known_names, parse_columns
 from common.data.readers.files import Row
 from common.data.readers.sources import Source
 from common.files import writing
-from common.messages import Stop, require, say, warn
+from common.messages import Stop, progress_bar, require, say, warn
 
 T = TypeVar("T")
+R = TypeVar("R")
 Line = dict[str, Any]
 
 
@@ -31,15 +31,13 @@ def as_written(source: Source, columns: list[str]) -> Iterator[Row]:
     return source.rows(known_names(parse_columns(columns)), Counter())
 
 
-def map_over_ranks(
-    items: Sequence[T], batch_size: int, work: Callable[[list[T]], list[list[Line]]]
-) -> Iterator[list[Line]]:
-    """Yield the lines that `work` makes of each item, in order.
+def map_over_ranks(items: Sequence[T], batch_size: int, work: Callable[[list[T]], list[R]]) -> Iterator[R]:
+    """Yield what `work` makes of each item, in order.
 
     A rank takes `batch_size` items at a time. Every rank calls `work` equally often, if need be with no items.
     """
     rank, world = distributed.rank(), distributed.world()
-    with tqdm(total=len(items), unit="row", disable=rank > 0) as progress:
+    with progress_bar(total=len(items), unit="row") as progress:
         for start in range(0, len(items), batch_size * world):
             batch = list(items[start : start + batch_size * world])
             yield from distributed.interleave(work(batch[rank::world]))

@@ -3,13 +3,12 @@
 import json
 from collections.abc import Iterator
 from itertools import islice, takewhile
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from common import records
-from common.files.text import open_text
 from common.messages import Stop
 from sweeps.lib.results import Result
+from sweeps.report.scored import SampleFile
 
 _SHOWN_ROLLOUTS = 4
 _SHOWN_PROMPTS = 20
@@ -71,27 +70,13 @@ def _worst_pairs(result: Result) -> Table:
     return Table("pairs", title, ["margin", "prompt", "labelled better", "labelled worse"], rows)
 
 
-def of_files(paths: list[Path]) -> Table:
-    """The samples in files that sweeps.generate wrote, side by side."""
-    sides = {str(path): _read_samples(path) for path in paths}
+def of_files(files: list[SampleFile]) -> Table:
+    """The samples in files that sweeps.generate wrote, side by side, with any scores."""
+    sides = {str(file.path): file.first_lines for file in files}
     table = _side_by_side("Samples", sides)
     if not table.rows:
         raise Stop(f"No prompt has a completion in all of {', '.join(sides)}. Generate them from the same data.")
     return table
-
-
-def _read_samples(path: Path) -> list[Line]:
-    """The lines near the start of a file that have a completion."""
-    lines = []
-    with open_text(path) as file:
-        for number, text in enumerate(islice(file, 100 * _SHOWN_PROMPTS), 1):
-            try:
-                line = dict(json.loads(text))
-            except (ValueError, TypeError):
-                raise Stop(f"{path} line {number}: not a JSON object. Pass files that sweeps.generate wrote.") from None
-            if "completion" in line:
-                lines.append(line)
-    return lines
 
 
 def _side_by_side(title: str, sides: dict[str, list[Line]]) -> Table:
@@ -100,7 +85,7 @@ def _side_by_side(title: str, sides: dict[str, list[Line]]) -> Table:
     shared = [prompt for prompt in reversed(columns[0]) if all(prompt in column for column in columns)]
     rows = []
     for prompt in shared[:_SHOWN_PROMPTS]:
-        replies = [_reply(column[prompt]) + _rewards(column[prompt], "reward ") for column in columns]
+        replies = [_reply(column[prompt]) + _rewards(column[prompt], is_labelled=True) for column in columns]
         rows.append([_turns(json.loads(prompt)), *replies])
     return Table("before-after", title, ["prompt", *sides], rows)
 
@@ -110,15 +95,16 @@ def _first_line_by_prompt(lines: list[Line]) -> dict[str, Line]:
     return {json.dumps(line.get("prompt")): line for line in reversed(lines)}
 
 
-def _rewards(line: Line, total_label: str = "") -> list[str]:
-    """A text for the line's total reward, and one for each named reward."""
+def _rewards(line: Line, is_labelled: bool = False) -> list[str]:
+    """A text for the line's total, and one for each named reward. A run logs rewards, and sweeps.score scores."""
+    total = "reward" if "step" in line and "reward" in line else "score"
     texts = []
     for name, value in line.items():
         shown = f"{value:.4g}" if isinstance(value, float) else value
-        if name == "reward":
-            texts.append(f"{total_label}{shown}")
-        elif name.startswith("reward/"):
-            texts.append(f"{name.removeprefix('reward/')}: {shown}")
+        if name == total:
+            texts.append(f"{total} {shown}" if is_labelled else str(shown))
+        elif name.startswith(f"{total}/"):
+            texts.append(f"{name.removeprefix(f'{total}/')}: {shown}")
     return texts
 
 

@@ -11,8 +11,8 @@ from sweeps.lib.results import interval_radius
 from sweeps.report.ranking import Setting
 
 
-class PairedDifference(NamedTuple):
-    """One setting's metric less another's, on the same evaluation rows."""
+class RowMean(NamedTuple):
+    """A mean over evaluation rows, such as that of one setting's metric less another's."""
 
     mean: float
     radius: float  # of the 95% interval
@@ -22,7 +22,17 @@ class PairedDifference(NamedTuple):
         return f"{self.mean:.3g} (95%: {self.mean - self.radius:.3g} to {self.mean + self.radius:.3g})"
 
 
-def paired_difference(settings: list[Setting], metric: str) -> PairedDifference | None:
+def row_mean(values: np.ndarray) -> RowMean | None:
+    """The mean of the finite values with Student's interval, or None if there are fewer than two."""
+    values = values[np.isfinite(values)]
+    rows = len(values)
+    if rows < 2:
+        return None
+    radius = stats.t.ppf(0.975, rows - 1) * values.std(ddof=1) / math.sqrt(rows)
+    return RowMean(values.mean(), radius, rows)
+
+
+def paired_difference(settings: list[Setting], metric: str) -> RowMean | None:
     """The first setting less the second, with seeds averaged first. None unless both have values for the same rows."""
     if len(settings) < 2 or not settings[0].values or not settings[1].values:
         return None
@@ -33,13 +43,7 @@ def paired_difference(settings: list[Setting], metric: str) -> PairedDifference 
     if len({evaluation["rows"] for evaluation in evaluations}) > 1:
         return None
     first, second = (np.mean([evaluation["values"][metric] for evaluation in side], 0) for side in sides)  # (rows,)
-    differences = first - second
-    differences = differences[np.isfinite(differences)]
-    rows = len(differences)
-    if rows < 2:
-        return None
-    radius = stats.t.ppf(0.975, rows - 1) * differences.std(ddof=1) / math.sqrt(rows)
-    return PairedDifference(differences.mean(), radius, rows)
+    return row_mean(first - second)
 
 
 def is_eval_only(setting: Setting) -> bool:
@@ -48,7 +52,7 @@ def is_eval_only(setting: Setting) -> bool:
 
 
 def verdict(settings: list[Setting], metric: str) -> str:
-    """A sentence that says whether the best setting can be told from the next."""
+    """A sentence that says whether the best setting can be told from the next, and what noise that covers."""
     if len(settings) < 2 or not settings[1].values:
         return "There are not two finished settings to compare."
     best, second = settings[:2]
@@ -57,14 +61,15 @@ def verdict(settings: list[Setting], metric: str) -> str:
     if is_eval_only(best) and is_eval_only(second):
         return _verdict_on_fixed_models(gap, difference)
     if min(len(best.values), len(second.values)) < 2:
-        return "The best setting cannot be told from the next: one seed shows no spread. Run more seeds."
+        return _verdict_on_one_seed(difference)
 
     seed_noise = _welch_radius(best.values, second.values)
     # Seeds share their evaluation rows, so no number of seeds averages that noise away.
     row_noise = difference.radius if difference else max(_logged_radius(best, metric), _logged_radius(second, metric))
     noise = max(seed_noise, row_noise)
     if gap > noise:
-        return f"The best setting leads the next by {gap:.3g}, beyond the noise of {noise:.3g} (95%)."
+        covered = "seeds and evaluation rows" if row_noise else "seeds, which leaves out that of the rows"
+        return f"The best setting leads the next by {gap:.3g}, beyond the noise of {noise:.3g} (95%) from {covered}."
     if seed_noise >= row_noise:
         source, remedy = "seeds", "Run more seeds"
     else:
@@ -90,10 +95,21 @@ def _logged_radius(setting: Setting, metric: str) -> float:
     return statistics.fmean(interval_radius(record, metric) for record in setting.finals)
 
 
-def _verdict_on_fixed_models(gap: float, difference: PairedDifference | None) -> str:
+def _verdict_on_one_seed(difference: RowMean | None) -> str:
+    sentence = "The best setting cannot be told from the next: one seed shows no spread"
+    if difference:
+        sentence += (
+            f", and the paired difference of {difference} on {difference.rows:,} rows covers only the noise of the rows"
+        )
+    return f"{sentence}. Run more seeds."
+
+
+def _verdict_on_fixed_models(gap: float, difference: RowMean | None) -> str:
     if not difference:
         return f"The best model leads the next by {gap:.3g}. This metric has no value by row, so its noise is unknown."
     evidence = f"the paired difference on {difference.rows:,} rows is {difference}"
     if abs(difference.mean) > difference.radius:
         return f"The best model leads the next beyond the noise of the rows: {evidence}."
-    return f"The best model cannot be told from the next: {evidence}. Evaluate on more rows."
+    return (
+        f"The best model cannot be told from the next within the noise of the rows: {evidence}. Evaluate on more rows."
+    )

@@ -10,10 +10,13 @@ from common.files import writing
 from common.messages import printable
 from sweeps.report.ranking import Setting
 
+_LENGTHS = ("eval/length", "train/length")  # the first is preferred
+
 
 def ranking_rows(settings: list[Setting], metric: str, is_ranked: bool) -> list[list[Any]]:
     """A header, then a row for each setting. The last column names its runs."""
-    rows: list[list[Any]] = [["rank", *settings[0].flags, metric, "std over seeds", "finished", "unfinished", "runs"]]
+    figures = [metric, "std over seeds", "at step 0", "length", "steps", "seconds"]
+    rows: list[list[Any]] = [["rank", *settings[0].flags, *figures, "finished", "unfinished", "runs"]]
     for number, setting in enumerate(settings, 1):
         rank = number if setting.values and is_ranked else None
         flags = [json.dumps(value) if isinstance(value, list | dict) else value for value in setting.flags.values()]
@@ -22,15 +25,30 @@ def ranking_rows(settings: list[Setting], metric: str, is_ranked: bool) -> list[
         finished = sum(result.finished for result in setting.results)
         unfinished = len(setting.results) - finished
         names = " ".join(result.path.name for result in setting.results)
-        rows.append([rank, *flags, mean, spread, finished, unfinished, names])
+        rows.append([rank, *flags, mean, spread, *_course(setting, metric), finished, unfinished, names])
     return rows
+
+
+def _course(setting: Setting, metric: str) -> list[float | None]:
+    """Means over the finished seeds of the metric at step 0, the responses' last length, the steps and their time."""
+    starts, lengths, steps, seconds = [], [], [], []
+    for result in setting.results:
+        if not result.finished or not result.metrics:
+            continue
+        starts += [record[metric] for record in result.records_with(metric) if record["step"] == 0]
+        if length_name := next((name for name in _LENGTHS if result.records_with(name)), None):
+            lengths.append(result.records_with(length_name)[-1][length_name])
+        steps.append(result.metrics[-1]["step"])
+        if timed := result.records_with("perf/step_seconds"):
+            seconds.append(sum(record["perf/step_seconds"] for record in timed))
+    return [statistics.mean(values) if values else None for values in (starts, lengths, steps, seconds)]
 
 
 def as_text(value: Any) -> str:
     if value is None:
         return "-"
     if isinstance(value, float):
-        return f"{value:.4g}"
+        return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
     return printable(str(value)).replace("\n", "\\n")
 
 

@@ -9,12 +9,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from types import ModuleType
 
-from tqdm import tqdm
-
 from common import records
 from common.files import digest
 from common.flags import as_config, inert, parse
-from common.messages import Stop, require, warn
+from common.messages import Stop, progress_bar, require, warn
 from common.records import Config
 from common.run import check_only
 from sweeps.lib.command import import_script
@@ -68,7 +66,7 @@ def _open_inputs(sweep: Sweep, out: Path) -> set[str]:
     if not hasattr(script, "main"):
         return set()
     finished = set()
-    for trial in tqdm(sweep.trials, "checking", delay=5, leave=False):
+    for trial in progress_bar(sweep.trials, desc="checking", delay=5, leave=False):
         if _check_trial(script, trial, out / trial.name):
             finished.add(trial.name)
     return finished

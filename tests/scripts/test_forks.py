@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import math
 import random
 import re
 import shutil
@@ -83,6 +84,69 @@ def test_rloo(flags, fork, llama):
         result.gradients, oracle.train(model, flags.rows, reinforce, **options)[1], strict=True
     ):
         oracle.assert_same_gradients(actual, expected)
+
+
+@pytest.mark.parametrize(("ranks", "pack_tokens"), [(1, None), pytest.param(3, 32, marks=pytest.mark.slow)])
+def test_high_entropy_tokens_are_chosen_over_the_whole_batch(flags, fork, llama, ranks, pack_tokens):
+    options = flags("grpo.py", advantage="mean", entropy_share=0.3, max_steps=1, pack_tokens=pack_tokens)
+    hooks = [GRADIENTS, ("fixed_completions",)]
+    result = launch(fork("grpo.py", "high_entropy.py"), ranks=ranks, hooks=hooks, **options).succeeded()
+    model, tokenizer = oracle.load(llama), AutoTokenizer.from_pretrained(llama)
+
+    def masked_loss(batch, step, _):
+        terms, entropies, tokens = [], [], 0
+        for row in batch:
+            prompt = oracle.prompt_ids(tokenizer, flags.rows[row]["prompt"])
+            group = [oracle.fixed_completion((0, step, row, sample), 12) for sample in range(4)]
+            rewards = [oracle.token_reward(ids, flags.rows[row]["flat"]) for ids in group]
+            tokens += sum(map(len, group))
+            for ids, reward in zip(group, rewards, strict=True):
+                if len(set(rewards)) > 1 and reward != sum(rewards) / 4:
+                    logits = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
+                    entropies.append(torch.distributions.Categorical(logits=logits).entropy().detach())
+                    terms.append((sum(rewards) / 4 - reward) * oracle.token_logps(model, prompt, ids))
+        entropy = torch.cat(entropies)
+        threshold = entropy.topk(math.ceil(0.3 * len(entropy))).values[-1]
+        return torch.cat(terms)[entropy >= threshold - 1e-5].sum() / tokens
+
+    oracle.assert_same_gradients(result.gradients[0], oracle.train(model, flags.rows, masked_loss, **options)[1][0])
+    assert 0.3 <= result.series("train/high_entropy_share")[0] < 0.4
+
+
+BY_TOKEN = """
+import oracle, torch, sft
+from common import distributed
+from common.data import Chat, load_data
+from common.failure import first_error_ends_the_job
+from common.flags import parse
+from common.hub import ModelSource
+from common.model import reference_token_logps
+
+with first_error_ends_the_job():
+    args = parse(sft.Args)
+    distributed.start()
+    source = ModelSource(args.model)
+    data = load_data(Chat(source), args.data, None, 0, None, [], responses=2).train
+    model, plain, rows = sft.load(source, args), oracle.load(args.model), [7, 2, 9, 4, 0]
+    reference_token_logps(model, data, [rows], split=True)
+    ref = reference_token_logps(model, data, [rows], split=True)  # from the cache
+    sequences = [(group.prompt, ids) for group in data.groups(rows) for ids in group.responses]
+    for pack in model.packs(data.groups(rows), split=True):
+        by_logits = model.from_logits(pack, lambda logits, ids: -torch.nn.functional.cross_entropy(
+            logits, ids, reduction="none"))
+        by_logits.sum().backward()
+        torch.testing.assert_close(by_logits, ref.of(pack, rows), atol=1e-5, rtol=0)
+        for index, logp, mask in zip(pack.responses, ref.of(pack, rows), pack.mask, strict=True):
+            torch.testing.assert_close(logp[mask], oracle.token_logps(plain, *sequences[index]), atol=1e-5, rtol=0)
+            print("response checked", flush=True)
+    assert distributed.total_norm(parameter.grad for parameter in model.sharded_parameters) > 0
+"""
+
+
+def test_a_fork_has_the_references_log_probs_by_token_and_the_logits(flags, family, tmp_path):
+    (tmp_path / "by_token.py").write_text(BY_TOKEN)
+    options = flags("dpo.py", model=family("Gemma 2"), pack_tokens=48)  # which has a softcap on its logits
+    assert launch(tmp_path / "by_token.py", ranks=2, **options).succeeded().output.count("response checked") == 10
 
 
 def labelled(rows, path):

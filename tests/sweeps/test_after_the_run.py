@@ -164,7 +164,7 @@ def test_the_report_pairs_rows_and_shows_texts_as_text(flags, tmp_path):
     losses = sorted((files.read_json(r.dir / "evaluation.json")["values"]["eval/loss"] for r in runs), key=np.mean)
     assert sorted(run.series("eval/loss")[-1] for run in runs) == pytest.approx(np.mean(losses, 1))
     low, high = stats.ttest_rel(*losses).confidence_interval()
-    assert re.search(rf"same 24 rows.*95%: {low:.3g} to {high:.3g}", output)
+    assert re.search(rf"95%: {low:.3g} to {high:.3g}\) on 24 rows covers only the noise of the rows", output)
 
     browser = shutil.which("chromium") or pytest.skip("needs chromium on the PATH")
     from playwright.sync_api import sync_playwright

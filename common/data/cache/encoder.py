@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 from common.data.cache.hashing import TurnEntry, answer_entries, prompt_hash, question_entries
 from common.data.chat.chat import Chat, Encoded
 from common.data.chat.lost_text import split_reasoning
+from common.data.formats import samples
 from common.data.formats.columns import TEMPLATE_ARGS
 from common.data.formats.masks import MaskDetector
 from common.data.formats.meanings import Meanings
@@ -34,6 +35,7 @@ RECORD = np.dtype(
         ("longest", "i4"),  # tokens in the prompt and its longest response
         ("sequences", "i4"),  # the number of its responses, each of which has an entry in sizes.bin
         ("opening_bytes", "i4"),  # the size of its `Group.opening_hashes` in openings.bin
+        ("is_document", "?"),  # whether it is plain text, which may be split into pieces
         ("top_id", "i4"),  # its highest token id
         ("prompt_hash", "u8"),
         ("margin", "f4"),
@@ -143,6 +145,8 @@ class Encoder(Dataset):
         spec = self.row_spec
         if spec.responses:
             chunk.meanings.note_verdict(row.values, index_in_chunk)
+        if spec.responses == 1 and samples.is_sample(row.values, spec.columns):
+            chunk.meanings.note_score(row.values, index_in_chunk)
         example = to_example(
             row.values, spec.responses, spec.columns, spec.every_turn, spec.may_be_blank, self.chat.writes_calls
         )
@@ -153,13 +157,13 @@ class Encoder(Dataset):
                 chunk.mask_candidates.count_turns(turns[self._first_trained(example) :], index_in_chunk)
         if spec.every_turn:
             unused_values = example.unused_values
-            if not example.prompt:  # beside plain text, "label" is the text's class and not a mask
+            if self._is_document(example):  # beside plain text, "label" is the text's class and not a mask
                 unused_values.pop("label", None)
             chunk.mask_candidates.count_labels(unused_values, example.conversations[0], index_in_chunk)
         return example
 
     def _encode(self, example: Example) -> Encoded:
-        if self._is_far_too_long(example):
+        if not self._is_document(example) and self._is_far_too_long(example):
             raise Unusable(TOO_LONG)
         chat = self.chat.with_arguments(example.template_args)
         for name in example.template_args.keys() - chat.arguments_in_use.keys():
@@ -169,9 +173,12 @@ class Encoder(Dataset):
             if run_tools and example.tools not in (None, run_tools):
                 example.notes.append("a row's own tool definitions, in whose place the run's are shown")
             return chat.encode(example.prompt, example.responses, run_tools or example.tools)
-        if not example.prompt:  # plain text
+        if self._is_document(example):
             return self.chat.encode_text(str(example.responses[0]))
         return chat.encode_turns(example.prompt, example.responses[0], example.tools, example.prompt_is_context)
+
+    def _is_document(self, example: Example) -> bool:
+        return self.row_spec.every_turn and not example.prompt
 
     def _is_far_too_long(self, example: Example) -> bool:
         """Whether a conversation has over twice `most_tokens`, which is found without tokenising all of it."""
@@ -217,6 +224,7 @@ class Encoder(Dataset):
     def _store_example(self, chunk: Chunk, record: np.void, example: Example, turns: list[TurnEntry]) -> None:
         """Store all that does not depend on the tokenizer."""
         record["margin"] = example.margin
+        record["is_document"] = self._is_document(example)
         record["prompt_hash"] = prompt_hash(example, self.row_spec.may_be_blank)
         record["turns"] = len(turns)
         chunk.turns += turns

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from common.data.cache.contexts import Contexts
+from common.data.cache.stored_group import StoredGroup
 from common.data.cache.tokenised import Tokenised
-from common.data.groups import Group
 from common.files import digest
 
 
@@ -37,7 +37,7 @@ class Mixture:
         all_turns = np.concatenate([table.turns for table in self.tables])
         return all_turns[np.repeat(is_wanted, self.records["turns"])]
 
-    def group(self, row: int) -> Group:
+    def group(self, row: int) -> StoredGroup:
         source, source_row = self._locate(row)
         return self.tables[source].group(source_row)
 

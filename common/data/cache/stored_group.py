@@ -1,5 +1,6 @@
 """A group in the token cache. Its sizes are at hand, and its ids are read when they are first used."""
 
+import copy
 from collections.abc import Hashable
 from functools import cached_property
 
@@ -9,7 +10,7 @@ from common.data.groups import Group, Response, Size
 
 
 class StoredGroup(Group):
-    """`tokens`, `sizes` and `opening_hashes` are a row's entries in the cache. `place` is a key that identifies the row.
+    """`tokens`, `sizes` and `opening_hashes` are a row's entries in the cache, and `place` identifies the row.
 
     `tokens` holds the prompt, and then each response after a RESPONSE_MARK. Once the ids have been read, they take
     precedence over the stored sizes, because a user's script may edit the lists.
@@ -65,13 +66,18 @@ class StoredGroup(Group):
     def part(self, start: int, stop: int) -> Group:
         if self._may_be_edited:
             return super().part(start, stop)
-        part = object.__new__(StoredGroup)  # all parts share one list of sizes, which `__init__` would build again
-        part._tokens = self._tokens
-        part._sizes = self._sizes
-        part._opening_hashes = self._opening_hashes
-        part._place = self._place
+        part = copy.copy(self)  # all parts share one list of sizes, which `__init__` would build again
         part._response_indices = self._response_indices[start:stop]
         return part
+
+    def piece(self, start: int, stop: int, bos_ids: list[int]) -> "StoredGroup":
+        """Of a document, a group that trains the tokens of its response from `start` up to `stop`."""
+        sizes = np.array([Size(stop - start, shared=0, leading=0)])
+        place = self._place, start, stop
+        if start == 0:
+            return StoredGroup(self._tokens[: self._mark_offset(0) + 1 + stop], sizes, b"", place)
+        response = self._tokens[self._mark_offset(0) + 1 :]
+        return _LaterPiece(bos_ids, response[start - 1 : stop], sizes, place)
 
     @property
     def _may_be_edited(self) -> bool:
@@ -84,6 +90,22 @@ class StoredGroup(Group):
     def _mark_offset(self, response_index: int) -> int:
         """The offset in the row's tokens of the RESPONSE_MARK before a response, found by counting from the end."""
         return len(self._tokens) - sum(1 + length for length, *_ in self._sizes[response_index:])
+
+
+class _LaterPiece(StoredGroup):
+    """`tokens` has the token before the piece, where other groups have their RESPONSE_MARK, and then the piece."""
+
+    def __init__(self, bos_ids: list[int], tokens: np.ndarray, sizes: np.ndarray, place: Hashable) -> None:
+        super().__init__(tokens, sizes, b"", place)
+        self._bos_ids = bos_ids
+
+    @cached_property
+    def prompt(self) -> list[int]:  # type: ignore[override]
+        return self._bos_ids + read_ids(self._tokens[:1])
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.prompt) if self._has_read("prompt") else len(self._bos_ids) + 1
 
 
 def read_ids(stored: np.ndarray) -> list[int]:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 from torch.utils.data import DataLoader
-from tqdm import tqdm
 
 from common.data.cache.encoder import RECORD, TOO_LONG, Chunk, Encoder, RowSpec
 from common.data.cache.folder import Summary, cached_folder, mapped
@@ -21,13 +20,14 @@ from common.data.chat.chat import Chat
 from common.data.formats.columns import known_names
 from common.data.formats.masks import MaskDetector
 from common.data.formats.meanings import Meanings
-from common.data.groups import Group, Size
+from common.data.groups import Size
 from common.data.readers.files import Row
 from common.data.readers.sources import Source
 from common.files import code_digest, digest, file_digest, unpickle
-from common.messages import Stop, require
+from common.messages import Stop, progress_bar, require
 
 _CHUNK_ROWS = 512
+_CHUNK_CHARACTERS = 1 << 21  # a chunk of long documents ends once it has this many
 _MAX_WORKERS = 16
 _COLUMN_TYPES = [  # the only classes that a row's columns may hold when they are unpickled
     "datetime.date",
@@ -88,7 +88,7 @@ class Tokenised:
             return self
         return Tokenised(self.source, self.chat, self.row_spec._replace(most_tokens=None))
 
-    def group(self, row: int) -> Group:
+    def group(self, row: int) -> StoredGroup:
         tokens, sizes, opening = map(slice, *self._starts[row : row + 2].tolist())
         return StoredGroup(self._tokens[tokens], self._sizes[sizes], self._openings[opening].tobytes(), (self, row))
 
@@ -180,7 +180,7 @@ def _write(folder: Path, source: Source, versions: list[_FileVersion], encoder: 
     with ExitStack() as stack:
         writer = _ChunkWriter(folder, stack)
         title = f"tokenising {source.files[0].name}"
-        progress = stack.enter_context(tqdm(desc=title, unit=" rows", delay=2, mininterval=1, leave=False))
+        progress = stack.enter_context(progress_bar(desc=title, unit=" rows", delay=2, mininterval=1, leave=False))
         for chunk in _encode_all(rows(), encoder):
             if isinstance(chunk, Stop):
                 raise chunk
@@ -193,7 +193,7 @@ def _write(folder: Path, source: Source, versions: list[_FileVersion], encoder: 
 
 def _encode_all(rows: Iterator[Row], encoder: Encoder) -> Iterator[Chunk | Stop]:
     """Chunks in file order, with only a few in flight. A file of one chunk starts no worker processes."""
-    batches = iter(lambda: list(itertools.islice(rows, _CHUNK_ROWS)), [])  # ends at the first empty batch
+    batches = _in_batches(rows)
     yield from map(encoder.__getitem__, itertools.islice(batches, 1))  # the first batch, in this process
     if second := next(batches, None):
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -207,6 +207,20 @@ def _encode_all(rows: Iterator[Row], encoder: Encoder) -> Iterator[Chunk | Stop]
             num_workers=min(_usable_cores(), _MAX_WORKERS),
             multiprocessing_context="fork",
         )
+
+
+def _in_batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    batch: list[Row] = []
+    characters = 0
+    for row in rows:
+        batch.append(row)
+        characters += sum(len(value) for value in row.values.values() if isinstance(value, str))
+        if len(batch) == _CHUNK_ROWS or characters >= _CHUNK_CHARACTERS:
+            yield batch
+            batch = []
+            characters = 0
+    if batch:
+        yield batch
 
 
 def _usable_cores() -> int:

@@ -163,11 +163,13 @@ class Chat:
 
     # From rows to ids.
 
-    def encode(self, prompt: Text, responses: list[Text], tools: list[Any] | None = None, encoded_turns: int = 0) -> Encoded:
+    def encode(
+        self, prompt: Text, responses: list[Text], tools: list[Any] | None = None, encoded_turns: int = 0
+    ) -> Encoded:
         """Ids for the prompt and for each response, such that prompt + response is the tokenised conversation.
 
-        `encoded_turns` is the number of leading turns that the caller has encoded already. The template may drop text from
-        those, such as their reasoning, without making the row `Unusable`.
+        The template may drop text, such as reasoning, from the first `encoded_turns` turns without making the row
+        `Unusable`, since the caller has encoded those whole already.
         """
         return encode_responses(self, prompt, responses, tools, encoded_turns)
 

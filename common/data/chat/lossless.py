@@ -23,8 +23,8 @@ class LosslessRenderer:
 
     With `as_is`, no fallback is tried: a conversation is exactly what `apply_chat_template` gives.
 
-    Methods append to `notes` what the report should count. `encoded_turns` is the number of leading turns that were encoded
-    before, from which the template may drop text. `opening` is a prompt's text, up to where the model starts to write.
+    Methods append to `notes` what the report should count. The template may drop text from the first `encoded_turns`
+    turns, which were encoded before. `opening` is a prompt's text, up to where the model starts to write.
     """
 
     def __init__(self, template: Template, as_is: bool) -> None:
@@ -35,7 +35,7 @@ class LosslessRenderer:
     def texts(
         self, prompt: list[Message], responses: list[list[Message]], tools: Tools, notes: list[str], encoded_turns: int
     ) -> tuple[str, list[str]]:
-        """The prompt's text, and the whole conversation's with each response. See `_conversation` for `encoded_turns`."""
+        """The prompt's text, and the whole conversation's with each response."""
         if templated := self._template.pretemplated.texts(prompt, responses):
             note = "text that is templated already, used as it is"
             notes.append(f"{note}, without the tools beside it" if tools else note)

@@ -18,7 +18,7 @@ def is_cut_off(values: dict[str, Any]) -> bool:
     return str(values["truncated"]).strip().lower() in ("true", "1", "1.0")
 
 
-def _was_dropped(values: dict[str, Any], columns: dict[str, str]) -> bool:
+def was_dropped(values: dict[str, Any], columns: dict[str, str]) -> bool:
     """Whether the row has no sample, and says why in `dropped`."""
     reason = values.get("dropped")
     has_reason = isinstance(reason, str) and bool(reason.strip())
@@ -30,14 +30,15 @@ def columns_for(values: dict[str, Any], columns: dict[str, str], responses: int)
 
     For a sample, `prompt` is always the prompt. If one response is needed, it is `completion`, whatever --columns says.
     """
-    if responses and _was_dropped(values, columns):
+    if responses and was_dropped(values, columns):
         raise Unusable(values["dropped"])
     if not is_sample(values, columns):
         return columns
     if responses == 2 and "completion" not in columns.values():
         raise Malformed(
-            "the row is one sample from sweeps.generate, and no pair. To pair it with another column, pass --columns "
-            "chosen=YOUR_COLUMN rejected=completion. To train on the row's own pair, pass --columns ignore=completion."
+            "the row is one sample from sweeps.generate, and no pair. Make pairs of scored samples with `python -m "
+            "sweeps.select --keep pairs`. To pair it with another column, pass --columns chosen=YOUR_COLUMN "
+            "rejected=completion. To train on the row's own pair, pass --columns ignore=completion."
         )
     if responses and is_cut_off(values):
         raise Unusable("a sample that was cut off")

@@ -1,4 +1,4 @@
-"""Reads rows from one file: JSON, a table, Parquet or Arrow. The content decides, not the extension.
+"""Reads rows from one file: JSON, a table, Parquet, Arrow or a document. Only a document is known by its extension.
 
 Values come out as written. `datasets` and pandas are not used for text files, because they guess types.
 """
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from common.data.readers.arrow import ARROW_MAGIC, arrow_rows
+from common.data.readers.documents import document_rows, is_document
 from common.data.readers.json_rows import json_rows
 from common.data.readers.sheets import WORKBOOK_MAGIC
 from common.data.readers.tables import SheetChoice, csv_rows, sheet_rows
@@ -75,6 +76,8 @@ def _text_rows(path: Path, text: TextIO, known_columns: Collection[str], notes: 
     notes["files read as Windows-1252"] += int(text.encoding == "cp1252")
     head = text.read(_HEAD_CHARACTERS).lstrip("\ufeff").lstrip()
     text.seek(0)
+    if is_document(path, head, known_columns):
+        return document_rows(path, text, notes)
     if _JSON_START.match(head):
         return json_rows(path, text, head, known_columns, notes)
     if _JSON_AFTER_A_COMMENT.match(head):

@@ -3,7 +3,8 @@
 from collections import Counter
 from pathlib import Path
 
-from common.data.readers.splits import COMPRESSION, SPLITS, choose_split, is_held_out, split_of
+from common.data.readers.documents import has_document_extension
+from common.data.readers.splits import COMPRESSION, SPLITS, choose_split, is_held_out, split_of, split_of_document
 from common.files import read_json
 from common.messages import require, say
 
@@ -25,9 +26,13 @@ def folder_files(folder: Path, role: str, split: str | None) -> list[Path]:
 
     all_files = sorted(_walk(folder, set()))
     data_files = [path for path in all_files if has_data_extension(path.name)]
-    require(data_files, f"{folder} holds no data files ({', '.join(_EXTENSIONS)}). Pass a file by its name.")
-    files = _files_of_split(folder, data_files, role, split)
-    if others := [path.name for path in all_files if path not in files]:
+    documents = [path for path in all_files if has_document_extension(path)]
+    require(
+        data_files or documents,
+        f"{folder} holds no data files ({', '.join(_EXTENSIONS)}), and no .txt or .md files. Pass a file by its name.",
+    )
+    files = _files_of_split(folder, data_files or documents, role, split)  # a README beside data files is no data
+    if others := [path.name for path in sorted(set(all_files) - set(files))]:
         say(f"{folder}: reading {len(files)} file(s) as {role} data, leaving {len(others)} ({', '.join(others[:5])})")
     check_files(files)
     return files
@@ -47,7 +52,8 @@ def _files_of_split(folder: Path, files: list[Path], role: str, split: str | Non
     """The files that are named for the chosen split, or all files if no split is asked for and none is named."""
     by_split: dict[str, list[Path]] = {}
     for path in files:
-        by_split.setdefault(split_of(path.relative_to(folder), split), []).append(path)
+        find_split = split_of_document if has_document_extension(path) else split_of
+        by_split.setdefault(find_split(path.relative_to(folder), split), []).append(path)
     named_splits = sorted(by_split.keys() - {""})  # "" has the files that are named for no split
     if not split and not named_splits:
         return files

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from common import distributed
 from common.data.readers.demo import write_demo, write_seeds
+from common.data.readers.documents import has_document_extension
 from common.data.readers.files import Row, is_workbook, read_rows
 from common.data.readers.folders import check_files, folder_files, has_data_extension
 from common.data.readers.splits import choose_split, is_test_file, split_of
@@ -134,7 +135,7 @@ def _files(spec: str, role: str, responses: int) -> list[Path]:
     if _has_wildcards(spec):
         return _pattern_files(spec, role)
     hub_name = _HUB_NAME.fullmatch(name)
-    if not hub_name or has_data_extension(name):
+    if not hub_name or has_data_extension(name) or has_document_extension(path):
         raise Stop(f"{name} does not exist. Pass a file, a folder, `demo`, or a Hub data set as OWNER/NAME.")
     return _hub_files(hub_name["name"], hub_name["config"], role, split)
 

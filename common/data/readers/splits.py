@@ -36,6 +36,13 @@ def split_of(path: Path, wanted: str | None) -> str:
     return ""
 
 
+def split_of_document(path: Path, wanted: str | None) -> str:
+    """A document's name is often a title, so only a whole name counts: test/a.md, test.txt or wiki.test.txt."""
+    names = [*path.parts[:-1], *path.name.split(".")]
+    splits = {*SPLITS["train"], *SPLITS["eval"], wanted}
+    return next((name.lower() for name in reversed(names) if name.lower() in splits), "")
+
+
 def _find_word(word: str, text: str, suffix: str = "") -> re.Match[str] | None:
     """Find `word` in any case, followed by the pattern `suffix`, with no letter on either side."""
     return re.search(f"(?<![a-z]){re.escape(word.lower())}{suffix}(?![a-z])", text.lower())

@@ -22,6 +22,7 @@ from common.data.readers.values import (
 from common.messages import Stop, require
 
 _HEADER_SEARCH_LINES = 30
+_WHOLE_ROW_COLUMNS = ("text", "messages", "conversations")  # each makes a row by itself
 # A cell that is quoted as CSV does it, with each quote inside it doubled.
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 # The line under a Markdown table's header, such as |---|:--:|.
@@ -195,6 +196,18 @@ def _cell_value(text: str, where: str) -> Any:
 def _column_names(cells: list[str]) -> set[str]:
     """The names that these cells would give as a header."""
     return {column_key(cell).strip('"') for cell in cells} - {""}
+
+
+def has_clear_header(head: list[str], known_columns: Collection[str]) -> bool:
+    """Whether one of a file's first lines is surely a table's header, and no sentence or title."""
+    for index, line in enumerate(head[:_HEADER_SEARCH_LINES]):
+        _, names = _best_delimiter(line, known_columns, ",\t;|")
+        known = names.intersection(known_columns)
+        is_enough_for_a_row = len(known) > 1 or (index == 0 and not known.isdisjoint(_WHOLE_ROW_COLUMNS))
+        is_mostly_names = 2 * len(known) >= len(names) or "\t" in line
+        if is_enough_for_a_row and is_mostly_names:
+            return True
+    return False
 
 
 def _find_header(

@@ -16,7 +16,7 @@ from common.flags import EpisodeFlags
 from common.messages import Stop, require, say, warn
 from common.rollouts import loop, usercode
 from common.rollouts.episodes import Rollout
-from common.rollouts.rewards import answers
+from common.rollouts.rewards import answers, verl
 from common.rollouts.rewards.functions import INPUTS, Inputs, RewardFunction, Scores
 from common.rollouts.rewards.maths import MathReward, check_golds
 from common.rollouts.rewards.model import RewardModel
@@ -180,6 +180,9 @@ class Rewards:
             return RewardModel(spec)
         require(":" in spec.strip(":"), f"--reward {spec} is none of: {_KINDS}.")
         function, files = usercode.find("--reward", spec)
+        if verl.is_verls(function):
+            columns = [name for name in self._columns if name in verl.COLUMNS]
+            return RewardFunction(spec, verl.for_groups(spec, function, self._columns), columns, files)
         return RewardFunction(spec, function, self._columns, files)
 
     def _user_files(self) -> list[Path]:

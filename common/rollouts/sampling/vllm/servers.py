@@ -18,7 +18,7 @@ import torch
 
 from common.distributed import machine
 from common.flags import SamplingFlags
-from common.hub import ModelSource, name_and_revision
+from common.hub import ModelSource, locate, name_and_revision
 from common.messages import Stop, first_line, require, shorten
 from common.messages.credentials import without_credentials
 from common.rollouts.loop import Overdue, time_limit
@@ -77,7 +77,7 @@ class ServerSettings(NamedTuple):
 
     @property
     def flags(self) -> list[str]:
-        name, revision = name_and_revision(self.model)
+        name, revision = name_and_revision(locate(self.model))
         words = [name, "--revision", revision] if revision else [name]
         words += ["--enable-scale-out", "--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
         if self.lora_rank:

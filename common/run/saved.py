@@ -1,34 +1,71 @@
-"""Opens any model: a folder, a name on the Hub, an adapter, a checkpoint or a run directory."""
+"""Opens a checkpoint, or any other saved model, apart from the run that wrote it."""
 
+import gc
 import json
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
+from torch.distributed.fsdp import fully_shard
 
-from common import records
+from common import distributed, records
 from common.data import Chat
-from common.hub import ModelSource
-from common.messages import require, warn
-from common.model import Model, families, load_weights, self_check
+from common.files import read_json
+from common.hub import EXPORT_NOTE, ModelSource, export_of, is_checkpoint, run_of
+from common.messages import require, say, warn
+from common.model import Model, export_model, families, load_weights, self_check
+from common.model.parallel import parallel
+from common.model.weights.note import is_whole
 from common.run import checkpoint, directory
+from common.run.results import export_note
+
+
+def export_checkpoints(*names: str | None) -> None:
+    """Export each checkpoint among the names of a run's models, unless that is done. Every rank must call this.
+
+    A reward's name may have its `model:` in front. Names of anything else are passed over.
+    """
+    for name in filter(None, names):
+        name = name.removeprefix("model:")
+        folder = Path(name).expanduser()
+        if is_checkpoint(name) and distributed.from_rank_0(folder.is_dir):
+            _export_once(folder)
+
+
+def _export_once(folder: Path) -> None:
+    export = export_of(folder)
+    if distributed.from_rank_0(lambda: _is_current(export, folder)):
+        return
+    with ExitStack() as stack:
+        if distributed.rank() == 0:  # the trials of a sweep may all name one checkpoint
+            export.parent.mkdir(exist_ok=True)
+            stack.enter_context(FileLock(export.with_name(f".{export.name}.lock")))
+        if not distributed.from_rank_0(lambda: _is_current(export, folder)):
+            say(f"Exporting {folder} to {export}, which later runs reuse.")
+            Saved(str(folder)).export(export)
+    gc.collect()  # a sharded model refers to itself, and its memory is needed for the run
+
+
+def _is_current(export: Path, folder: Path) -> bool:
+    """Whether `export` is of the checkpoint that is now in `folder`. A run that is resumed may write a step again."""
+    return is_whole(export) and read_json(export / EXPORT_NOTE).get("checkpoint") == checkpoint.fingerprint(folder)
 
 
 class Saved:
-    """A saved model. For a checkpoint, `base` says where its run's starting model has moved to."""
+    """A saved model. A checkpoint is read in place, and `base` says where its run's starting model has moved to."""
 
     def __init__(self, name: str, base: str | None = None) -> None:
         path = Path(name).expanduser()
         self.checkpoint: Path | None = None
         self.config: dict[str, Any] = {}  # of the checkpoint's run
-        if path.name.startswith("step-") and path.resolve().parent.name == "checkpoints":
+        if is_checkpoint(name) and path.is_dir():
             self.checkpoint = path
-            self.config = records.read_config(_run_directory(path))
+            self.config = records.read_config(run_of(path))
             problem = checkpoint.damage(path)
             require(not problem, f"{path} is damaged ({problem}). Use an earlier checkpoint.")
             self.source = _starting_model(self.config, base)
-        elif (path / "data_report.json").is_file():  # a run directory
-            self.source = ModelSource(str(path / "model"))
         else:
             self.source = ModelSource(name)
 
@@ -43,7 +80,7 @@ class Saved:
         if not self.checkpoint:
             return Chat(self.source, scoring=self.is_scorer)
         config = self.config
-        template = _training_template(config, _run_directory(self.checkpoint))
+        template = _training_template(config, run_of(self.checkpoint))
         arguments = json.dumps(config["chat-arguments"]) if "chat-arguments" in config else config.get("template_args")
         scoring = config.get("chat-scoring", self.is_scorer)
         return Chat(self.source, template, arguments or "{}", scoring, complete=True)
@@ -69,9 +106,17 @@ class Saved:
         self_check(model)
         return model
 
-
-def _run_directory(checkpoint_folder: Path) -> Path:
-    return checkpoint_folder.resolve().parent.parent
+    def export(self, out: Path) -> None:
+        """Write the checkpoint as its run would have written model/. Every rank must call this."""
+        assert self.checkpoint
+        dtype = torch.bfloat16 if self.config["kernels"]["precision"] == "bf16" else torch.float32
+        model = self.build(dtype, self.source.max_length(self.config.get("max_length")))
+        chat = self.chat()
+        mesh = distributed.device_mesh()
+        for module in [*model.blocks, model]:
+            fully_shard(module, mesh=mesh, shard_placement_fn=parallel.even_cut(model, mesh))
+        note = export_note(self.config, self.source, {"step": checkpoint.step_of(self.checkpoint)})
+        export_model(self.fill(model), chat, out, note | {"checkpoint": checkpoint.fingerprint(self.checkpoint)})
 
 
 def _starting_model(config: dict[str, Any], moved_to: str | None) -> ModelSource:

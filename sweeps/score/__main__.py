@@ -4,7 +4,8 @@
     python -m sweeps.score --reward math --data samples.jsonl --out scores.jsonl
 
 Each line has its row's columns, with `score`, or for a pair `chosen_score` and `rejected_score`. In a file from
-sweeps.generate it is the sample that is scored, whatever other answers its row has.
+sweeps.generate it is the sample that is scored, whatever other answers its row has. The command ends with the mean
+score and its interval, and with pass@k where the scores say what passes.
 """
 
 import math
@@ -37,9 +38,11 @@ from common.model import compute_dtype
 from common.rollouts import Rewards, loop
 from common.rollouts.rewards.model import load_scorer, scores_of, whole_ids
 from common.rollouts.trajectory import Trajectory
+from common.run.saved import Saved, export_checkpoints
 from sweeps.lib import rowwise
 from sweeps.lib.rowwise import Line
-from sweeps.lib.saved import Saved
+from sweeps.lib.scores import prompt_key
+from sweeps.score.summary import Summary
 
 _BATCH_ROWS = 64
 
@@ -56,6 +59,8 @@ class Args:
     """In place of --model: one or more of `math`, FILE.py:FUNCTION, MODULE:FUNCTION and model:NAME_OR_DIR."""
     reward_weights: list[float] = field(default_factory=list)
     """One weight for each --reward. Default: 1 each."""
+    pass_reward: float | None = None
+    """The score at which a sample passes, for pass@k. Default: 1, if the task's reward is always 0 or 1."""
     reward_timeout: float = 1800.0
     """Seconds for one call of a reward function. 0 is no limit."""
     max_length: int | None = None
@@ -75,7 +80,14 @@ class Item(NamedTuple):
     is_sample: bool  # whether sweeps.generate wrote it
 
 
-Scorer = Callable[[list[int]], list[list[Line]]]  # from the indices of items to the lines of each
+class Scored(NamedTuple):
+    """An item's scores. Each list has one for each of its responses, and NaN where no reward applies."""
+
+    by_column: dict[str, list[float]]  # the total is "score"
+    task_rewards: list[float] | None = None  # None if no reward is known to say whether a task is solved
+
+
+Scorer = Callable[[list[int]], list[Scored]]  # from the indices of items
 
 
 class Items:
@@ -160,14 +172,14 @@ def model_scorer(saved: Saved, items: Items, max_length: int, args: Args) -> Sco
         model = load_scorer(saved.source, dtype, max_length, args.pack_tokens)
         pad_id = saved.source.text_config.pad_token_id
 
-    def score(indices: list[int]) -> list[list[Line]]:
+    def score(indices: list[int]) -> list[Scored]:
         if not indices:
             return []
         groups = [token_ids(items[index], chat) for index in indices]
         scores = scores_of(model, groups, pad_id)
         require(scores.isfinite().all(), f"A score near {items.where(indices[0])} is non-finite. Try --precision fp32.")
         by_row = scores.split([len(group) for group in groups])
-        return [[score_line({"score": row_scores.tolist()})] for row_scores in by_row]
+        return [Scored({"score": row_scores.tolist()}) for row_scores in by_row]
 
     return score
 
@@ -192,7 +204,7 @@ def reward_scorer(items: Items, args: Args) -> Scorer:
     rewards = Rewards(None, None, [rows], Order(len(items), _BATCH_ROWS, 0), reward_flags)
     rewards.load_models(compute_dtype(args.precision), args.pack_tokens)
 
-    def score(indices: list[int]) -> list[list[Line]]:
+    def score(indices: list[int]) -> list[Scored]:
         responses = []
         for index in indices:
             for response in items[index].example.responses:
@@ -202,14 +214,17 @@ def reward_scorer(items: Items, args: Args) -> Scorer:
         rewards.add_model_scores(groups, step=0)
 
         by_row: dict[int, dict[str, list[float]]] = {index: defaultdict(list) for index in indices}
+        task_rewards: dict[int, list[float]] = defaultdict(list)
         for group in groups:
-            total, by_source, *_ = rewards.totals(group)
+            totals = rewards.totals(group)
             row_scores = by_row[group.inputs.row]
-            row_scores["score"].append(total.item())
-            if len(by_source) > 1:
-                for name, value in by_source.items():
+            row_scores["score"].append(totals.total.item())
+            if len(totals.by_source) > 1:
+                for name, value in totals.by_source.items():
                     row_scores[f"score/{name}"].append(value.item())
-        return [[score_line(row_scores)] for row_scores in by_row.values()]
+            if totals.has_task_reward:
+                task_rewards[group.inputs.row].append(totals.task.item())
+        return [Scored(by_row[index], task_rewards.get(index)) for index in indices]
 
     return score
 
@@ -254,20 +269,28 @@ def report_kept_rows(kept: int, drop_reasons: list[str], args: Args) -> None:
 
 
 def rows_with_scores(
-    scored: Iterator[list[Line]], drop_reasons: list[str], args: Args
+    scored: Iterator[Scored], items: Items, drop_reasons: list[str], summary: Summary, args: Args
 ) -> Iterator[tuple[Line, list[Line]]]:
-    """Read the data again, and yield every row with its scores or the reason why it has none."""
+    """Read the data again, and yield every row with its scores, which `summary` gets too, or why it has none."""
     rows = (row for spec in args.data for row in rows_of(spec, args))
+    numbered = enumerate(scored)
     for row, reason in zip(rows, drop_reasons, strict=True):
-        lines = [{"dropped": reason}] if reason else next(scored)
-        yield row.values, lines
+        if reason:
+            yield row.values, [{"dropped": reason}]
+            continue
+        index, scores = next(numbered)
+        key = prompt_key(row.values | {"prompt": items[index].example.prompt})
+        summary.add(key, scores.by_column["score"], scores.task_rewards)
+        yield row.values, [score_line(scores.by_column)]
 
 
 def main(args: Args) -> None:
     check_ranges(vars(args), positive="max_length pack_tokens", non_negative="")
     require(args.data, "Pass --data.")
     require(bool(args.model) != bool(args.reward), "Pass either --model or --reward.")
+    require(math.isfinite(args.pass_reward or 0), "--pass-reward must be a finite number.")
     distributed.start()
+    export_checkpoints(*args.reward)
     saved = Saved(args.model) if args.model else None
     require(not saved or saved.is_scorer, f"{args.model} is not a reward model. Pass one, such as reward.py's model/.")
     chat = saved.chat() if saved else None
@@ -280,7 +303,9 @@ def main(args: Args) -> None:
         report_kept_rows(len(items), drop_reasons, args)
         scorer = model_scorer(saved, items, max_length, args) if saved else reward_scorer(items, args)
         scored = rowwise.map_over_ranks(range(len(items)), _BATCH_ROWS, scorer)
-        rowwise.write(args.out, rows_with_scores(scored, drop_reasons, args))
+        summary = Summary(args.pass_reward)
+        rowwise.write(args.out, rows_with_scores(scored, items, drop_reasons, summary, args))
+    say("\n".join(summary.lines()))
 
 
 if __name__ == "__main__":

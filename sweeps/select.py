@@ -1,0 +1,189 @@
+"""Choose among scored samples, and write a file that sft.py, dpo.py or reward.py reads as it is.
+
+    python -m sweeps.select --data scored.jsonl --out best.jsonl --keep best
+    python -m sweeps.select --data scored.jsonl --out pairs.jsonl --keep pairs
+
+A sample that was cut off never wins, and a tie gives no pair. All that is left out is counted.
+"""
+
+import itertools
+import json
+import math
+import pickle
+import sqlite3
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from common.data.formats import samples
+from common.data.formats.columns import TEMPLATE_ARGS
+from common.data.formats.shapes import to_example
+from common.data.formats.turns import Malformed, Unusable, as_number
+from common.data.readers.files import Row
+from common.data.readers.sources import find_source
+from common.data.readers.values import is_blank
+from common.failure import first_error_ends_the_job
+from common.files import writing
+from common.flags import Sources, parse
+from common.messages import Stop, require, say
+from sweeps.lib import rowwise
+from sweeps.lib.rowwise import Line
+from sweeps.lib.scores import ROW_HASH, is_score_column, prompt_key
+
+
+@dataclass
+class Args:
+    data: Sources
+    """Samples from sweeps.generate that sweeps.score has scored. One prompt's samples may lie in several files."""
+    out: Path
+    """The JSONL file to write."""
+    keep: Literal["best", "pairs", "passing"]
+    """Each prompt's best sample, its best and its worst as a pair, or all samples that reach --pass-reward."""
+    pass_reward: float | None = None
+    """The least score of a sample that is kept or chosen. Default: 1 for `passing`, and otherwise any."""
+
+
+class Sample(NamedTuple):
+    row: Row
+    score: float
+    is_cut_off: bool
+
+    @property
+    def completion(self) -> str:
+        return self.row.values["completion"]
+
+
+class Tally:
+    """What became of the rows."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.prompts = 0
+        self.lines = 0
+        self.left_out: Counter[str] = Counter()  # rows, by the reason
+        self.notes: Counter[str] = Counter()
+
+    def describe(self, kind: str) -> str:
+        lines = [f"{self.lines:,} {kind} kept, from {self.rows:,} rows of {self.prompts:,} prompts with scores"]
+        lines += [f"  left out {count:,}: {reason}" for reason, count in self.left_out.items() if count]
+        lines += [f"  noted {count:,}: {note}" for note, count in self.notes.items() if count]
+        return "\n".join(lines)
+
+
+def read_sample(row: Row) -> Sample:
+    values = row.values
+    if samples.was_dropped(values, {}):
+        raise Unusable(f"dropped earlier ({values['dropped']})")
+    if "prompt" not in values or not isinstance(values.get("completion"), str):
+        raise Malformed(
+            f'this is no sample, which has a "prompt" and a "completion" (found: {", ".join(values)}). Pass what '
+            "sweeps.score made of a file from sweeps.generate."
+        )
+    if "score" not in values:
+        raise Malformed('the sample has no "score". Score the file with `python -m sweeps.score` first.')
+    if is_blank(values["score"]):
+        raise Unusable("no score")
+    if not values["completion"].strip():
+        raise Unusable("empty")
+    return Sample(row, as_number(values["score"], "score"), "truncated" in values and samples.is_cut_off(values))
+
+
+def read_samples(specs: list[str], tally: Tally) -> Iterator[Sample]:
+    for spec in specs:
+        for row in rowwise.as_written(find_source(spec, "any", 1), []):
+            tally.rows += 1
+            try:
+                yield read_sample(row)
+            except Malformed as error:
+                raise Stop(f"{row.where}: {error}") from None
+            except Unusable as reason:
+                tally.left_out[str(reason)] += 1
+
+
+def by_prompt(all_samples: Iterator[Sample]) -> Iterator[list[Sample]]:
+    """Each prompt's samples, wherever they lie, in the order of first appearance. SQLite sorts them on the disk."""
+    with closing(sqlite3.connect("")) as database:  # "" is a temporary file
+        database.execute("CREATE TABLE samples (prompt INTEGER, sample BLOB)")
+        entries = ((prompt_key(sample.row.values), pickle.dumps(tuple(sample))) for sample in all_samples)
+        database.executemany("INSERT INTO samples VALUES (?, ?)", entries)
+        in_order = database.execute(
+            "SELECT first, sample FROM (SELECT rowid AS number, min(rowid) OVER (PARTITION BY prompt) AS first "
+            "FROM samples) JOIN samples ON samples.rowid = number ORDER BY first, number"
+        )
+        for _, found in itertools.groupby(in_order, lambda entry: entry[0]):
+            yield [Sample(*pickle.loads(stored)) for _, stored in found]
+
+
+def choose(group: list[Sample], keep: str, pass_reward: float, tally: Tally) -> list[Line]:
+    """The lines that one prompt's samples give. Of samples with equal scores, the first is taken."""
+    candidates = [sample for sample in group if not sample.is_cut_off and sample.score >= pass_reward]
+    best = max(candidates, key=lambda sample: sample.score, default=None)
+    if keep == "pairs":
+        return choose_pair(group, best, tally)
+    tally.left_out["cut off"] += sum(sample.is_cut_off for sample in group)
+    tally.left_out["below --pass-reward"] += sum(not sample.is_cut_off for sample in group) - len(candidates)
+    if keep == "passing" or not best:
+        return list(map(demonstration_line, candidates))
+    tally.left_out["not the best of its prompt"] += len(candidates) - 1
+    if pass_reward == -math.inf and len(candidates) > 1 and all(sample.score == best.score for sample in candidates):
+        tally.notes["prompts whose samples all tie, so that the best may be bad. See --pass-reward"] += 1
+    return [demonstration_line(best)]
+
+
+def choose_pair(group: list[Sample], best: Sample | None, tally: Tally) -> list[Line]:
+    worst = min(group, key=lambda sample: (sample.score, sample.is_cut_off))  # on a tie, one that is whole
+    if not best:
+        tally.left_out["its prompt has no whole sample that reaches --pass-reward"] += len(group)
+    elif best.score == worst.score:
+        tally.left_out["its prompt has no sample that is worse than the best"] += len(group)
+    elif best.completion == worst.completion:
+        tally.left_out["its prompt's best and worst have the same text"] += len(group)
+    else:
+        tally.left_out["neither the best nor the worst of its prompt"] += len(group) - 2
+        tally.notes["pairs whose rejected sample was cut off"] += worst.is_cut_off
+        return [pair_line(best, worst)]
+    return []
+
+
+def demonstration_line(sample: Sample) -> Line:
+    """The sample's line. Its scores get new names, since a trainer refuses samples that still wait to be selected."""
+    return {f"selected_{name}" if is_score_column(name) else name: value for name, value in sample.row.values.items()}
+
+
+def pair_line(chosen: Sample, rejected: Sample) -> Line:
+    """A pair with what its prompt needs. The row's other columns may hold a margin or a verdict of another pair."""
+    values = chosen.row.values
+    try:
+        example = to_example(values | {"truncated": False}, 0, {})
+    except (Malformed, Unusable) as error:
+        raise Stop(f"{chosen.row.where}: {error}") from None
+    line: dict[str, Any] = {"prompt": example.prompt, "chosen": chosen.completion, "rejected": rejected.completion}
+    line |= {"chosen_score": chosen.score, "rejected_score": rejected.score}
+    optional = {"tools": example.tools, TEMPLATE_ARGS: example.template_args, ROW_HASH: values.get(ROW_HASH)}
+    return line | {name: value for name, value in optional.items() if value}
+
+
+def main(args: Args) -> None:
+    require(args.data, "Pass --data.")
+    require(math.isfinite(args.pass_reward or 0), "--pass-reward must be a finite number.")
+    pass_reward = args.pass_reward
+    if pass_reward is None:
+        pass_reward = 1.0 if args.keep == "passing" else -math.inf
+    tally = Tally()
+    with rowwise.claim(args.out), writing(args.out) as partial, partial.open("w") as file:
+        for group in by_prompt(read_samples(args.data, tally)):
+            tally.prompts += 1
+            for line in choose(group, args.keep, pass_reward, tally):
+                tally.lines += 1
+                print(json.dumps(line, default=str), file=file)
+        report = tally.describe("pairs" if args.keep == "pairs" else "samples")
+        require(tally.lines, f"{report}\nNothing was written. Draw more --samples, or check the scores.")
+    say(f"{report}\nWrote {args.out}")
+
+
+if __name__ == "__main__":
+    with first_error_ends_the_job():
+        main(parse(Args, description=__doc__))

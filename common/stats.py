@@ -70,7 +70,8 @@ def of_all_tokens(values_by_pack: Iterable[Tensor]) -> Tensor:
 
     Each rank passes `values[pack.mask]` for each of its packs, and every rank gets the whole.
     """
-    on_this_rank = torch.cat([torch.zeros(0), *(values.detach().float().cpu() for values in values_by_pack)])
+    parts = [values.detach().float().cpu() for values in values_by_pack]
+    on_this_rank = torch.cat(parts) if parts else torch.zeros(0)
     return torch.cat(distributed.gather(on_this_rank)).sort().values
 
 

@@ -31,7 +31,7 @@ from common.flags import Sources, parse
 from common.messages import Stop, require, say
 from sweeps.lib import rowwise
 from sweeps.lib.rowwise import Line
-from sweeps.lib.scores import ROW_HASH, is_score_column, prompt_key
+from sweeps.lib.scores import ROW_HASH, TASK_SCORE, is_score_column, prompt_key
 
 
 @dataclass
@@ -43,12 +43,14 @@ class Args:
     keep: Literal["best", "pairs", "passing"]
     """Each prompt's best sample, its best and its worst as a pair, or all samples that reach --pass-reward."""
     pass_reward: float | None = None
-    """The least score of a sample that is kept or chosen. Default: 1 for `passing`, and otherwise any."""
+    """The least score of a sample that is kept or chosen: its `task_score` if it has one, as under several rewards.
+    Default: 1 for `passing`, and otherwise any."""
 
 
 class Sample(NamedTuple):
     row: Row
     score: float
+    task_score: float  # which says whether it passes
     is_cut_off: bool
 
     @property
@@ -75,7 +77,7 @@ class Tally:
 
 def read_sample(row: Row) -> Sample:
     values = row.values
-    if samples.was_dropped(values, {}):
+    if not is_blank(values.get("dropped")) and is_blank(values.get("score")):
         raise Unusable(f"dropped earlier ({values['dropped']})")
     if "prompt" not in values or not isinstance(values.get("completion"), str):
         raise Malformed(
@@ -88,7 +90,10 @@ def read_sample(row: Row) -> Sample:
         raise Unusable("no score")
     if not values["completion"].strip():
         raise Unusable("empty")
-    return Sample(row, as_number(values["score"], "score"), "truncated" in values and samples.is_cut_off(values))
+    score = as_number(values["score"], "score")
+    task_score = values.get(TASK_SCORE, score)
+    task_score = -math.inf if is_blank(task_score) else as_number(task_score, TASK_SCORE)
+    return Sample(row, score, task_score, is_cut_off="truncated" in values and samples.is_cut_off(values))
 
 
 def read_samples(specs: list[str], tally: Tally) -> Iterator[Sample]:
@@ -119,7 +124,7 @@ def by_prompt(all_samples: Iterator[Sample]) -> Iterator[list[Sample]]:
 
 def choose(group: list[Sample], keep: str, pass_reward: float, tally: Tally) -> list[Line]:
     """The lines that one prompt's samples give. Of samples with equal scores, the first is taken."""
-    candidates = [sample for sample in group if not sample.is_cut_off and sample.score >= pass_reward]
+    candidates = [sample for sample in group if not sample.is_cut_off and sample.task_score >= pass_reward]
     best = max(candidates, key=lambda sample: sample.score, default=None)
     if keep == "pairs":
         return choose_pair(group, best, tally)

@@ -153,6 +153,18 @@ def show_exec():
     os.execve = lambda _, command, __: sys.exit(print(*command))
 
 
+def refuse_packs_over(tokens):
+    from common.model import Model
+
+    forward = Model.forward
+
+    def checked(model, pack, *args, **kwargs):
+        assert model.stage == "loaded" or pack.tokens <= tokens, pack.tokens  # the self-check has packs of its own
+        return forward(model, pack, *args, **kwargs)
+
+    Model.forward = checked
+
+
 def fixed_completions(shift=0.0):
     """Replace the sampler's draws by completions that depend on the seed alone, with log-probs near the true ones."""
     import oracle

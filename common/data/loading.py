@@ -19,7 +19,7 @@ from common.data.groups import Group
 from common.data.readers.sources import find_source, refuse_test_files
 from common.data.readers.values import column_key
 from common.data.rows import Data, show_examples
-from common.messages import require, say
+from common.messages import Stop, require, say
 
 _ALWAYS_TOKENISED = 1 << 16  # tokens: the least `most_tokens`, so runs whose limits are below it share one cache
 _GOLD_ANSWER_COLUMNS = {"answer", "solution"}  # the standard names under which a reward looks for the right answer
@@ -69,6 +69,8 @@ def load_data(
     row_spec = RowSpec(responses, column_mapping, every_turn, list(tools), may_be_blank, most_tokens)
 
     tables = {role: _tokenise(specs[role], role, chat, row_spec, used_columns) for role in specs}
+    if responses == 1 and "train" in tables:
+        _refuse_unselected_samples(tables["train"])
     needed = {role: _tokens_needed(tables[role], reserve, context, chat) for role in specs}
     max_length = max_length or _default_max_length(tables, needed, chat, most_tokens)
     splits = {role: usable_split(specs[role], tables[role], needed[role], max_length, used_columns) for role in specs}
@@ -155,6 +157,20 @@ def _refuse_ambiguous_fields(table: Tokenised, used_columns: Collection[str], tr
         is_message_field = message.startswith("the field")  # and not a column
         template_reads_it = is_message_field and table.chat.reads_field(name)
         require(template_reads_it or column_key(name) in settled, f"{table.where(row)}: {message}")
+
+
+def _refuse_unselected_samples(table: Mixture) -> None:
+    """Stop if a prompt has samples with different scores, of which the worse are hardly meant to be trained."""
+    rows = np.flatnonzero((table.records["dropped"] == 0) & np.isfinite(table.records["sample_score"]))
+    scores = table.records["sample_score"][rows]
+    _, first_of_prompt, prompt = np.unique(table.records["prompt_hash"][rows], return_index=True, return_inverse=True)
+    differing_rows = rows[scores != scores[first_of_prompt][prompt]]
+    if len(differing_rows):
+        raise Stop(
+            f"{table.where(differing_rows[0])}: this prompt has several samples with different scores, and the worst "
+            "would be trained like the best. Choose among them with `python -m sweeps.select`. To train on all of "
+            "them, pass --columns ignore=score."
+        )
 
 
 def _tokens_needed(table: Mixture, reserve: int, context: str | None, chat: Chat) -> np.ndarray:

@@ -73,12 +73,24 @@ def _describe(value: Any, seen: set[int]) -> Any:
         return _describe((value.func, value.args, *value.keywords.items()), seen)
     if inspect.isfunction(value) and id(value) not in seen:
         seen.add(id(value))
-        return _describe((value.__code__, value.__defaults__, *_referred_to_by(value)), seen)
+        defaults = value.__defaults__, *(value.__kwdefaults__ or {}).items()
+        return _describe((value.__code__, defaults, *_referred_to_by(value)), seen)
+    if inspect.ismethod(value) and id(value.__self__) not in seen:
+        seen.add(id(value.__self__))
+        return _describe((value.__func__, *getattr(value.__self__, "__dict__", {}).items()), seen)
+    if inspect.isfunction(type(value).__dict__.get("__call__")):
+        return _describe(value.__call__, seen)
     return type(value).__qualname__
 
 
 def _referred_to_by(function: Any) -> list[Any]:
-    """The values of the outer names in a function, without the functions that it has from other modules."""
-    variables = inspect.getclosurevars(function)
-    values = (variables.globals | variables.nonlocals).values()  # type: ignore[operator]
-    return [value for value in values if not inspect.isfunction(value) or value.__module__ == function.__module__]
+    """The values of the outer names in a function, without what it calls from other modules."""
+    values = [function.__globals__.get(name) for name in _names_in(function.__code__)]
+    values += inspect.getclosurevars(function).nonlocals.values()
+    return [value for value in values if not callable(value) or getattr(value, "__module__", "") == function.__module__]
+
+
+def _names_in(code: CodeType) -> list[str]:
+    """The global names and attributes that some code uses, also in its comprehensions and inner functions."""
+    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return [*code.co_names, *(name for part in inner for name in _names_in(part))]

@@ -27,7 +27,7 @@ class Spans:
         """Each span's (query start, query end, key start, key end)."""
         self.cu_queries = cu_queries
         self.cu_keys = cu_keys
-        self.masks: dict[int | None, Tensor] = {}  # the reference kernel's cache, by window
+        self.masks: dict[int | None, Tensor] = {}  # the reference kernel's cache, by window. A pack's calls share it
         self.max_queries = max(end - start for start, end, _, _ in self.bounds)
         self.max_keys = max(end - start for _, _, start, end in self.bounds)
 
@@ -170,7 +170,7 @@ def _tiles(spans: Spans, options: Options, device: torch.device) -> Iterator[tup
     """Yields each tile's queries, its keys and its additive mask. torch's causal mask would align top-left."""
     block = 96 if device.type == "cpu" and spans.max_keys < 2048 else 512
     window = options.window
-    if window not in spans.masks:
+    if window not in spans.masks or spans.masks[window].shape[1] < spans.max_keys:
         spans.masks[window] = _largest_mask(block, spans.max_keys, window, device)
     for query_start, query_end, key_start, key_end in spans.bounds:
         for tile_start in range(query_start, query_end, block):

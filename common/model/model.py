@@ -146,6 +146,8 @@ class Model(nn.Module):
         """Give a first value to each attribute that changes as a run goes on."""
         self.stage: Literal["empty", "loaded", "checked", "training"] = "empty"
         """How far start-up has come. Calls that must be made in order check the stage."""
+        self.teacher_layout: Layout = "shared"
+        """The layout in which a teacher reads this model's packs. `Teacher.prepare` sets it."""
         self.offloaded = False
         """Whether the shards live on the host. `load_weights` sets it."""
         self.keeps_gathered = False
@@ -381,19 +383,30 @@ class Model(nn.Module):
         tokens_that_fit = self.arithmetic.tokens_that_fit(device_bytes, shard_count)
         # Without a chunked head, whole logits take memory that `tokens_that_fit` does not count.
         may_grow = self.route.chunked_head and not self._chosen_pack_tokens
-        return sizing.choose(demand, self.route.layout, tokens, may_grow, tokens_that_fit, ranks_per_pack)
+        return sizing.choose(demand, self.planning_layout, tokens, may_grow, tokens_that_fit, ranks_per_pack)
 
     @property
-    def _overflow(self) -> int:
+    def overflow(self) -> int:
+        """The tokens by which a pack may exceed its largest sequence or row, to keep an opening from being repeated."""
         return self.pack_size.overflow if self.pack_size else 0
+
+    @property
+    def branch_tokens(self) -> int:
+        """The least that a branch of a tree costs. In linear attention it has a state, and is padded to a chunk."""
+        return delta.CHUNK if self.recurrent else 0
+
+    @property
+    def planning_layout(self) -> Layout:
+        """The layout in which a pack must fit: this model's, or a teacher's if that one takes more room."""
+        by_room: list[Layout] = ["shared", "packed", "padded"]
+        return max(self.route.layout, self.teacher_layout, key=by_room.index)
 
     def plan(self, groups: Sequence[Group], split: bool = False, room: Sequence[int] = ()) -> list[list[Piece]]:
         """The pieces in each pack of a batch, over all ranks. The arguments are as for `packs`."""
         budget = self.pack_tokens * self.ranks_per_pack
         world = distributed.world() // self.ranks_per_pack
-        # In linear attention, each branch has a state, and is padded to a whole chunk.
-        branch_tokens = delta.CHUNK if self.recurrent else 0
-        return planning.plan(groups, budget, self.route.layout, split, world, room, self._overflow, branch_tokens)
+        layout = self.planning_layout
+        return planning.plan(groups, budget, layout, split, world, room, self.overflow, self.branch_tokens)
 
     def packs(
         self, groups: Sequence[Group], split: bool = False, accumulate: bool = False, room: Sequence[int] = ()
@@ -419,7 +432,7 @@ class Model(nn.Module):
 
     def _batch_key(self, groups: Sequence[Group], split: bool) -> object:
         """A value that is equal for two batches only if they give the same packs."""
-        return [group.place for group in groups], split, self.route.layout, self.pack_tokens, self._overflow
+        return [group.place for group in groups], split, self.route.layout, self.pack_tokens, self.overflow
 
     def _prepare(self, groups: Sequence[Group], split: bool, room: Sequence[int] = ()) -> _PreparedBatch:
         key = self._batch_key(groups, split)
@@ -445,7 +458,7 @@ class Model(nn.Module):
         """
         budget = self.pack_tokens * self.ranks_per_pack
         world = distributed.world() // self.ranks_per_pack
-        pieces = made_up.costliest(lengths, batch_size, budget, self.route.layout, split, world, self._overflow)
+        pieces = made_up.costliest(lengths, batch_size, budget, self.planning_layout, split, world, self.overflow)
         return Pack(pieces, self.route.layout, distributed.device(), is_made_up=True)
 
     # The forward pass.

@@ -48,9 +48,11 @@ class TokenLogps(dict[int, list[np.ndarray]]):
 
     def of(self, pack: Pack, rows: list[int]) -> Tensor:
         """(R, L), for a pack of the batch that has these `rows`."""
-        by_response = [token_logp for row in rows for token_logp in self[row]]
-        values = np.concatenate([np.zeros(0, np.float32), *(by_response[index] for index in pack.responses.tolist())])
         table = torch.zeros(pack.mask.shape, device=pack.mask.device)
+        if pack.is_filler:
+            return table
+        by_response = [token_logp for row in rows for token_logp in self[row]]
+        values = np.concatenate([by_response[index] for index in pack.responses.tolist()])
         return table.masked_scatter(pack.mask, distributed.put(values, table.device))
 
 
@@ -95,9 +97,9 @@ def _cached_batches(
 
 
 def _activation_bytes(model: Model, rows: Rows) -> int:
-    """The memory that one rank's largest forward pass needs. A pack may pass its size by a row at most."""
+    """The memory that one rank's largest forward pass needs. A pack may be larger than its usual size."""
     largest_row = int(rows.lengths.sum(1).max(initial=0))
-    tokens = model.pack_tokens + largest_row // model.ranks_per_pack
+    tokens = max(model.pack_tokens, (largest_row + model.overflow) // model.ranks_per_pack)
     return _ACTIVATION_BYTES * tokens * model.config.hidden_size
 
 

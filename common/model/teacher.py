@@ -123,6 +123,7 @@ class Teacher:
         self._model = model
         self._student = student
         self._ops = divergence_kernel(student)
+        student.teacher_layout = model.route.layout  # the teacher lays the student's packs out again
         # The self-check may have moved the student to the padded layout, which has no context parallelism. Each rank
         # then has different packs, so the teacher must do without context parallelism too.
         if student.ranks_per_pack == 1:

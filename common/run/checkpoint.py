@@ -155,8 +155,9 @@ def live_tensors(model: Any, optimizers: Sequence[Optimizer]) -> dict[str, Tenso
         for parameter in trained_parameters(optimizer):
             # A parameter that the script trains beside the model has no name, so it gets a numbered one.
             name = names.setdefault(parameter, f"outside the model {len(names)}")
-            is_allocated = parameter.grad is not None or optimizer.state  # by the memory check of `run.begin`
-            require(is_allocated, "Call `run.begin` before using checkpoints.")
+            # The memory check of `run.begin` leaves a gradient on every parameter, and creates any optimizer's state.
+            has_begun = parameter.grad is not None or len(optimizer.state) > 0
+            require(has_begun, "Call `run.begin` before using checkpoints.")
             for kind, value in optimizer.state.get(parameter, {}).items():
                 require(isinstance(value, Tensor), f"The optimizer's {kind!r} is not a tensor, so it cannot be saved.")
                 optimizer_state[f"{prefix}/{kind}/{name}"] = value

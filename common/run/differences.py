@@ -35,24 +35,26 @@ def in_settings(before: Config, now: Config, ignore_length: bool) -> list[str]:
     if changed_defaults := earlier_releases.changed_defaults(before, now):
         return changed_defaults  # these alone, because differences in the rows would only follow from them
 
-    has_same_content = _compare_inputs(before, now)
+    comparisons = _compare_inputs(before, now)
+    same_inputs = {name for name, is_same in comparisons.items() if is_same}
+    changed_inputs = comparisons.keys() - same_inputs
     earlier_values = records.changed_flags(before, now)
     lines = []
-    for name in now | has_same_content:  # the config's keys, then the inputs that are not among them
+    for name in now | comparisons:  # the config's keys, then the inputs that are not among them
         if ignore_length and name in records.LENGTH_FLAGS:
             continue
-        if has_same_content.get(name):  # a file with the same content may move
+        if name in same_inputs:  # a file with the same content may move
             continue
         if name in earlier_values:
             lines.append(f"{as_option(name)}: {earlier_values[name]} then, {now[name]} now")
-        elif name in has_same_content:
+        elif name in changed_inputs:
             lines.append(_describe_changed_content(name, before, now))
     return lines
 
 
 def _compare_inputs(before: Config, now: Config) -> dict[str, bool]:
     """For each input that both configs have a fingerprint of, whether its content is the same."""
-    has_same_content = {
+    is_same_by_name = {
         name: before["inputs"][name] == fingerprint
         for name, fingerprint in now["inputs"].items()
         if name in before["inputs"]
@@ -60,8 +62,8 @@ def _compare_inputs(before: Config, now: Config) -> dict[str, bool]:
     init_checkpoint = before.get("init-checkpoint")
     if init_checkpoint and init_checkpoint == now.get("init-checkpoint"):
         # A checkpoint that has since been deleted has no fingerprint. It is enough that the command still names it.
-        has_same_content.setdefault("init_from", True)
-    return has_same_content
+        is_same_by_name.setdefault("init_from", True)
+    return is_same_by_name
 
 
 def _describe_changed_content(name: str, before: Config, now: Config) -> str:

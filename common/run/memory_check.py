@@ -48,8 +48,9 @@ def costliest_pack(model: Model, data: Data, order: Order, work: Workload) -> Pa
     else:
         demand = Demand.of_stored(data.train, work)
     model.size_packs(demand)
-    # Without splitting, `lengths` are the real rows', of which a short run may never reach the longest.
-    lengths = demand.lengths if demand.split else demand.lengths[order.used_rows()]
+    lengths = demand.lengths
+    if not demand.split:  # groups stay whole, so these are real rows' lengths. A short run may not reach them all
+        lengths = lengths[order.used_rows()]
     return model.costliest_pack(lengths, work.rows, demand.split)
 
 

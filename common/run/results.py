@@ -11,7 +11,7 @@ from common import records
 from common.data import Chat, Rows
 from common.failure import StopTogether
 from common.files import digest, read_json
-from common.hub import EXPORT_NOTE, ModelSource
+from common.hub import EXPORT_NOTE, ModelSource, export_of, is_checkpoint
 from common.messages import Stop, require, shorten, warn_once
 from common.records import Config, Record, earlier_releases
 
@@ -131,6 +131,8 @@ def export_note(config: Config, source: ModelSource, record: Record) -> dict[str
     """What an export says of its training, given the metrics of its step."""
     reference = config.get("ref_model") or source.place
     reference_folder = Path(reference).expanduser()
+    if is_checkpoint(reference):
+        reference_folder = export_of(reference_folder)
     return {
         "step": record["step"],
         "evaluation": {exported_name(name): value for name, value in record.items() if name.startswith("eval/")},

@@ -84,7 +84,10 @@ def _asks_for_more_steps(before: Config, now: Config) -> bool:
 
 
 def require_nothing_to_lose(folder: Path, before: Config) -> None:
-    """Stop a stored run that has no whole checkpoint, unless it was killed before its first checkpoint was due."""
+    """Stop a stored run that has no whole checkpoint, if it has a model or should have saved one.
+
+    A run starts again only if no checkpoint was due yet, as none ever is with --save-every 0.
+    """
     steps = directory.last_logged_step(folder)
     model = folder / "model"
     was_due_to_save = 0 < before.get("save_every", 0) < steps

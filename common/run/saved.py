@@ -89,6 +89,7 @@ class Saved:
         """The model without its weights, which `fill` loads."""
         names = ("lora_rank", "lora_alpha", "lora_experts", "freeze_router")
         options = {name: self.config[name] for name in names if name in self.config}
+        # A checkpoint is restored into the weights that are trainable, so they must be those that its run trained.
         options |= {"head": "score" if self.is_scorer else "lm", "trainable": bool(self.checkpoint)}
         return Model(self.source, dtype, max_length=max_length, pack_tokens=pack_tokens, **options)
 

@@ -5,6 +5,9 @@
 
 A request that fails, or a verdict that cannot be read, gives no score. A 0 would teach the model that its answer was
 bad, when it was the judge that failed. train/reward/judge/no_verdict logs how often that happens.
+
+A total is the sum of the rewards that gave a score. So beside other rewards, a missing verdict adds nothing to the
+total, and its completion still trains.
 """
 
 import asyncio

@@ -9,6 +9,7 @@ accidents, such as an endless loop, and not a model that learns to cheat or do h
 machine that holds nothing you value.
 """
 
+import ast
 import asyncio
 import os
 import re
@@ -49,6 +50,8 @@ def code_of(completion: Any) -> str:
 
 async def run_tests(code: str, tests: str | list[str] | None) -> float | None:
     """A row without tests gets no score."""
+    if isinstance(tests, str) and tests.lstrip().startswith("["):  # a list in a table's cell, which would test nothing
+        tests = ast.literal_eval(tests.strip())
     if not tests:
         return None
     async with free_cores:

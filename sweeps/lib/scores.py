@@ -9,6 +9,8 @@ from common.files import digest
 
 ROW_HASH = "row_hash"
 """The column in which sweeps.generate says which row a sample is of. It is a hash of that row's columns."""
+TASK_SCORE = "task_score"
+"""Where a score adds up several rewards, the column with the one that says whether the task was solved."""
 
 
 def hash_row(values: dict[str, Any]) -> str:
@@ -22,7 +24,7 @@ def prompt_key(line: dict[str, Any]) -> int:
 
 def is_score_column(name: str) -> bool:
     """Whether sweeps.score writes this column for a sample."""
-    return name == "score" or name.startswith("score/")
+    return name in ("score", TASK_SCORE) or name.startswith("score/")
 
 
 class ByPrompt:

@@ -169,10 +169,10 @@ def _distinct_draws(
     path: Path, rules: dict[str, Any], count: int, generator: random.Random, script: ModuleType
 ) -> list[dict[str, Any]]:
     """Up to `count` different draws of the flags in `rules`. A duplicate is drawn again."""
-    is_integer = {name: _is_integer_flag(script, name) for name in rules}
+    integer_by_name = {name: _is_integer_flag(script, name) for name in rules}
     draws: dict[str, dict[str, Any]] = {}
     for _ in range(100 * count):
-        draw = {name: _draw(path, name, rule, generator, is_integer[name]) for name, rule in rules.items()}
+        draw = {name: _draw(path, name, rule, generator, integer_by_name[name]) for name, rule in rules.items()}
         draws.setdefault(repr(draw), draw)
         if len(draws) == count:
             break

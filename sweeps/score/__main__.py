@@ -41,7 +41,7 @@ from common.rollouts.trajectory import Trajectory
 from common.run.saved import Saved, export_checkpoints
 from sweeps.lib import rowwise
 from sweeps.lib.rowwise import Line
-from sweeps.lib.scores import prompt_key
+from sweeps.lib.scores import TASK_SCORE, prompt_key
 from sweeps.score.summary import Summary
 
 _BATCH_ROWS = 64
@@ -60,7 +60,7 @@ class Args:
     reward_weights: list[float] = field(default_factory=list)
     """One weight for each --reward. Default: 1 each."""
     pass_reward: float | None = None
-    """The score at which a sample passes, for pass@k. Default: 1, if the task's reward is always 0 or 1."""
+    """The task reward, or else the score, at which a sample passes. Default: 1, if that reward is always 0 or 1."""
     reward_timeout: float = 1800.0
     """Seconds for one call of a reward function. 0 is no limit."""
     max_length: int | None = None
@@ -222,6 +222,8 @@ def reward_scorer(items: Items, args: Args) -> Scorer:
             if len(totals.by_source) > 1:
                 for name, value in totals.by_source.items():
                     row_scores[f"score/{name}"].append(value.item())
+            if totals.has_task_reward and (len(args.reward) > 1 or args.reward_weights):  # it differs from the total
+                row_scores[TASK_SCORE].append(totals.task.item())
             if totals.has_task_reward:
                 task_rewards[group.inputs.row].append(totals.task.item())
         return [Scored(by_row[index], task_rewards.get(index)) for index in indices]

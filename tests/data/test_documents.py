@@ -48,6 +48,7 @@ def test_pieces_train_every_token_once_and_only_the_last_has_the_eos(llama, tmp_
             planned = [group.prompt_length, group.part(0, 1).sizes[0].length]
             assert group.part(0, 1).prompt == (chat.bos_ids + trained[-1:] if trained else first)
             assert planned == [len(group.prompt), len(group.responses[0])] == rows.lengths[row].tolist()
+            assert group.opening_hashes == rows.groups([row])[0].opening_hashes  # so reading changes no plan
             assert sum(planned) == rows.longest[row] <= max_length
             trained += group.responses[0]
         assert trained == rest and trained.count(chat.tokenizer.eos_token_id) == 1
@@ -106,6 +107,19 @@ def test_a_folder_of_text_is_a_data_set_and_a_readme_beside_data_is_not(read, tm
         read(folder)
     tiny.write_rows(folder / "rows.jsonl", [{"text": TEXT}])
     assert whole_ids(read(folder)) == whole_ids(read([{"text": TEXT}]))
+
+
+@pytest.mark.parametrize("pattern", ["wiki_{}.txt", "{}_data/a.md", "wiki.{}.txt", "{}/a.md"])
+def test_documents_that_are_named_for_splits_stay_apart(read, tmp_path, pattern):
+    for split in ("train", "test"):
+        path = tmp_path / "docs" / pattern.format(split)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"the {split} text")
+    data = read(tmp_path / "docs", eval_data=str(tmp_path / "docs"))
+    assert whole_ids(data) == whole_ids(read([{"text": "the train text"}])) and len(data.eval) == 1
+    (tmp_path / "docs/other.md").write_text(TEXT)
+    with pytest.raises(Stop, match="mixes files named for a split"):
+        read(tmp_path / "docs")
 
 
 def test_a_document_past_the_limit_is_refused(read, monkeypatch):

@@ -63,5 +63,10 @@ def test_a_function_is_named_by_its_code_and_the_values_that_it_holds():
     functions = [scaled(1), scaled(2), functools.partial(offset, by=1), functools.partial(offset, by=2), offset]
     names = [objects.as_rewards(function)[0] for function in functions]
     assert len(set(names)) == 5 and objects.as_rewards(scaled(1)) == names[:1] and names[-1].endswith(":offset")
+    cell = "def f(texts, *, by=BY):\n    return [SCALE * len(text) + by for text in texts]"
+    edited = [{"SCALE": scale, "BY": by} for scale, by in ((1, 0), (2, 0), (1, 1))]
+    for variables in edited:
+        exec(cell, variables)
+    assert len({objects.as_rewards(variables["f"])[0] for variables in edited}) == 3
     with pytest.raises(Stop, match="Pass one split"):
         objects.as_sources({"train": []})

@@ -76,6 +76,15 @@ def test_computed_tokens_are_the_distinct_prefixes_and_a_small_pack_is_named(fla
     assert cut.output.count("Raise --pack-tokens") == 1
 
 
+@pytest.mark.slow
+def test_packs_fit_a_teacher_that_can_share_nothing(flags, family, tmp_path):
+    rows = forest_of_rows()
+    options = flags("distill.py", off_policy=True, batch_size=8, max_steps=1, pack_tokens=400, teacher=family("BLOOM"))
+    options["data"] = tiny.write_rows(tmp_path / "forest.jsonl", rows)
+    result = launch("distill.py", hooks=[("record_gradients",), ("refuse_packs_over", 400)], **options).succeeded()
+    oracle.assert_matches(result, test_distill.expected(options, rows))
+
+
 def test_rows_that_differ_only_in_the_teachers_context_are_taught_apart(flags, tmp_path):
     rows = [flags.rows[0] | {"hint": hint} for hint in ("the cat sat", "Paris is very good", "a dog", "the cat sat")]
     options = flags("distill.py", off_policy=True, max_steps=1) | dict(teacher_context="hint")

@@ -129,7 +129,7 @@ def test_a_sample_that_is_cut_off_inside_reasoning_that_its_template_opened_scor
 
 @pytest.mark.slow
 def test_scoring_holds_no_more_rows_than_a_batch(tmp_path):
-    from sweeps import score
+    from sweeps.score import __main__ as score
 
     rows = [{"prompt": f"q{n}", "completion": "4", "answer": 4, "note": "x" * 10_000} for n in range(1500)]
     args = score.Args([tiny.write_rows(tmp_path / "rows", rows)], tmp_path / "scores", reward=["math"])

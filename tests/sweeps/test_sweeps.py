@@ -49,8 +49,7 @@ def test_a_killed_sweep_continues_and_a_failed_trial_stops_no_other(flags, sweep
     wait_until(
         lambda: (
             any(log.stat().st_size for log in out.glob("*/metrics.jsonl"))
-            and "step 0" in next(out.glob("*.log")).read_text()
-            and "loss" in next(out.glob("*.log")).read_text().rpartition("step/s")[2]
+            and "step 1 of" in next(out.glob("*.log")).read_text()
         )
     )
     job.processes[0].kill()

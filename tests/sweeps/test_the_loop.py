@@ -40,6 +40,7 @@ SAMPLES = [
     sample("low", "x", 0.5),
     sample("low", "y", 0.1, truncated=True),
     {"prompt": "b", "dropped": "too long"},
+    {"prompt": "b", "completion": "x", "truncated": False, "dropped": "too long"},
 ]
 
 
@@ -109,6 +110,15 @@ def test_trainers_name_select_and_read_what_it_writes(selected, load):
     assert len(load(selected(rows, "passing")[0], responses=1, every_turn=True).train) == 2
     by_hand = [{"system": "be good", "prompt": "the cat", "chosen": "good", "rejected": "bad"}]
     assert load(selected(rows, "pairs")[0]).train.groups([0]) == load(by_hand).train.groups([0])
+
+
+def test_a_bonus_passes_no_wrong_answer_and_no_score_is_taken_for_a_mask(selected, load):
+    rows = [sample("a", "wrong", 1, task_score=0), sample("a", "right", 0.9, task_score=1), sample("b", "wrong", 0)]
+    assert [line["completion"] for line in selected(rows, "passing")[0]] == ["right"]
+    assert len(load(selected(rows, "best")[0], responses=1, every_turn=True).train) == 2
+    far_apart = [sample(f"p{number % 600}", "a", number // 600) for number in range(601)]
+    with pytest.raises(Stop, match="line 601: .*sweeps.select"):
+        load(far_apart, responses=1, every_turn=True)
 
 
 def test_the_summary_has_intervals_over_prompts_and_pass_at_k_only_where_it_has_a_meaning():

@@ -25,7 +25,7 @@ class Contexts:
         folder, _ = cached_folder(digest(table.key, column_key(column)), partial(_write, table, column))
         self.lengths = np.fromfile(folder / "lengths.bin", np.int64)
         """In tokens, for each row. A context that is far too long has no ids, and a length past any limit."""
-        self._ends = np.fromfile(folder / "stored.bin", np.int64).cumsum()  # where each row's ids end in ids.bin
+        self._ends = np.fromfile(folder / "id_counts.bin", np.int64).cumsum()  # where each row's ids end in ids.bin
         self._ids = mapped(folder / "ids.bin", np.int32)
 
     def ids(self, row: int) -> list[int]:
@@ -50,7 +50,7 @@ def _write(table: Tokenised, column: str, folder: Path) -> Summary:
                 lengths[row] = ids_per_row[row] = len(ids)
                 file.write(np.array(ids, np.int32).tobytes())
     lengths.tofile(folder / "lengths.bin")
-    ids_per_row.tofile(folder / "stored.bin")
+    ids_per_row.tofile(folder / "id_counts.bin")
     return {}
 
 

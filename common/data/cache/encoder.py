@@ -39,6 +39,7 @@ RECORD = np.dtype(
         ("top_id", "i4"),  # its highest token id
         ("prompt_hash", "u8"),
         ("margin", "f4"),
+        ("sample_score", "f8"),  # that sweeps.score gave a sample, and otherwise NaN
         ("extra_bytes", "i8"),  # the size of its pickled prompt and columns in extras.bin
         ("dropped", "i4"),  # 1 + the index of the reason in `Tokenised.labels`, or 0 for a usable row
         ("notes", "i4"),  # as for "dropped"; one label holds all of a row's notes, one a line
@@ -136,6 +137,7 @@ class Encoder(Dataset):
             _store_ids(chunk, record, group, flags)
             self._store_lengths(chunk, record, group, flags)
             self._store_example(chunk, record, example, turns)
+            record["sample_score"] = samples.score_of(row.values, self.row_spec.columns)
             fingerprint_inputs.add(index, example, group, flags)
         fingerprint_inputs.write_to(chunk)
         return chunk
@@ -145,8 +147,6 @@ class Encoder(Dataset):
         spec = self.row_spec
         if spec.responses:
             chunk.meanings.note_verdict(row.values, index_in_chunk)
-        if spec.responses == 1 and samples.is_sample(row.values, spec.columns):
-            chunk.meanings.note_score(row.values, index_in_chunk)
         example = to_example(
             row.values, spec.responses, spec.columns, spec.every_turn, spec.may_be_blank, self.chat.writes_calls
         )
@@ -157,6 +157,8 @@ class Encoder(Dataset):
                 chunk.mask_candidates.count_turns(turns[self._first_trained(example) :], index_in_chunk)
         if spec.every_turn:
             unused_values = example.unused_values
+            if samples.is_sample(row.values, spec.columns):  # its scores are no mask. sweeps.select acts on them
+                unused_values = {name: value for name, value in unused_values.items() if "score" not in name}
             if self._is_document(example):  # beside plain text, "label" is the text's class and not a mask
                 unused_values.pop("label", None)
             chunk.mask_candidates.count_labels(unused_values, example.conversations[0], index_in_chunk)

@@ -75,7 +75,7 @@ class StoredGroup(Group):
         sizes = np.array([Size(stop - start, shared=0, leading=0)])
         place = self._place, start, stop
         if start == 0:
-            return StoredGroup(self._tokens[: self._mark_offset(0) + 1 + stop], sizes, b"", place)
+            return _Piece(self._tokens[: self._mark_offset(0) + 1 + stop], sizes, b"", place)
         response = self._tokens[self._mark_offset(0) + 1 :]
         return _LaterPiece(bos_ids, response[start - 1 : stop], sizes, place)
 
@@ -92,7 +92,16 @@ class StoredGroup(Group):
         return len(self._tokens) - sum(1 + length for length, *_ in self._sizes[response_index:])
 
 
-class _LaterPiece(StoredGroup):
+class _Piece(StoredGroup):
+    """A part of a long document."""
+
+    @property
+    def opening_hashes(self) -> bytes:
+        """None, also once the ids are read: a rank that has read them must make the same plan as one that has not."""
+        return b""
+
+
+class _LaterPiece(_Piece):
     """`tokens` has the token before the piece, where other groups have their RESPONSE_MARK, and then the piece."""
 
     def __init__(self, bos_ids: list[int], tokens: np.ndarray, sizes: np.ndarray, place: Hashable) -> None:

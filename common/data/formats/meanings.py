@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from common.data.readers.values import column_key, is_blank
+from common.data.readers.values import column_key
 
 SIGNED_VERDICTS = {
     "overall_preference": ("response1", "response2"),
@@ -18,10 +18,6 @@ class Meanings:
 
     first_row_by_meaning: dict[tuple[str, str], int] = field(default_factory=dict)  # the key is (column, meaning)
     first_row_by_verdict: dict[tuple[str, str], int] = field(default_factory=dict)  # the key is (column, value)
-    row_with_another_score: int | None = (
-        None  # the first sample whose score differs from an earlier one's of its prompt
-    )
-    _score_by_prompt: dict[str, str] = field(default_factory=dict)  # of one chunk's samples
 
     def note(self, meanings: dict[str, str], row: int) -> None:
         """Records one row's `Example.meanings`."""
@@ -42,34 +38,15 @@ class Meanings:
                 value = written if written in ("0", "1", "2") else "other"
                 self.first_row_by_verdict.setdefault((column, value), row)
 
-    def note_score(self, values: dict[str, Any], row: int) -> None:
-        """Records whether a prompt has samples of different scores. The worse are hardly meant to be trained."""
-        if is_blank(values.get("score")) or self.row_with_another_score is not None:
-            return
-        score = str(values["score"])
-        if self._score_by_prompt.setdefault(str(values["prompt"]), score) != score:
-            self.row_with_another_score = row
-
     def add(self, other: "Meanings", first_row: int) -> None:
         """Adds the records of a later chunk, whose rows start at `first_row`."""
         # The right side of `|` wins, so a row of an earlier chunk stays the first.
         self.first_row_by_meaning = _shifted(other.first_row_by_meaning, first_row) | self.first_row_by_meaning
         self.first_row_by_verdict = _shifted(other.first_row_by_verdict, first_row) | self.first_row_by_verdict
-        if self.row_with_another_score is None and other.row_with_another_score is not None:
-            self.row_with_another_score = first_row + other.row_with_another_score
 
     def ambiguities(self) -> dict[str, tuple[int, str]]:
         """A row and a message, by the name of each column that could be read in two ways."""
-        return self._columns_with_two_meanings() | self._verdicts_without_a_sign() | self._unselected_samples()
-
-    def _unselected_samples(self) -> dict[str, tuple[int, str]]:
-        if self.row_with_another_score is None:
-            return {}
-        message = (
-            "this prompt has several samples with different scores, and the worst would be trained like the best. "
-            "Choose among them with `python -m sweeps.select`. To train on all of them, pass --columns ignore=score."
-        )
-        return {"score": (self.row_with_another_score, message)}
+        return self._columns_with_two_meanings() | self._verdicts_without_a_sign()
 
     def _columns_with_two_meanings(self) -> dict[str, tuple[int, str]]:
         found = {}

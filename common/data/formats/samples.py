@@ -1,10 +1,12 @@
 """The lines that sweeps.generate writes. In every script and tool, such a row stands for its sample."""
 
+import math
+from contextlib import suppress
 from typing import Any
 
 from common.data.formats.columns import CHOSEN, REJECTED, RESPONSE
 from common.data.formats.masks import ignored
-from common.data.formats.turns import Malformed, Unusable
+from common.data.formats.turns import Malformed, Unusable, as_number
 from common.data.readers.values import is_blank
 
 
@@ -18,7 +20,15 @@ def is_cut_off(values: dict[str, Any]) -> bool:
     return str(values["truncated"]).strip().lower() in ("true", "1", "1.0")
 
 
-def was_dropped(values: dict[str, Any], columns: dict[str, str]) -> bool:
+def score_of(values: dict[str, Any], columns: dict[str, str]) -> float:
+    """A sample's score, or NaN if the row is no sample, has none, or --columns says to ignore it."""
+    if "score" in values and "score" not in ignored(columns) and is_sample(values, columns):
+        with suppress(Malformed):
+            return as_number(values["score"], "score")
+    return math.nan
+
+
+def _was_dropped(values: dict[str, Any], columns: dict[str, str]) -> bool:
     """Whether the row has no sample, and says why in `dropped`."""
     reason = values.get("dropped")
     has_reason = isinstance(reason, str) and bool(reason.strip())
@@ -30,7 +40,7 @@ def columns_for(values: dict[str, Any], columns: dict[str, str], responses: int)
 
     For a sample, `prompt` is always the prompt. If one response is needed, it is `completion`, whatever --columns says.
     """
-    if responses and was_dropped(values, columns):
+    if responses and _was_dropped(values, columns):
         raise Unusable(values["dropped"])
     if not is_sample(values, columns):
         return columns

@@ -30,8 +30,9 @@ def is_document(path: Path, head: str, known_columns: Collection[str]) -> bool:
     """
     if "text" not in known_columns or not has_document_extension(path):
         return False
-    holds_rows = _JSON_ROW.match(head) or has_clear_header(head.splitlines(), known_columns)
-    return _extension(path) == ".md" or not holds_rows
+    if _extension(path) == ".txt":
+        return not _JSON_ROW.match(head) and not has_clear_header(head.splitlines(), known_columns)
+    return True
 
 
 def document_rows(path: Path, text: TextIO, notes: Counter[str]) -> NumberedRows:

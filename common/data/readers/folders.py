@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from common.data.readers.documents import has_document_extension
-from common.data.readers.splits import COMPRESSION, SPLITS, choose_split, is_held_out, split_of, split_of_document
+from common.data.readers.splits import COMPRESSION, SPLITS, choose_split, is_held_out, split_of, splits_of_documents
 from common.files import read_json
 from common.messages import require, say
 
@@ -50,19 +50,23 @@ def _saved_dataset_files(folder: Path, role: str, split: str | None) -> list[Pat
 
 def _files_of_split(folder: Path, files: list[Path], role: str, split: str | None) -> list[Path]:
     """The files that are named for the chosen split, or all files if no split is asked for and none is named."""
+    names = [path.relative_to(folder) for path in files]
+    are_documents = has_document_extension(files[0])
+    splits = splits_of_documents(names, split) if are_documents else [split_of(name, split) for name in names]
     by_split: dict[str, list[Path]] = {}
-    for path in files:
-        find_split = split_of_document if has_document_extension(path) else split_of
-        by_split.setdefault(find_split(path.relative_to(folder), split), []).append(path)
+    for path, file_split in zip(files, splits, strict=True):
+        by_split.setdefault(file_split, []).append(path)
     named_splits = sorted(by_split.keys() - {""})  # "" has the files that are named for no split
     if not split and not named_splits:
         return files
     require(named_splits, f"No file in {folder} has {split!r} in its name. Leave out @{split}.")
     all_files_are_named = "" not in by_split
-    has_split_for_role = any(name in SPLITS[role] for name in named_splits)
+    # Among documents, train.md may be one page of many, so the others are never left out unasked.
+    can_choose = not are_documents and any(name in SPLITS[role] for name in named_splits)
     require(
-        all_files_are_named or split or has_split_for_role,
-        f"{folder} mixes files named for a split ({', '.join(named_splits)}) with others. Pass the one file to use.",
+        all_files_are_named or split or can_choose,
+        f"{folder} mixes files named for a split ({', '.join(named_splits)}) with others. Pass the one file to use, "
+        f"a pattern in quotes such as '{folder}/**/*{files[0].suffix}', or {folder}@{named_splits[0]}.",
     )
     return by_split[choose_split(folder, named_splits, role, split)]
 

@@ -36,11 +36,25 @@ def split_of(path: Path, wanted: str | None) -> str:
     return ""
 
 
-def split_of_document(path: Path, wanted: str | None) -> str:
-    """A document's name is often a title, so only a whole name counts: test/a.md, test.txt or wiki.test.txt."""
-    names = [*path.parts[:-1], *path.name.split(".")]
-    splits = {*SPLITS["train"], *SPLITS["eval"], wanted}
-    return next((name.lower() for name in reversed(names) if name.lower() in splits), "")
+def splits_of_documents(paths: list[Path], wanted: str | None) -> list[str]:
+    """As `split_of`, for each of a folder's documents. Their names are often titles, such as unit-tests.md.
+
+    So a split's word counts only as a whole name, as in test/a.md or wiki.test.txt, or where it is all that tells two
+    names apart, as in wiki_train.txt and wiki_test.txt.
+    """
+    splits_by_pattern: dict[str, set[str]] = {}  # such as wiki_*.txt
+    for path in paths:
+        for name in path.parts:
+            if split := split_of(Path(name), wanted):
+                splits_by_pattern.setdefault(name.lower().replace(split, "*"), set()).add(split)
+
+    def split_named_by(name: str) -> str:
+        split = split_of(Path(name), wanted)
+        if split and (split in name.lower().split(".") or len(splits_by_pattern[name.lower().replace(split, "*")]) > 1):
+            return split
+        return ""
+
+    return [next(filter(None, map(split_named_by, reversed(path.parts))), "") for path in paths]
 
 
 def _find_word(word: str, text: str, suffix: str = "") -> re.Match[str] | None:

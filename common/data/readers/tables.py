@@ -204,8 +204,8 @@ def has_clear_header(head: list[str], known_columns: Collection[str]) -> bool:
         _, names = _best_delimiter(line, known_columns, ",\t;|")
         known = names.intersection(known_columns)
         is_enough_for_a_row = len(known) > 1 or (index == 0 and not known.isdisjoint(_WHOLE_ROW_COLUMNS))
-        is_mostly_names = 2 * len(known) >= len(names) or "\t" in line
-        if is_enough_for_a_row and is_mostly_names:
+        may_be_a_sentence = "\t" not in line and 2 * len(known) < len(names)  # with commas, and a few of our words
+        if is_enough_for_a_row and not may_be_a_sentence:
             return True
     return False
 

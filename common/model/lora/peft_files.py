@@ -82,7 +82,8 @@ def read_adapter(path: Path) -> Adapter:
     # wrapper's name, kept until here because `_pop_token_rows` finds its keys by it.
     replaced = {key.replace(".token_adapter.", "."): tensor for key, tensor in unclaimed.items()}
     modules_to_save = tuple(config.get("modules_to_save") or ())
-    untied = [key for key in replaced if key.rpartition(".")[0].endswith(modules_to_save)]
+    module_by_key = {key: key.rpartition(".")[0] for key in replaced}  # without ".weight" or ".bias"
+    untied = [key for key, module in module_by_key.items() if module.endswith(modules_to_save)]
     return Adapter(deltas, token_rows, replaced, untied)
 
 

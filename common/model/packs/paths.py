@@ -46,9 +46,11 @@ def gathering(
     span_starts = [0, *accumulate(span_lengths)]
     path_lengths = [len(path) for path in paths]
     calls = []
+    masks: dict[int | None, Tensor] = {}
     for part in _in_parts(path_lengths, most_keys):
         queries = slice(span_starts[part.start], span_starts[part.stop])
         spans = _spans(span_lengths[part], path_lengths[part], device)
+        spans.masks = masks
         calls.append(KernelCall(queries, spans, distributed.put(np.concatenate(paths[part]), device)))
     return calls
 

@@ -74,7 +74,8 @@ def most_tokens_on_a_rank(group_tokens: Sequence[int], world: int) -> int:
 
 def _pack_tree(tree: PrefixTree, budget: int, overflow: int, world: int) -> _Packs:
     """Cut the tree where memory demands it, and further for as long as the balance of ranks gains by that."""
-    most_tokens = most_tokens_on_a_rank(tree.group_tokens, world)
+    # On one rank, only memory limits a pack. The tree's own count may be over the batch's, with `branch_tokens`.
+    most_tokens = most_tokens_on_a_rank(tree.group_tokens, world) if world > 1 else tree.tokens(range(len(tree.leaves)))
     limits = {cluster: tree.limit(cluster, budget, overflow) for cluster in tree.clusters()}
 
     def packs_with_clusters_up_to(tokens: int) -> _Packs:

@@ -28,7 +28,7 @@ class PrefixTree:
     """The leaves of a batch in depth-first order, in which leaves that open alike are neighbours.
 
     A *cluster* is a range of leaves that go into one pack. Group i's prompt counts as `room[i]` tokens longer than it
-    is. A leaf counts as at least `branch_tokens`, however much of it is shared.
+    is. Each branch that a leaf may add counts as at least `branch_tokens`, however few of its tokens are new.
     """
 
     def __init__(
@@ -129,6 +129,7 @@ def _joined(sequences: list[Leaf], layout: Layout) -> Leaf:
     return Leaf(first.group, range(len(sequences)), tokens, first.shared, longest, new_work)
 
 
-def _taking_at_least(tokens: int, leaf: Leaf) -> Leaf:
-    most_shared = max(0, leaf.tokens - tokens)
+def _taking_at_least(branch_tokens: int, leaf: Leaf) -> Leaf:
+    branches = len(leaf.responses) + 1  # one for each response, and one where the leaf forks off an earlier one
+    most_shared = max(0, leaf.tokens - branches * branch_tokens)
     return leaf._replace(shared=min(leaf.shared, most_shared))

@@ -38,20 +38,19 @@ class Tolerances:
     def __init__(self, model: Model, plain: ProbeResult) -> None:
         self._limits = _ALWAYS_ALLOWED[model.dtype].as_vector(plain)
         self._ceiling = _TOO_NOISY.as_vector(plain)
-        self._noises = _measure_noises(model, plain)
+        self._wider_limits = _limits_from_noise(model, plain)  # a generator, so no probe runs until it is needed
 
     def allow(self, differences: Tensor) -> bool:
         """Whether rounding explains the differences. This may run more probes, so every rank must call it."""
         while not (differences <= self._limits).all():  # a NaN is within no limit
-            noise = next(self._noises, None)
-            if noise is None:
+            wider = next(self._wider_limits, None)
+            if wider is None:
                 return False
-            finite_noise = noise.nan_to_num(nan=0, posinf=0)
-            self._limits = self._limits.maximum(finite_noise).minimum(self._ceiling)
+            self._limits = self._limits.maximum(wider.nan_to_num(nan=0, posinf=0)).minimum(self._ceiling)
         return True
 
 
-def _measure_noises(model: Model, plain: ProbeResult) -> Iterator[Tensor]:
+def _limits_from_noise(model: Model, plain: ProbeResult) -> Iterator[Tensor]:
     """Yield limits, as multiples of differences that rounding alone causes.
 
     Each costs a probe, which runs only when it is asked for. Some models magnify rounding errors, and in a router they

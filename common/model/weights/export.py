@@ -48,7 +48,7 @@ def export_model(
     with Staging(folders) as staging:
         partial = staging.partial(folder)
         dtype = _export_dtype(model)
-        digests = write_weights(model, staging, partial, dtype, is_export=True, between_writes=between_writes)
+        digests = write_weights(model, staging, partial, dtype, is_for_users=True, between_writes=between_writes)
         if should_write_adapter:
             _write_adapter_folder(model, chat, staging, adapter_beside(folder), keymap)
         staging.on_rank_zero(_write_configs, model, chat, partial, dtype)

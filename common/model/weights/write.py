@@ -119,19 +119,20 @@ def write_weights(
     staging: Staging,
     folder: Path,
     dtype: torch.dtype,
-    is_export: bool = False,
+    is_for_users: bool = False,
     between_writes: Callable[[], None] | None = None,
 ) -> Digests:
     """Writes the model's weights into `folder`. Every rank must call this.
 
-    Each file has one writer, since a shared file system may mix up two nodes' writes to one file. An export also gets
-    the source's unused tensors, and its files are synced and hashed. Only for an export are any digests returned.
+    Each file has one writer, since a shared file system may mix up two nodes' writes to one file. A model that
+    `is_for_users`, and not just for an inference engine, also gets the source's unused tensors. Its files are synced
+    and hashed, and their digests returned.
     """
     shapes, stored_chunks, unused = as_stored(model, dtype)
-    if not is_export:
+    if not is_for_users:
         unused = []
     shapes |= {stored.key: (stored.dtype, stored.shape) for stored in unused}
-    files = assign_files(shapes, least_share=_MIN_BYTES_PER_WRITER if is_export else 1)
+    files = assign_files(shapes, least_share=_MIN_BYTES_PER_WRITER if is_for_users else 1)
     if len(files) > 1:
         _write_index(staging, folder, files, shapes)
     targets = _start_files(staging, folder, files, shapes)
@@ -139,7 +140,7 @@ def write_weights(
     for stored in unused:
         if stored.key in targets:
             _copy_tensor(staging, stored, targets[stored.key])
-    paths = {target.path for target in targets.values()} if is_export else set()
+    paths = {target.path for target in targets.values()} if is_for_users else set()
     return _sync_and_hash(staging, paths)
 
 

@@ -125,7 +125,7 @@ def scores_of(model: Any, groups: list[list[list[int]]], pad: int | None) -> Ten
     scores = torch.zeros(sum(map(len, groups)), device=device)
     layout = model.route.layout
     packable = [_as_group(sequences, pad) for sequences in groups]
-    for pieces in plan(packable, model.pack_tokens, layout, split=True, world=1):
+    for pieces in plan(packable, model.pack_tokens, layout, split=True, world=1, branch_tokens=model.branch_tokens):
         pack = Pack(pieces, layout, device)
         scores[pack.responses] = model(pack)
     return scores

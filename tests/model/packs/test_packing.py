@@ -162,3 +162,17 @@ def test_each_epoch_visits_each_row_once(rows, batch_size, seed):
     assert sorted(visited[:rows]) == sorted(visited[rows:]) == list(range(rows))
     assert order.rows_seen(order.steps) == 2 * rows
     assert not set(order.spare_rows(1, 5)) & set(order.rows(1))
+
+
+def test_the_cost_of_branches_limits_a_pack_but_cuts_no_small_batch():
+    def pack_count(groups, split):
+        return len(planning.plan(groups, 8192, "shared", split, world=1, overflow=0, branch_tokens=64))
+
+    assert pack_count([Group([5] * 2000, [[number] * 8 for number in range(8)])], split=True) == 1
+    pairs = [Group([5] * 2000 + [number] * 30, [[1] * 20, [2] * 20]) for number in range(64)]
+    assert pack_count(pairs, split=False) == 2  # 6,480 tokens, but in 192 branches
+
+
+def test_a_packs_kernel_calls_share_one_mask():
+    pack = Pack([Piece(Group([5] * 200, [[number] for number in range(40)]), 0, 0)], "shared", CPU)
+    assert len(pack.paths.calls) > 1 and len({id(call.spans.masks) for call in pack.paths.calls}) == 1

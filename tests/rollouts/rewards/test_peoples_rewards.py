@@ -94,5 +94,6 @@ def test_generated_code_passes_only_if_its_tests_ran_to_their_end(monkeypatch):
         f"{right}import time\ntime.sleep(600)": 0,
         f"{right}memory = bytearray(2**31)": 0,
     }
-    rewards = asyncio.run(passes_tests([*expected, right], [["assert add(1, 2) == 3"]] * len(expected) + [None]))
+    as_in_a_table = json.dumps(["assert add(1, 2) == 3"])
+    rewards = asyncio.run(passes_tests([*expected, right], [as_in_a_table] * len(expected) + [None]))
     assert rewards == [*expected.values(), None]

@@ -52,7 +52,7 @@ class _RowsWithPieces(Rows):
         self._stops = np.minimum(self._starts + size, super().longest - 1)
 
     def groups(self, rows: Iterable[int]) -> list[Group]:
-        groups = []
+        groups: list[Group] = []
         for row in rows:
             if self._is_piece[row]:
                 document = self._table.group(int(self._indices[row]))

@@ -17,6 +17,7 @@ from common.messages import Stop
 
 sys.ps1 = ">>> "  # as IPython and Python's prompt set it
 given, command = parse(grpo.Args), list(sys.argv)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits another
 
 sys.argv = [*command, "--data", "mistyped.jsonl"]
 with pytest.raises(Stop, match="mistyped.jsonl does not exist"):

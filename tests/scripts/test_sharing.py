@@ -52,6 +52,8 @@ def test_losses_and_gradients_are_those_of_one_sequence_at_a_time(flags, family,
     (ranks, changes), rows = layout, forest_of_rows()
     options = flags(script, model=family(name), batch_size=8, max_steps=2, lr=1e-5, **changes)
     options["data"] = tiny.write_rows(tmp_path / "forest.jsonl", rows)
+    if name == "Qwen3.5" and "pack_tokens" in changes:
+        options["pack_tokens"] *= 3  # each of its branches takes a whole chunk, so 200 tokens hold just one row
     hooks = [("record_gradients",), ("fixed_completions",)]
     result = launch(script, ranks=ranks, hooks=hooks, **options).succeeded()
     oracle.assert_matches(result, expected(script, options, rows))

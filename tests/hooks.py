@@ -153,13 +153,19 @@ def show_exec():
     os.execve = lambda _, command, __: sys.exit(print(*command))
 
 
+def allow_zero_gradients():
+    importlib.import_module("common.run.watches").WeightWatch.judge = lambda *_, **__: None
+
+
 def refuse_packs_over(tokens):
+    from common import memory
     from common.model import Model
 
     forward = Model.forward
 
     def checked(model, pack, *args, **kwargs):
-        assert model.stage == "loaded" or pack.tokens <= tokens, pack.tokens  # the self-check has packs of its own
+        is_a_check = model.stage == "loaded" or memory.now.phase == "the memory check"  # which make up their packs
+        assert is_a_check or pack.tokens <= tokens, pack.tokens
         return forward(model, pack, *args, **kwargs)
 
     Model.forward = checked
@@ -371,8 +377,8 @@ def use_hub(url, cache, offline=False):
 def doctor_on_fake_cuda(folder):
     """With a pack and a matmul that a CPU gets through."""
     importlib.import_module("fake_cuda").install(f"{folder}/seen", (9, 0), (2, 3, 4))
-    arithmetic = importlib.import_module("common.model.packs.cost")
-    arithmetic.PACK_TOKENS["cuda"] = arithmetic._MOST_TOKENS = 400
+    cost = importlib.import_module("common.model.packs.cost")
+    cost.PACK_TOKENS["cuda"] = cost.MOST_TOKENS = 400
     importlib.import_module("sweeps.bench.flops").matmul_peak = lambda _: 1e12
 
 

@@ -30,6 +30,8 @@ def play(flags, model):
             "grpo.py", **dict(model=model, max_new_tokens=600, max_length=1000, max_steps=1, logged_groups=9) | changes
         )
         hooks = [("scripted_turns", model, turns), *hooks]
+        if turns:  # episodes that say the same share all their tokens, and their advantages cancel
+            hooks.append(("allow_zero_gradients",))
         return launch("grpo.py", ranks=ranks, hooks=hooks, env=env, **run.options)
 
     return run

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from common import distributed
-
-_Z = 1.959964  # 95% of a normal distribution lies within this many deviations
+from common.intervals import wilson_interval
 
 
 def wins(first: Tensor, second: Tensor) -> Tensor:
@@ -22,10 +21,8 @@ def proportion(name: str, outcomes: Tensor) -> dict[str, float]:
     if not count:
         return {}
     mean = outcomes.double().mean().item()
-    shrink = 1 + _Z**2 / count
-    centre = (mean + _Z**2 / (2 * count)) / shrink
-    radius = _Z * math.sqrt(mean * (1 - mean) / count + (_Z / (2 * count)) ** 2) / shrink
-    return {name: mean, f"{name}_low": max(0.0, centre - radius), f"{name}_high": min(1.0, centre + radius)}
+    low, high = wilson_interval(mean, count)
+    return {name: mean, f"{name}_low": low, f"{name}_high": high}
 
 
 def mean_with_interval(name: str, values: Tensor) -> dict[str, float]:

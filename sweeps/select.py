@@ -43,8 +43,8 @@ class Args:
     keep: Literal["best", "pairs", "passing"]
     """Each prompt's best sample, its best and its worst as a pair, or all samples that reach --pass-reward."""
     pass_reward: float | None = None
-    """The least score of a sample that is kept or chosen: its `task_score` if it has one, as under several rewards.
-    Default: 1 for `passing`, and otherwise any."""
+    """The least score of a sample that is kept or chosen. If several rewards were added up, it applies to the
+    `task_score`. Default: 1 for `passing`, and otherwise none."""
 
 
 class Sample(NamedTuple):
@@ -130,7 +130,9 @@ def choose(group: list[Sample], keep: str, pass_reward: float, tally: Tally) -> 
         return choose_pair(group, best, tally)
     tally.left_out["cut off"] += sum(sample.is_cut_off for sample in group)
     tally.left_out["below --pass-reward"] += sum(not sample.is_cut_off for sample in group) - len(candidates)
-    if keep == "passing" or not best:
+    if not best:
+        return []
+    if keep == "passing":
         return list(map(demonstration_line, candidates))
     tally.left_out["not the best of its prompt"] += len(candidates) - 1
     if pass_reward == -math.inf and len(candidates) > 1 and all(sample.score == best.score for sample in candidates):
@@ -139,7 +141,7 @@ def choose(group: list[Sample], keep: str, pass_reward: float, tally: Tally) -> 
 
 
 def choose_pair(group: list[Sample], best: Sample | None, tally: Tally) -> list[Line]:
-    worst = min(group, key=lambda sample: (sample.score, sample.is_cut_off))  # on a tie, one that is whole
+    worst = min(group, key=lambda sample: (sample.score, sample.is_cut_off))  # on a tie, one that was not cut off
     if not best:
         tally.left_out["its prompt has no whole sample that reaches --pass-reward"] += len(group)
     elif best.score == worst.score:
@@ -159,7 +161,7 @@ def demonstration_line(sample: Sample) -> Line:
 
 
 def pair_line(chosen: Sample, rejected: Sample) -> Line:
-    """A pair with what its prompt needs. The row's other columns may hold a margin or a verdict of another pair."""
+    """A pair, with its prompt's tools and template arguments. Other columns go, as they may describe another pair."""
     values = chosen.row.values
     try:
         example = to_example(values | {"truncated": False}, 0, {})

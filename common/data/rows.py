@@ -1,8 +1,8 @@
 """The rows that a run trains and evaluates on."""
 
 import itertools
+import itertools
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -148,11 +148,13 @@ class Rows:
         return [table.source for table in self._table.tables]
 
     def why_dropped(self) -> list[str]:
-        """For every row of the files, why it was dropped, or "" if it is in use. No row may have been held out."""
+        """For every row of the files, why it was dropped, or "" if it is in use.
+
+        Call this only if no rows were held out, because they would be reported as too long.
+        """
         reasons = []
         for table in self._table.tables:
-            # Label 0 means that the cache holds the row as usable. It is then in use, which the next loop marks, or
-            # else --max-length dropped it.
+            # Assume that --max-length dropped every usable row, whose label is 0. The next loop clears those in use.
             labels = [TOO_LONG, *table.labels]
             reasons += [labels[number] for number in table.records["dropped"]]
         for index in self._indices:
@@ -188,11 +190,11 @@ def _source_names(specs: Sequence[str]) -> list[str]:
     """A name for each source that suits a metric's key. Sources of the same name are numbered: train_1, train_2."""
     # A stem is the last part of the path up to its first dot, with "_" for anything but letters, digits and "-".
     stems = [re.sub(r"[^\w-]+", "_", Path(spec).name.partition(".")[0]) or "data" for spec in specs]
-    seen: Counter[str] = Counter()
-    names = []
+    names: list[str] = []
     for stem in stems:
-        seen[stem] += 1
-        names.append(f"{stem}_{seen[stem]}" if stems.count(stem) > 1 else stem)
+        numbered = (f"{stem}_{number}" for number in itertools.count(1))
+        unused = (name for name in numbered if name not in stems and name not in names)
+        names.append(next(unused) if stems.count(stem) > 1 else stem)
     return names
 
 

@@ -109,8 +109,8 @@ def _upper_bound_only(reference: WeightedRuns) -> float | None:
 def _judge_by_bound(bound: float, late: int, limit: float) -> Verdict:
     """The verdict if the reference gives only a bound. `late` checked runs were short of the target past `limit`."""
     known = (
-        f"Every reference run reached the target at its first evaluation, so they give only a bound: they "
-        f"converged within {bound:,.0f} samples."
+        "At one batch size, every reference run reached the target at its first evaluation. That gives only a bound: "
+        f"they converged within {bound:,.0f} samples."
     )
     if late:
         return Verdict("regression", f"{known} {late} run(s) were still short of it past {limit:,.0f}.")
@@ -122,7 +122,7 @@ def _reason_for_pass(low: float, high: float, tolerated: float) -> str:
         return "They are suspiciously fast: check for leaked evaluation rows, or a changed metric."
     if low > 1:
         return f"They are slower, but less than {tolerated:g} times as slow."
-    return f"They are at worst less than {tolerated:g} times as slow."
+    return f"Any slowdown is below {tolerated:g}x."
 
 
 def _what_would_tell(interval: _Interval, shift: float, tolerated: float) -> str:

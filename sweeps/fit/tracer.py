@@ -159,7 +159,7 @@ class Tracer:
             sampler = self._sampler_memory(flags, work, bytes_in_use=sum(device.values()))
         device["sampler"] = sampler.weights + sampler.cache
         if sampler.weights and not work.staleness:  # `Sampler.release` lends these bytes to the activations
-            device["sampler"] -= min(sizes["trained"] + sampler.cache, sizes["activations"])
+            device["sampler"] -= min(sizes["sampler's trained weights"] + sampler.cache, sizes["activations"])
         device["activations"] = sizes["activations"]
 
         sent = {name.removeprefix("sent "): size for name, size in sizes.items() if name.startswith("sent ")}
@@ -256,7 +256,7 @@ class Tracer:
             peak = sum(usage["Total"] for usage in tracker.get_tracker_snapshot("peak").values())
             sizes["pinned"] = _pinned_bytes(policy.parameters()) + 2 * _pinned_bytes(trained)  # old and new gradients
             sizes["largest"] = max(_bytes([parameter]) for parameter in policy.parameters())
-        sizes["trained"] = policy.dtype.itemsize * sum(parameter.numel() for parameter in trained)
+        sizes["sampler's trained weights"] = policy.dtype.itemsize * sum(parameter.numel() for parameter in trained)
         sizes["activations"] = peak - sizes["weights"] - sizes["gradients"]
         return sizes
 

@@ -2,12 +2,14 @@
 
 import json
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from common.files.text import open_text
+from common.intervals import wilson_interval
 from common.messages import Stop
 from sweeps.lib.scores import ByPrompt, prompt_key
 from sweeps.report.significance import RowMean, row_mean
@@ -43,10 +45,11 @@ def read(path: Path) -> SampleFile:
 
 def _parse(text: str, where: str) -> dict[str, Any]:
     text = text.removeprefix("\ufeff")
-    try:
-        return dict(json.loads(text)) if text.strip() else {}
-    except (ValueError, TypeError):
-        raise Stop(f"{where}: not a JSON object. Pass files that sweeps.generate or sweeps.score wrote.") from None
+    with suppress(ValueError):
+        line = json.loads(text) if text.strip() else {}
+        if isinstance(line, dict):
+            return line
+    raise Stop(f"{where}: not a JSON object. Pass files that sweeps.generate or sweeps.score wrote.")
 
 
 def _metric(files: list[SampleFile]) -> str:
@@ -59,10 +62,17 @@ def table(files: list[SampleFile]) -> list[list[str]]:
     rows = [["samples", _metric(files), "prompts", "scored samples", "unscored", "cut off"]]
     for file in files:
         _, means = file.scores.means()
-        mean = row_mean(means) or f"{means.mean():.3g}"
         counts = len(means), len(file.scores), file.samples - len(file.scores), file.cut_off
-        rows.append([str(file.path), str(mean), *(f"{count:,}" for count in counts)])
+        mean = _describe_mean(means, is_proportion=file.scores.is_binary)
+        rows.append([str(file.path), mean, *(f"{count:,}" for count in counts)])
     return rows
+
+
+def _describe_mean(means: np.ndarray, is_proportion: bool) -> str:
+    if not is_proportion:
+        return str(row_mean(means) or f"{means.mean():.3g}")
+    low, high = wilson_interval(means.mean(), len(means))
+    return f"{means.mean():.3g} (95%: {low:.3g} to {high:.3g})"
 
 
 def verdict(files: list[SampleFile]) -> str:

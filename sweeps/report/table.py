@@ -25,12 +25,12 @@ def ranking_rows(settings: list[Setting], metric: str, is_ranked: bool) -> list[
         finished = sum(result.finished for result in setting.results)
         unfinished = len(setting.results) - finished
         names = " ".join(result.path.name for result in setting.results)
-        rows.append([rank, *flags, mean, spread, *_course(setting, metric), finished, unfinished, names])
+        rows.append([rank, *flags, mean, spread, *_run_averages(setting, metric), finished, unfinished, names])
     return rows
 
 
-def _course(setting: Setting, metric: str) -> list[float | None]:
-    """Means over the finished seeds of the metric at step 0, the responses' last length, the steps and their time."""
+def _run_averages(setting: Setting, metric: str) -> list[float | None]:
+    """The metric at step 0, the last response length, the steps and the seconds, each averaged over finished seeds."""
     starts, lengths, steps, seconds = [], [], [], []
     for result in setting.results:
         if not result.finished or not result.metrics:

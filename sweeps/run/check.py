@@ -83,6 +83,6 @@ def _check_trial(script: ModuleType, trial: Trial, run_dir: Path) -> bool:
         remedy = "" if run_dir.exists() else " If only the compute nodes see its input, pass --no-check."
         cause = str(error).replace("--run-dir", "--out").replace("--on-edit ", "--set on_edit=")
         raise Stop(f"Trial {trial.name}: {cause}\nNo trial was started.{remedy}") from None
-    except Exception as error:  # a fork may need its devices early. Then the trial itself will tell
+    except Exception as error:  # an edited script may need a GPU this early. The real run will show any error
         warn(f"{trial.name} could not be checked here ({error!r}).")
     return False

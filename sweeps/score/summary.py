@@ -45,7 +45,8 @@ class Summary:
         lines = []
         if self._scores:
             _, means = self._scores.means()
-            lines.append(f"{len(self._scores):,} scores of {len(means):,} prompts: {_mean('mean score', means)}")
+            mean_score = _share("mean score", means) if self._scores.is_binary else _mean("mean score", means)
+            lines.append(f"{len(self._scores):,} scores of {len(means):,} prompts: {mean_score}")
         if self._passes and self._passes.is_binary:
             lines += self._pass_at_k()
         if self._wins:

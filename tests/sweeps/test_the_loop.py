@@ -130,9 +130,10 @@ def test_the_summary_has_intervals_over_prompts_and_pass_at_k_only_where_it_has_
         return "\n".join(summary.lines())
 
     groups = [[1, 0, 0, 0], [0, 0, 0, 0], [1, 1, 1, float("nan")], [1, 1, 0, 0]]
-    low, high = stats.ttest_1samp([0.25, 0, 1, 0.5], 0).confidence_interval()
+    low, high = stats.ttest_1samp([0.5, 0, 2, 1], 0).confidence_interval()
+    doubled = summed_up([[2 * score for score in scores] for scores in groups])
+    assert f"15 scores of 4 prompts: mean score 0.8750 (95%: {low:.3f} to {high:.3f})" in doubled
     text = summed_up(groups)
-    assert f"15 scores of 4 prompts: mean score 0.4375 (95%: {low:.3f} to {high:.3f})" in text
     assert f"pass@2 {(1 / 2 + 0 + 1 + 5 / 6) / 4:.4f}" in text and re.search("pass@4 0.6667 .* on 3 prompts", text)
     assert "1 rows got no score" in text
     assert "pass@" not in summed_up(groups, is_task=False) + summed_up([[3, 0], [1, 0]])
@@ -154,6 +155,16 @@ def test_the_report_pairs_scored_samples_by_prompt(tmp_path, capsys, gain, words
     output, page = capsys.readouterr().out, (tmp_path / "report.html").read_text()
     assert words in output and "same 30 prompts" in output and f"95%: {low:.3g} to {high:.3g}" in output
     assert page.count('class="verdict"') == 1 and f"score {before[0]:.4g}" in page and f"score {after[0]:.4g}" in page
+
+
+def test_a_pass_rate_has_one_interval_wherever_it_is_shown(tmp_path, capsys):
+    scores, summary = [1] * 7 + [0] * 13, Summary(None)
+    for key, score in enumerate(scores):
+        summary.add(key, [score], [score])
+    path = tiny.write_rows(tmp_path / "scored.jsonl", [sample(f"p{n}", "x", score) for n, score in enumerate(scores)])
+    report.main(report.Args(samples=[path], out=tmp_path))
+    low, high = stats.binomtest(7, 20).proportion_ci(method="wilson")
+    assert all(f"(95%: {low:.3f} to {high:.3f})" in text for text in [*summary.lines(), capsys.readouterr().out])
 
 
 def test_the_report_charts_every_metric_and_shows_the_start_the_length_and_the_time(flags, tmp_path):

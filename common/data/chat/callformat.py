@@ -36,7 +36,7 @@ class CallFormat:
             raise Unusable(f"a call ends with {written[-20:]!r}, which is no token to stop at. {_REMEDY}")
         self._end_token = chat.decode([self.end_id], special=True)
         if PROBE not in self.result_text([{"role": "tool", "name": "probe", "content": PROBE}], PROBE_TOOLS):
-            raise Unusable(f"the chat template leaves their results out. {_REMEDY}")
+            raise Unusable(f"the chat template leaves tool results out. {_REMEDY}")
 
     def probe(self, arguments: dict[str, Any]) -> tuple[str, list[int]]:
         """What a model writes to call the tool in `PROBE_TOOLS`: as text, and as ids through the first stop token."""
@@ -47,7 +47,7 @@ class CallFormat:
         header = re.sub("<[^<>]*$", "", shared)  # the two may diverge inside a tag, whose start is then cut off
         written = rendered[len(header) :].rstrip()
         if PROBE not in written:
-            raise Unusable(f"the chat template leaves them out. {_REMEDY}")  # "them" is tool calls
+            raise Unusable(f"the chat template leaves tool calls out. {_REMEDY}")
         ids = chat.ids(written.removesuffix(chat.call_end) + chat.call_end)
         for index, token in enumerate(ids):
             if token in chat.stop_ids:

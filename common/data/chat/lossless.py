@@ -43,7 +43,7 @@ class LosslessRenderer:
         if re.match(r"\s*<[|｜]", prompt[0]["content"]):  # starts like <|im_start|>, or like DeepSeek's tags
             raise Unusable("templated for another model")
 
-        if responses:
+        if responses:  # `_conversation` checks these for lost text
             opening = self._template.render(prompt, tools, add_generation_prompt=True)
         else:
             lost = left_out(prompt, self._template.text, partial(self._render_prompt, tools=tools))

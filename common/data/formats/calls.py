@@ -6,7 +6,7 @@ A call is {"type": "function", "function": {"name", "arguments"}}, and a schema 
 import json
 from typing import Any
 
-from common.data.formats.flags import flags_in
+from common.data.formats.flags import MARKS, flags_in
 from common.data.formats.turns import Malformed, Message, as_structure
 from common.data.readers.values import structure
 from common.messages import shorten
@@ -30,7 +30,8 @@ def as_call(value: Any) -> dict[str, Any]:
         envelope = {"id": call_id} if call_id else {}
     else:
         envelope = {key: field for key, field in call.items() if key not in _ARGUMENTS}
-    # The function keeps only its name and its arguments.
+    # The function keeps only its name and its arguments. A function that is bare already keeps its own key objects,
+    # because a pickle shows which strings are one object, and stored runs have fingerprints of pickled prompts.
     bare = function if list(function) == ["name", "arguments"] else {"name": function["name"]}
     return {"type": "function", **envelope, **flags_in(function), "function": bare | {"arguments": arguments}}
 
@@ -62,7 +63,7 @@ def _arguments_of(function: dict[str, Any], call: dict[str, Any]) -> Any:
     """The decoded arguments, under whichever key they are. `call` is only quoted in the error."""
     filled_keys = [key for key in _ARGUMENTS if function.get(key) not in (None, "", {}, [])]
     present_keys = {key for key, value in function.items() if value is not None}
-    unknown_keys = present_keys - _CALL_KEYS - flags_in(function).keys()
+    unknown_keys = present_keys - _CALL_KEYS - set(MARKS)
     # Loose arguments stand directly beside the name, as in {"name": "f", "city": "Oslo"}.
     has_loose_arguments = bool(unknown_keys) and function.keys().isdisjoint(_ARGUMENTS)
     if len(filled_keys) > 1 or has_loose_arguments:

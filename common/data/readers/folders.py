@@ -61,7 +61,7 @@ def _files_of_split(folder: Path, files: list[Path], role: str, split: str | Non
         return files
     require(named_splits, f"No file in {folder} has {split!r} in its name. Leave out @{split}.")
     all_files_are_named = "" not in by_split
-    # Among documents, train.md may be one page of many, so the others are never left out unasked.
+    # Among documents, train.md may be just one page of many, so the user must name the split.
     can_choose = not are_documents and any(name in SPLITS[role] for name in named_splits)
     require(
         all_files_are_named or split or can_choose,

@@ -50,9 +50,9 @@ class Logits(NamedTuple):
             return self._replace(hidden=self.hidden[:, :size])
         return self._replace(weight=self.weight[:size], bias=None if self.bias is None else self.bias[:size])
 
-    def of(self, tokens: slice) -> Tensor:
-        """Computes the logits at the positions `tokens`, as a new tensor that the caller may overwrite."""
-        hidden = self.hidden[tokens]
+    def at(self, positions: slice) -> Tensor:
+        """Computes the logits at `positions`, as a new tensor that the caller may overwrite."""
+        hidden = self.hidden[positions]
         if self.weight is None:
             return hidden.to(torch.float32, copy=True)
         return project(hidden, self.weight, self.bias, self.head.shift(hidden, self.weight))
@@ -155,11 +155,11 @@ def _compare_tile(student: Logits, comparison: _Comparison, rows: slice) -> tupl
 
     # The log-prob is over the student's whole vocabulary, padding included. So the target's logit and the padding's
     # log-sum-exp are needed too, and are read before the kernel overwrites the logits.
-    logits = student.of(rows)
+    logits = student.at(rows)
     target_logit = reference.transform_logits(logits.gather(1, comparison.tokens[rows, None]), student_transform)[:, 0]
     padding_lse = reference.transform_logits(logits[:, shared_vocab:].clone(), student_transform).logsumexp(1)
     results = comparison.ops.divergence(
-        (logits[:, :shared_vocab], teacher.of(rows)[:, :shared_vocab]),
+        (logits[:, :shared_vocab], teacher.at(rows)[:, :shared_vocab]),
         (student_transform, teacher_transform),
         comparison.kind,
         comparison.token_weights[rows] if comparison.compute_gradient else None,

@@ -38,7 +38,7 @@ class Experts:
 
     `group` is the ranks that the experts are split over, if they are. Each token then goes to the ranks that hold its
     experts, and its results come back. `balanced` ignores the router and assigns experts round-robin. It is for a
-    made-up pack, whose equal tokens would all choose alike.
+    made-up pack, whose identical tokens would all go to the same experts.
     """
 
     def __init__(self, module: Any) -> None:
@@ -46,7 +46,7 @@ class Experts:
         self.count = module.num_experts
         self.group: Any = None
         self.balanced = False
-        self.scale = 0.0  # of the adapters, and 0 while they are off
+        self.scale = 0.0  # LoRA's scale. It is 0 if there are no adapters, or while they are off
         self._original_forward = module.forward
         module.forward = MethodType(_forward, module)
         module.experts_wrapper = self

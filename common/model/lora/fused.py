@@ -68,7 +68,7 @@ class _LoRALinears(torch.autograd.Function):
         weights, biases, a_factors, b_factors = (tensors[start : start + layer_count] for start in starts)
         joined_a = torch.cat(a_factors) if layer_count > 1 else a_factors[0]
         joined_xa = x.flatten(0, -2) @ joined_a.T  # x A^T of all layers, (T, layer_count * rank)
-        # F.linear may return a view, and autograd forbids changing a view that a custom Function returned in place.
+        # F.linear may return a view, and autograd forbids in-place changes to a view from a custom Function.
         # After `detach`, autograd no longer counts the output as a view.
         outputs = [F.linear(x, weight, bias).detach() for weight, bias in zip(weights, biases, strict=True)]
         for output, xa, b in zip(outputs, joined_xa.chunk(layer_count, 1), b_factors, strict=True):

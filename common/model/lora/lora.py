@@ -92,7 +92,7 @@ def stack_adapters(
 ) -> tuple[dict[str, Tensor], Settings]:
     """Returns one adapter of a higher rank that adds what `factors` and the `earlier` deltas do together.
 
-    `factors` has the trained adapter's A and B by name, and `earlier` has what the model started from, by weight.
+    `factors` has the trained adapter's A and B by name. `earlier` maps a weight's name to the loaded adapters' deltas.
     Every weight in `earlier` has factors, since callers first ask `fits_one_adapter`.
     A layer that needs a lower rank than the others is padded with zeros.
     """

@@ -46,10 +46,10 @@ class Arithmetic(NamedTuple):
             return sum(parameter.numel() * expert_shares.get(parameter, 1) for parameter in parameters)
 
         # About one value is kept for each input and output of a matrix. An adapter adds none to its layer's.
+        adapters = {parameter for name, parameter in model.named_parameters() if ".lora_" in name}
         kept_values = 0
         for matrix in matrices:
-            is_adapter = model.lora and model.lora.rank in matrix.shape[-2:]  # one side is as long as the LoRA rank
-            if not is_adapter:
+            if matrix not in adapters:
                 uses = experts_per_token if matrix in expert_shares else 1
                 kept_values += (matrix.shape[-1] + matrix.shape[-2]) * uses
         if activation_checkpointing:  # then only one block's values are kept, and each block's input

@@ -38,7 +38,7 @@ def one_system_prompt(system_tokens: int) -> list[Group]:
 
 
 def tokens_over_least(groups: list[Group]) -> float:
-    """The least is the whole batch's tree, with one more copy for each further rank of what all groups open with."""
+    """Computed tokens over the least possible: the batch's prefix tree, and its common opening for each other rank."""
     longest = max(len(group.prompt) + len(response) for group in groups for response in group.responses)
     demand = sizing.Demand(np.array([[1, longest - 1]]), split=True, sample=groups)
     size = sizing.choose(demand, "shared", PACK_TOKENS, False, _TOKENS_THAT_FIT, ranks_per_pack=1)

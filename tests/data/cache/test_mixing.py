@@ -11,6 +11,7 @@ from launching import launch
 from test_resume import STEP, assert_same_run
 
 from common.data.order import Weighted
+from common.data.rows import _source_names
 from common.flags import as_config, parse
 from common.messages import Stop
 from dpo import Args
@@ -66,6 +67,11 @@ def test_a_mixture_is_the_same_on_any_ranks_and_across_a_resume(flags, tmp_path,
 @pytest.mark.parametrize("weights", [[1, 2], [0], ["nan"]])
 def test_wrong_weights_are_refused(flags, weights):
     launch("dpo.py", **flags("dpo.py", data_weights=weights)).failed_with("--data-weights needs a number")
+
+
+def test_every_source_has_a_name_of_its_own():
+    assert _source_names(["a/train.jsonl", "b/train.csv", "test.jsonl"]) == ["train_1", "train_2", "test"]
+    assert _source_names(["a/train.jsonl", "b/train.csv", "train_1.jsonl"]) == ["train_2", "train_3", "train_1"]
 
 
 def test_one_source_is_stored_as_a_string():

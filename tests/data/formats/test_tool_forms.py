@@ -245,7 +245,14 @@ def test_a_template_that_wants_its_arguments_as_text_gets_them_so():
     assert '{"city": "Oslo"}' in chat_of("deepseekv3").decode(found[0][0])
 
 
-@pytest.mark.parametrize("call", [{"name": "rain", "city": "Oslo"}, {"name": "a", "args": {"b": 1}, "input": {"c": 2}}])
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"name": "rain", "city": "Oslo"},
+        {"name": "set_light", "on": True},
+        {"name": "a", "args": {"b": 1}, "input": {"c": 2}},
+    ],
+)
 def test_arguments_that_would_be_lost_stop_the_run(call):
     with pytest.raises(Malformed, match="arguments of a tool call are unclear"):
         to_example({"messages": [user("a"), assistant("") | {"tool_calls": [call]}]}, 1, {}, every_turn=True)

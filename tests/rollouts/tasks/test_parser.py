@@ -149,7 +149,7 @@ def test_no_reply_raises(name, data):
 
 
 def test_an_unknown_spelling_asks_for_a_pattern_and_takes_one(tmp_path):
-    assert "leaves them out" in speaker("smollm2")[1].problem
+    assert "leaves tool calls out" in speaker("smollm2")[1].problem
     calls = (
         "{% for c in m.tool_calls or [] %}CALL {{ c.function.name }} {{ c.function.arguments | tojson }};{% endfor %}"
     )

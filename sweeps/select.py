@@ -70,7 +70,7 @@ class Tally:
 
     def describe(self, kind: str) -> str:
         lines = [f"{self.lines:,} {kind} kept, from {self.rows:,} rows of {self.prompts:,} prompts with scores"]
-        lines += [f"  left out {count:,}: {reason}" for reason, count in self.left_out.items() if count]
+        lines += [f"  left out {count:,} rows: {reason}" for reason, count in self.left_out.items() if count]
         lines += [f"  noted {count:,}: {note}" for note, count in self.notes.items() if count]
         return "\n".join(lines)
 
@@ -142,7 +142,9 @@ def choose(group: list[Sample], keep: str, pass_reward: float, tally: Tally) -> 
 
 def choose_pair(group: list[Sample], best: Sample | None, tally: Tally) -> list[Line]:
     worst = min(group, key=lambda sample: (sample.score, sample.is_cut_off))  # on a tie, one that was not cut off
-    if not best:
+    if all(sample.is_cut_off for sample in group):
+        tally.left_out["all of its prompt's samples were cut off. Sample with more --max-new-tokens"] += len(group)
+    elif not best:
         tally.left_out["its prompt has no whole sample that reaches --pass-reward"] += len(group)
     elif best.score == worst.score:
         tally.left_out["its prompt has no sample that is worse than the best"] += len(group)

@@ -157,6 +157,7 @@ def test_a_sweep_keeps_its_credentials_in_its_own_file(flags, fork, tmp_path):
     assert "under `flags`" in launch(*command, "--slurm", "--no-check", f"--set=judge_api_key={SECRET}2").output
 
 
+@pytest.mark.slow
 def test_an_export_holds_no_path_and_no_free_text(flags, fork, llama, tmp_path):
     base, judge = shutil.copytree(llama, tmp_path / "PRIVATE-base"), tmp_path / "PRIVATE-judge"
     data = [shutil.copy(flags("grpo.py")["data"], tmp_path / f"PRIVATE-{name}.jsonl") for name in "ab"]

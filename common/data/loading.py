@@ -86,8 +86,10 @@ def load_data(
 
     train_rows = documents.rows_of(train, max_length, chat.bos_ids)
     eval_rows = train_rows if held is train else documents.rows_of(held, max_length, chat.bos_ids, masked_eval_groups)
-    _print_reports("train", train, sampled=not responses)
-    _print_reports("eval", held, sampled=not responses)
+    if held is not train:
+        _print_reports("train" if trains else "data", train, sampled=not responses)
+    if trains or eval_data:
+        _print_reports("eval", held, sampled=not responses)
     show_examples(chat, train_rows, 1, limit=400)
     totals = {"train": report.combine(train.reports), "eval": report.combine(held.reports), "format": report.FORMAT}
     return Data(train_rows, eval_rows, totals, chat)

@@ -200,6 +200,8 @@ def order_of(
 ) -> Order:
     """The order in which a run takes its rows. Without `weights`, the sources are shuffled as one."""
     if not weights:
+        if len(data) < batch_size:
+            say(f"note: --batch-size is {batch_size:,}, but the data has {len(data):,} row(s). Each step is an epoch.")
         return Order(len(data), batch_size, seed, epochs, max_steps, shuffle)
     require(
         len(weights) == len(data.sizes) and all(0 <= weight < math.inf for weight in weights) and any(weights),

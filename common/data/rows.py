@@ -1,7 +1,6 @@
 """The rows that a run trains and evaluates on."""
 
 import itertools
-import itertools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -147,6 +146,9 @@ class Rows:
     def sources(self) -> list[Source]:
         return [table.source for table in self._table.tables]
 
+    def is_document(self, row: int) -> bool:
+        return bool(self._table.records["is_document"][self._indices[row]])
+
     def why_dropped(self) -> list[str]:
         """For every row of the files, why it was dropped, or "" if it is in use.
 
@@ -216,6 +218,8 @@ def show_examples(chat: Chat, rows: Rows, count: int, limit: int = 4000) -> None
         is_pair = rows.lengths.shape[1] == 3  # the untrained tokens, chosen and rejected
         names = ["chosen", "rejected"] if is_pair else ["response"] * len(group.responses)
         legend = "; the trained part is between >>> and <<<" if names else ""
+        if rows.is_document(row):
+            legend += ". In plain text, that is all but the first token"
         prompt = shorten(chat.decode(group.prompt, special=True), limit)
         lines = [f"example ({rows.where(row)}){legend}", f"  {'prompt':8} {prompt!r}"]
         for name, ids in zip(names, group.responses, strict=True):

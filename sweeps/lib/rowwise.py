@@ -47,15 +47,19 @@ def map_over_ranks(items: Sequence[T], batch_size: int, work: Callable[[list[T]]
 def write(out: Path, rows: Iterable[tuple[Line, list[Line]]]) -> None:
     """Write each row's original columns with each of its new lines. Every rank must call this."""
     renamed = set()
+    cut_off = 0
     destination = writing(out) if distributed.rank() == 0 else nullcontext(Path("/dev/null"))
     with destination as path, path.open("w") as file:
         for original, lines in rows:
             for line in lines:
                 clashes = _clashing_columns(original, line)
                 renamed |= clashes
+                cut_off += line.get("truncated", False)
                 print(json.dumps(_renamed(original, clashes) | line, default=str), file=file)
     for name in sorted(renamed):
         warn(f'The data has a column "{name}" already. It is now "original_{name}".')
+    if cut_off:
+        say(f'{cut_off:,} samples were cut off by --max-new-tokens, and are marked "truncated".')
     say(f"Wrote {out}")
 
 

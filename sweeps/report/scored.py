@@ -81,12 +81,16 @@ def verdict(files: list[SampleFile]) -> str:
     difference = _paired_difference(before, after)
     if not difference:
         return f"{before.path} and {after.path} have too few scored prompts in common to be compared."
-    evidence = f"on the same {difference.rows:,} prompts, the difference in {_metric(files)} is {difference}"
-    noise = "the noise of the prompts and of sampling, which leaves out that of training"
+    if not difference.mean and not difference.radius:
+        return f"{after.path} ties with {before.path} on each of the {difference.rows:,} prompts. Try more prompts."
+    evidence = (
+        f"on the same {difference.rows:,} prompts, the difference in {_metric(files)} is {difference}. "
+        "That interval covers the choice of prompts and the sampling, but not the seed of training."
+    )
     if abs(difference.mean) <= difference.radius:
-        return f"{after.path} cannot be told from {before.path} within {noise}: {evidence}."
+        return f"{after.path} cannot be told from {before.path}: {evidence}"
     direction = "higher" if difference.mean > 0 else "lower"
-    return f"{after.path} scores {direction} than {before.path}, beyond {noise}: {evidence}."
+    return f"{after.path} scores {direction} than {before.path}: {evidence}"
 
 
 def _paired_difference(before: SampleFile, after: SampleFile) -> RowMean | None:

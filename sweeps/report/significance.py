@@ -107,6 +107,8 @@ def _verdict_on_one_seed(difference: RowMean | None) -> str:
 def _verdict_on_fixed_models(gap: float, difference: RowMean | None) -> str:
     if not difference:
         return f"The best model leads the next by {gap:.3g}. This metric has no value by row, so its noise is unknown."
+    if not difference.mean and not difference.radius:
+        return f"The best two models tie on each of the {difference.rows:,} rows. Try another --metric, or more rows."
     evidence = f"the paired difference on {difference.rows:,} rows is {difference}"
     if abs(difference.mean) > difference.radius:
         return f"The best model leads the next beyond the noise of the rows: {evidence}."

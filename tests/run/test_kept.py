@@ -92,6 +92,7 @@ def test_keep_best_that_comes_late_has_the_best_step_that_can_still_be_had(flags
     )
 
 
+@pytest.mark.slow
 def test_every_file_of_an_export_is_checked(flags, tmp_path):
     options = flags("dpo.py", save_every=3, lora_rank=2)
     folder = launch("dpo.py", **options).succeeded().dir
@@ -134,6 +135,7 @@ def test_a_full_disk_at_the_best_model_keeps_the_one_before(flags):
     assert is_whole(result.dir / "best") and not list(result.dir.rglob("*.partial"))
 
 
+@pytest.mark.slow
 def test_a_signal_during_sampling_saves_the_step_before(flags, tmp_path):
     data = tiny.write_rows(tmp_path / "sums.jsonl", [row | {"answer": "4"} for row in flags.rows])
     options = flags("grpo.py", data=data, reward=["math"], max_new_tokens=100)

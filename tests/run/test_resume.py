@@ -131,6 +131,7 @@ def test_one_failing_rank_of_three_ends_the_job_which_then_resumes(flags, unbrok
     assert_same_run(launch("dpo.py", ranks=3, **options).succeeded(), unbroken("dpo.py", ranks=3))
 
 
+@pytest.mark.slow
 def test_a_full_disk_and_a_truncated_checkpoint_fall_back_to_the_one_before(flags, unbroken):
     options = options_for(flags, "reward.py")
     full = launch("reward.py", hooks=[("limit_file_size_at", "common.run.saving:Saver._write", 3, 100_000)], **options)

@@ -29,6 +29,7 @@ def test_tensorboard_and_mlflow_have_each_step_once_after_a_resume(flags, monkey
         assert [(point.step, point.value) for point in board.Scalars(name)] == expected
 
 
+@pytest.mark.slow
 def test_wandb_gets_the_rollouts_and_a_broken_tracker_ends_nothing(flags, tmp_path):
     options = flags("grpo.py", wandb_project="p", log_to=["mlflow"], max_steps=1)
     result = launch("grpo.py", env={"MLFLOW_TRACKING_URI": "no-such-scheme://x"}, **options).succeeded()

@@ -127,6 +127,7 @@ def test_off_policy_trains_every_assistant_turn(flags, tmp_path, disable):
     oracle.assert_matches(result, expected(options, rows))
 
 
+@pytest.mark.slow
 def test_the_starting_model_teaches_with_a_context_and_under_lora_is_loaded_once(flags, tmp_path):
     rows, shown = hinted(flags, tmp_path)
     options = flags("distill.py", teacher=None, max_steps=2, lr=1e-2, **shown)
@@ -295,6 +296,7 @@ def test_stale_episodes_from_a_server(flags, llama, monkeypatch):
     assert max(result.succeeded().series("train/staleness")) == 1 and "adapters by folder" in result.output
 
 
+@pytest.mark.slow
 def test_fit_counts_the_teacher_but_no_second_copy_under_lora(flags, family):
     def estimate(**changes):
         options = dict(model=family("Llama", hidden_size=512), devices=2, max_length=256, max_new_tokens=64) | changes

@@ -133,6 +133,7 @@ def test_a_change_in_another_column_is_refused_on_resume(flags):
     launch("reward.py", **options).failed_with("other columns: the content has changed")
 
 
+@pytest.mark.slow
 def test_the_report_gives_a_run_from_before_a_flag_its_default(flags, edit, tmp_path):
     launch(edit("reward.py"), **flags("reward.py", run_dir=tmp_path / "runs/old")).succeeded()
     mine = edit("reward.py", "    # Optimisation\n", "    novel: float = 0.5\n    note: Free[str] = ''\n", *IMPORT_FREE)

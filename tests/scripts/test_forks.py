@@ -55,6 +55,7 @@ def test_simpo(flags, fork, llama):
     oracle.assert_matches(result, expected)
 
 
+@pytest.mark.slow
 def test_rloo(flags, fork, llama):
     options = flags("grpo.py", kl_coef=0.2)
     result = launch(
@@ -157,6 +158,7 @@ def labelled(rows, path):
     return rows, dict(data=path, columns=["label=good"])
 
 
+@pytest.mark.slow
 def test_kto(flags, fork, llama, tmp_path):
     rows, data = labelled(flags.rows, tmp_path / "labels.csv")
     options = flags("dpo.py", beta=0.5, max_steps=5, **data)
@@ -178,6 +180,7 @@ def test_kto(flags, fork, llama, tmp_path):
     assert max(baselines) > 0.01
 
 
+@pytest.mark.slow
 def test_distillation(flags, fork, llama, family):
     teacher = family("Llama", seed=1, hidden_size=48)
     # A low rate, because Adam turns the rounding in a gradient near 0 into a whole step.
@@ -319,6 +322,7 @@ def test_a_curriculum_keeps_to_the_weights_of_its_sources(flags, fork, tmp_path)
     assert {line["source"] for line in lines(run / "rollouts.jsonl")} == {"odd"}
 
 
+@pytest.mark.slow
 def test_muon_trains_adapters(flags, fork):
     assert launch(fork("dpo.py", "muon.py"), **flags("dpo.py", lora_rank=2)).succeeded().series("train/loss")[-1] != 0
 

@@ -72,7 +72,7 @@ def test_flat_groups_and_old_logprobs_cost_no_forward_and_no_reference_is_loaded
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, dict(lora_rank=8, kl_coef=0.001, temperature=0.3, eval_temperature=0.3)],
+    [{}, pytest.param(dict(lora_rank=8, kl_coef=0.001, temperature=0.3, eval_temperature=0.3), marks=pytest.mark.slow)],
     ids=["full", "lora"],
 )
 def test_it_learns_from_its_own_samples_and_the_sampler_keeps_up(flags, changes):

@@ -18,7 +18,10 @@ def expected(options, rows, **more):
     return oracle.grpo(policy, oracle.load(options["model"]), tokenizer, rows, **options, **more), policy
 
 
-@pytest.mark.parametrize(("ranks", "changes"), [(1, dict(loss="gspo", updates_per_step=2)), (3, dict(pack_tokens=60))])
+@pytest.mark.parametrize(
+    ("ranks", "changes"),
+    [(1, dict(loss="gspo", updates_per_step=2)), pytest.param(3, dict(pack_tokens=60), marks=pytest.mark.slow)],
+)
 def test_the_weights_after_two_steps_match_the_oracle(flags, ranks, changes):
     options = flags("grpo.py", **DEALT, **changes, lr=3e-4)
     result = launch("grpo.py", ranks=ranks, hooks=HOOKS, **options).succeeded()

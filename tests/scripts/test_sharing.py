@@ -6,7 +6,7 @@ import oracle
 import pytest
 import test_distill
 import tiny
-from cases import each_once
+from cases import exhaustive
 from launching import launch
 from test_families import loaded
 from transformers import AutoTokenizer
@@ -14,11 +14,12 @@ from transformers import AutoTokenizer
 SCRIPTS = ["sft.py", "dpo.py", "reward.py", "grpo.py", "distill.py"]
 MODELS = ["gpt-oss", "Qwen3.5", "Gemma 2"]  # sinks and windows, linear attention, and a softcap
 LAYOUTS = [(1, {}), (3, dict(pack_tokens=200)), (2, dict(context_parallel=2))]
-CASES = each_once(SCRIPTS, MODELS, LAYOUTS)
-OTHER_CASES = [
-    pytest.param(script, MODELS[(at + shift) % 3], LAYOUTS[(at + 2 * shift) % 3], marks=pytest.mark.slow)
+# Each script meets each model and each layout.
+MARKS_BY_SHIFT = [(), pytest.mark.slow, exhaustive]
+CASES = [
+    pytest.param(script, MODELS[(at + shift) % 3], LAYOUTS[(at + 2 * shift) % 3], marks=marks)
     for at, script in enumerate(SCRIPTS)
-    for shift in (1, 2)
+    for shift, marks in enumerate(MARKS_BY_SHIFT)
 ]
 
 
@@ -47,7 +48,7 @@ def expected(script, options, rows):
     return getattr(oracle, script[:-3])(oracle.load(model), oracle.load(model), tokenizer, rows, **options)
 
 
-@pytest.mark.parametrize(("script", "name", "layout"), CASES + OTHER_CASES)
+@pytest.mark.parametrize(("script", "name", "layout"), CASES)
 def test_losses_and_gradients_are_those_of_one_sequence_at_a_time(flags, family, tmp_path, script, name, layout):
     (ranks, changes), rows = layout, forest_of_rows()
     options = flags(script, model=family(name), batch_size=8, max_steps=2, lr=1e-5, **changes)

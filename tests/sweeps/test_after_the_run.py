@@ -80,6 +80,7 @@ def test_scores_are_those_of_transformers(flags, llama, tmp_path, saved, ranks):
 
 
 @pytest.mark.parametrize("script", SCRIPTS if EVERYTHING else ["dpo.py", "grpo.py"])
+@pytest.mark.slow
 def test_four_steps_extended_are_eight_and_their_export_evaluates_alike(flags, tmp_path, script):
     options = flags(script, eval_size=3, eval_every=4, save_every=4, max_steps=8)
     whole = launch(script, **options | {"run_dir": tmp_path / "whole"}).succeeded()

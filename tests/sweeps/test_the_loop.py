@@ -4,6 +4,7 @@ import csv
 import json
 import random
 import re
+from pathlib import Path
 
 import pytest
 import tiny
@@ -92,7 +93,8 @@ def test_the_order_of_the_lines_and_the_files_format_do_not_matter(selected, tmp
         ([{"prompt": "a", "completion": "b", "truncated": False}], "line 1: .*sweeps.score"),
         ([sample("a", "b", 1), {"prompt": "a", "chosen": "b", "rejected": "c"}], "line 2: this is no sample"),
         ([sample("a", "b", "high")], 'line 1: "score" must be a finite number'),
-        ([sample("a", "b", 1), sample("a", "c", 1)], "left out 2: .*\nNothing was written"),
+        ([sample("a", "b", 1), sample("a", "c", 1)], "left out 2 rows: .*\nNothing was written"),
+        ([sample("a", "b", 1) | {"truncated": True}], "left out 1 rows: .*more --max-new-tokens"),
     ],
 )
 def test_bad_input_is_named_and_nothing_is_written(selected, tmp_path, rows, message):
@@ -157,12 +159,20 @@ def test_the_report_pairs_scored_samples_by_prompt(tmp_path, capsys, gain, words
     assert page.count('class="verdict"') == 1 and f"score {before[0]:.4g}" in page and f"score {after[0]:.4g}" in page
 
 
+def test_equal_scores_are_a_tie_and_get_no_interval(tmp_path, capsys):
+    rows = [sample(f"p{number}", "x", number) for number in range(5)]
+    paths = [Path(tiny.write_rows(tmp_path / f"{name}.jsonl", rows)) for name in "ab"]
+    report.main(report.Args(samples=paths, out=tmp_path))
+    output = capsys.readouterr().out
+    assert "on each of the 5 prompts" in output and "0 to 0" not in output
+
+
 def test_a_pass_rate_has_one_interval_wherever_it_is_shown(tmp_path, capsys):
     scores, summary = [1] * 7 + [0] * 13, Summary(None)
     for key, score in enumerate(scores):
         summary.add(key, [score], [score])
     path = tiny.write_rows(tmp_path / "scored.jsonl", [sample(f"p{n}", "x", score) for n, score in enumerate(scores)])
-    report.main(report.Args(samples=[path], out=tmp_path))
+    report.main(report.Args(samples=[Path(path)], out=tmp_path))
     low, high = stats.binomtest(7, 20).proportion_ci(method="wilson")
     assert all(f"(95%: {low:.3f} to {high:.3f})" in text for text in [*summary.lines(), capsys.readouterr().out])
 

@@ -22,6 +22,9 @@ _AROUND_A_CHOICE = re.compile(r"(?i)\\\w+\s*\{|[{}$*]|^\W*(?:option|choice)\b")
 # Where an explanation may begin: after a sentence, at a comma before several words, or at "because" or "since".
 _END_OF_CLAUSE = re.compile(r"[.;!] (?!or\b)|, (?!or\b)(?=[^,]+ [^,]+ )| (?:because|since) ")
 _MULTIPLICATION = re.compile(r"\\cdot|\\times|\w ?\* ?\w")
+_OPERATOR = r"[-−+*×·÷]|\\cdot|\\times|\\div"  # not a slash or a power, with which a value itself may be written
+_ONLY_ARITHMETIC = re.compile(rf"(?:[\d.,\s()/]|{_OPERATOR})+")
+_OPERATION = re.compile(rf"[\d)]\s*(?:{_OPERATOR})\s*[-\d(]")
 _SMALL_NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve"
 _SYMBOLS = {name: str(number) for number, name in enumerate(_SMALL_NUMBERS.split())} | {"infinity": "\\infty"}
 
@@ -74,6 +77,8 @@ class MathReward:
         answer_number = _PLAIN_NUMBER.fullmatch(answer)
         if gold_number and answer_number:
             return _equal_numbers(gold_number, answer_number)
+        if gold_number and _ONLY_ARITHMETIC.fullmatch(answer) and _OPERATION.search(answer):
+            return False  # "42 + 27" equals 69, but a policy would learn to repeat the question
         return gold == answer or await self.pool.are_equal(_as_latex(gold), _as_latex(answer))
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from cases import exhaustive
 from hypothesis import given
 from hypothesis import strategies as st
 from launching import launch
@@ -33,7 +34,7 @@ def test_weights_of_1_and_3_over_a_thousand_steps():
     assert sum(row < 900 for step in range(1, 1001) for row in order.rows(step)) == 7000 / 4
 
 
-@pytest.mark.parametrize("script", ["dpo.py", "sft.py"])
+@pytest.mark.parametrize("script", ["dpo.py", pytest.param("sft.py", marks=exhaustive)])
 @pytest.mark.slow
 def test_a_mixture_is_the_same_on_any_ranks_and_across_a_resume(flags, tmp_path, script):
     def turns(row, side):

@@ -50,7 +50,9 @@ def test_training_matches_a_resized_model_and_the_export_agrees_with_its_tokeniz
     assert len(own) - 1 in exported.generation_config.eos_token_id and "<end>" in own.all_special_tokens
 
 
-@pytest.mark.parametrize(("name", "ranks"), [("Llama", 2), ("GPT-NeoX", 1)], ids=["tied", "untied"])
+@pytest.mark.parametrize(
+    ("name", "ranks"), [pytest.param("Llama", 2, marks=pytest.mark.slow), ("GPT-NeoX", 1)], ids=["tied", "untied"]
+)
 def test_under_lora_just_the_new_rows_train(options, family, tmp_path, name, ranks):
     import peft
 

@@ -89,7 +89,12 @@ def test_with_the_other_memory_flags(flags, family, name, changes):
 @pytest.mark.parametrize(
     ("name", "ranks", "changes"),
     [
-        ("gpt-oss", 4, dict(expert_parallel=2, context_parallel=2, activation_checkpointing=True)),
+        pytest.param(
+            "gpt-oss",
+            4,
+            dict(expert_parallel=2, context_parallel=2, activation_checkpointing=True),
+            marks=pytest.mark.slow,
+        ),
         ("Qwen3-MoE", 1, {}),
     ],
 )

@@ -115,6 +115,7 @@ def test_lora_on_a_family_that_peft_refuses(tmp_path):
         Model(ModelSource(str(tmp_path)), torch.float32, max_length=64, lora_rank=2)
 
 
+@pytest.mark.slow
 def test_a_gentle_lora_keeps_its_gain_in_the_export(flags, llama, tmp_path):
     oracle.load(llama, dtype=torch.bfloat16).save_pretrained(base := shutil.copytree(llama, tmp_path / "bf16"))
     options = flags("dpo.py", model=base, lora_rank=8, precision="bf16", lr=1e-5, batch_size=11, max_steps=8)

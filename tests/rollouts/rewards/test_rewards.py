@@ -200,6 +200,7 @@ def test_anothers_reward_model_scores_as_in_plain_transformers(score, llama, tmp
     assert score(f"model:{tmp_path}/theirs", STRINGS, TEXTS)[0] == pytest.approx(list(map(plain, TEXTS)), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_noisy_reward_repeats_on_any_ranks_ends_its_children_and_logs(flags, tmp_path):
     options = flags("grpo.py", reward=[f"{FUNCTIONS}:noisy_with_a_child"], max_steps=2)
     one, two = (launch("grpo.py", ranks=n, **options | dict(run_dir=tmp_path / str(n))).succeeded() for n in (1, 2))

@@ -109,6 +109,7 @@ def kept_up(result, steps):
     return result
 
 
+@pytest.mark.slow
 def test_only_an_adapter_travels(server, options):
     """It is first, because the others change the server's own weights."""
     result = kept_up(launch("grpo.py", ranks=2, **options(server, lora_rank=8, lr=1e-2, max_steps=5)), 5)
@@ -307,7 +308,7 @@ def test_a_restart_or_an_abort_changes_no_result(standin, options, tmp_path, how
     assert lines(result.dir / "rollouts.jsonl") == lines(calm.dir / "rollouts.jsonl")
 
 
-@pytest.mark.parametrize("when", ["/inference/v1/generate", "/pause", "hangs"])
+@pytest.mark.parametrize("when", [pytest.param("/inference/v1/generate", marks=exhaustive), "/pause", "hangs"])
 @pytest.mark.slow
 def test_a_server_that_stays_dead_ends_the_run_saved(standin, options, when):
     server, never = standin(), threading.Event()

@@ -97,6 +97,7 @@ def test_losses_and_gradients_match_one_call_at_a_time(play, flags, model, ranks
     assert any(map(is_cut_off, calls.values())) or "mask_truncated" not in changes
 
 
+@pytest.mark.slow
 def test_a_context_is_what_was_sampled_and_the_results_and_rewards_get_it_as_messages(play, model, tmp_path):
     turns = ["So " + call("add", a=1, b=2) + call("add", a=3, b=4), "the cat"]
     spying = dict(reward=["tests/reward_functions.py:spy", *RANDOM], env={"SPY_FILE": str(tmp_path / "spy")})
@@ -201,6 +202,7 @@ def test_real_clients_drive_episodes(play, agent, turns, calls):
     assert result.output.count('sends "temperature"') == (agent == "with_openai")
 
 
+@pytest.mark.slow
 def test_the_manuals_agent_and_environment_run(play, tmp_path):
     (tmp_path / "manual.py").write_text(
         "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/episodes.md").read_text(), re.S))

@@ -19,12 +19,12 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from common.data.formats import samples
-from common.data.formats.columns import TEMPLATE_ARGS
+from common.data.formats.columns import TEMPLATE_ARGS, known_names
 from common.data.formats.shapes import to_example
 from common.data.formats.turns import Malformed, Unusable, as_number
 from common.data.readers.files import Row
 from common.data.readers.sources import find_source
-from common.data.readers.values import is_blank
+from common.data.readers.values import column_key, is_blank
 from common.failure import first_error_ends_the_job
 from common.files import writing
 from common.flags import Sources, parse
@@ -71,8 +71,15 @@ class Tally:
     def describe(self, kind: str) -> str:
         lines = [f"{self.lines:,} {kind} kept, from {self.rows:,} rows of {self.prompts:,} prompts with scores"]
         lines += [f"  left out {count:,} rows: {reason}" for reason, count in self.left_out.items() if count]
-        lines += [f"  noted {count:,}: {note}" for note, count in self.notes.items() if count]
+        lines += [f"  noted {count:,}: {note}" for note, count in self.notes.items() if count > 0]
         return "\n".join(lines)
+
+
+def with_standard_names(row: Row) -> Row:
+    """The row, with the columns that are read here in lower case, as a spreadsheet may not have left them."""
+    standard = ("prompt", "completion", "truncated", "dropped", "score", TASK_SCORE, ROW_HASH)
+    names = (column_key(name) if column_key(name) in standard else name for name in row.values)
+    return row._replace(values=dict(zip(names, row.values.values(), strict=True)))
 
 
 def read_sample(row: Row) -> Sample:
@@ -98,10 +105,10 @@ def read_sample(row: Row) -> Sample:
 
 def read_samples(specs: list[str], tally: Tally) -> Iterator[Sample]:
     for spec in specs:
-        for row in rowwise.as_written(find_source(spec, "any", 1), []):
+        for row in find_source(spec, "any", 1).rows(known_names({}), tally.notes):
             tally.rows += 1
             try:
-                yield read_sample(row)
+                yield read_sample(with_standard_names(row))
             except Malformed as error:
                 raise Stop(f"{row.where}: {error}") from None
             except Unusable as reason:

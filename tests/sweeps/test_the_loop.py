@@ -83,7 +83,7 @@ def test_the_order_of_the_lines_and_the_files_format_do_not_matter(selected, tmp
     assert len(expected) == 14  # rows that differ stay apart, also under one prompt
     generator.shuffle(rows)
     with (tmp_path / "scored.csv").open("w") as file:
-        csv.writer(file, delimiter=";").writerows([rows[0], *(row.values() for row in rows)])
+        csv.writer(file, delimiter=";").writerows([map(str.upper, rows[0]), *(row.values() for row in rows)])
     assert sorted(selected(tmp_path / "scored.csv", "pairs")[0], key=str) == sorted(expected, key=str)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from common import distributed
-from common.intervals import wilson_interval
+from common.records.intervals import wilson_interval
 
 
 def wins(first: Tensor, second: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common.files.text import open_text
-from common.intervals import wilson_interval
 from common.messages import Stop
+from common.records.intervals import wilson_interval
 from sweeps.lib.scores import ByPrompt, prompt_key
 from sweeps.report.significance import RowMean, row_mean
 

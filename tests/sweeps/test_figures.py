@@ -133,6 +133,8 @@ def test_scoring_holds_no_more_rows_than_a_batch(tmp_path):
 
     rows = [{"prompt": f"q{n}", "completion": "4", "answer": 4, "note": "x" * 10_000} for n in range(1500)]
     args = score.Args([tiny.write_rows(tmp_path / "rows", rows)], tmp_path / "scores", reward=["math"])
+    two_rows = tiny.write_rows(tmp_path / "two-rows", rows[:2])
+    score.main(score.Args([two_rows], tmp_path / "warm-up", reward=["math"]))  # so that no first import is counted
     tracemalloc.start()
     score.main(args)
     peak = tracemalloc.get_traced_memory()[1]

@@ -33,6 +33,8 @@ from sweeps.lib import rowwise
 from sweeps.lib.rowwise import Line
 from sweeps.lib.scores import ROW_HASH, TASK_SCORE, is_score_column, prompt_key
 
+_READ_COLUMNS = ("prompt", "completion", "truncated", "dropped", "score", TASK_SCORE, ROW_HASH)
+
 
 @dataclass
 class Args:
@@ -77,9 +79,11 @@ class Tally:
 
 def with_standard_names(row: Row) -> Row:
     """The row, with the columns that are read here in lower case, as a spreadsheet may not have left them."""
-    standard = ("prompt", "completion", "truncated", "dropped", "score", TASK_SCORE, ROW_HASH)
-    names = (column_key(name) if column_key(name) in standard else name for name in row.values)
-    return row._replace(values=dict(zip(names, row.values.values(), strict=True)))
+    values = {}
+    for name, value in row.values.items():
+        key = column_key(name)
+        values[key if key in _READ_COLUMNS else name] = value
+    return row._replace(values=values)
 
 
 def read_sample(row: Row) -> Sample:

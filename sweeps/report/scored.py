@@ -81,7 +81,7 @@ def verdict(files: list[SampleFile]) -> str:
     difference = _paired_difference(before, after)
     if not difference:
         return f"{before.path} and {after.path} have too few scored prompts in common to be compared."
-    if not difference.mean and not difference.radius:
+    if difference.is_zero_on_every_row:
         return f"{after.path} ties with {before.path} on each of the {difference.rows:,} prompts. Try more prompts."
     evidence = (
         f"on the same {difference.rows:,} prompts, the difference in {_metric(files)} is {difference}. "

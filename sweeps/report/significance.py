@@ -18,6 +18,10 @@ class RowMean(NamedTuple):
     radius: float  # of the 95% interval
     rows: int
 
+    @property
+    def is_zero_on_every_row(self) -> bool:
+        return self.mean == 0 and self.radius == 0
+
     def __str__(self) -> str:
         return f"{self.mean:.3g} (95%: {self.mean - self.radius:.3g} to {self.mean + self.radius:.3g})"
 
@@ -107,7 +111,7 @@ def _verdict_on_one_seed(difference: RowMean | None) -> str:
 def _verdict_on_fixed_models(gap: float, difference: RowMean | None) -> str:
     if not difference:
         return f"The best model leads the next by {gap:.3g}. This metric has no value by row, so its noise is unknown."
-    if not difference.mean and not difference.radius:
+    if difference.is_zero_on_every_row:
         return f"The best two models tie on each of the {difference.rows:,} rows. Try another --metric, or more rows."
     evidence = f"the paired difference on {difference.rows:,} rows is {difference}"
     if abs(difference.mean) > difference.radius:

@@ -222,10 +222,11 @@ def reward_scorer(items: Items, args: Args) -> Scorer:
             if len(totals.by_source) > 1:
                 for name, value in totals.by_source.items():
                     row_scores[f"score/{name}"].append(value.item())
-            if totals.has_task_reward and (len(args.reward) > 1 or args.reward_weights):  # it differs from the total
-                row_scores[TASK_SCORE].append(totals.task.item())
             if totals.has_task_reward:
-                task_rewards[group.inputs.row].append(totals.task.item())
+                task_reward = totals.task.item()
+                task_rewards[group.inputs.row].append(task_reward)
+                if len(args.reward) > 1 or args.reward_weights:  # then it differs from the total
+                    row_scores[TASK_SCORE].append(task_reward)
         return [Scored(by_row[index], task_rewards.get(index)) for index in indices]
 
     return score

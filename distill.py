@@ -423,7 +423,7 @@ def main(args: Args) -> None:
     export_checkpoints(args.model, args.teacher, *args.reward)  # if any of those names one
 
     # Data, and every check that needs no weights
-    source, work = ModelSource(args.model), workload(args)
+    source, work = ModelSource(args.model, image_args=args.image_args), workload(args)
     chat = Chat(source, args.chat_template, args.template_args)
     task = Task(chat, args)  # how an episode runs: one turn, or with the tools, environment or agent
     data = load_data(

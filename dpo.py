@@ -223,7 +223,7 @@ def main(args: Args) -> None:
     export_checkpoints(args.model, args.ref_model)  # if any of those names one
 
     # Data, and every check that needs no weights
-    source = ModelSource(args.model)
+    source = ModelSource(args.model, image_args=args.image_args)
     chat = Chat(source, args.chat_template, args.template_args)
     # Each row has two responses. `uses` would name any other column that this script reads.
     data = load_data(

@@ -206,7 +206,7 @@ def main(args: Args) -> None:
     export_checkpoints(args.model)  # if that names one
 
     # Data, and every check that needs no weights
-    source = ModelSource(args.model)
+    source = ModelSource(args.model, image_args=args.image_args)
     chat = Chat(source, args.chat_template, args.template_args, scoring=True)
     data = load_data(
         chat, args.data, args.eval_data, args.eval_size, args.max_length, args.columns, responses=2, uses=["margin"]

@@ -191,7 +191,7 @@ def main(args: Args) -> None:
     export_checkpoints(args.model)  # if that names one
 
     # Data, and every check that needs no weights
-    source = ModelSource(args.model, args.add_tokens)
+    source = ModelSource(args.model, args.add_tokens, args.image_args)
     chat = Chat(source, args.chat_template, args.template_args)
     data = load_data(
         chat,

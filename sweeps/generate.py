@@ -17,8 +17,10 @@ from common import distributed
 from common.data import Chat, Rows, load_data
 from common.data.formats import samples
 from common.data.formats.columns import parse_columns
+from common.data.formats.images import digests_in
 from common.data.formats.shapes import to_example
 from common.data.formats.turns import Malformed, Text, Unusable, as_messages
+from common.data.readers.files import Row
 from common.data.readers.sources import find_source
 from common.failure import first_error_ends_the_job
 from common.flags import Sources, check_ranges, parse
@@ -28,6 +30,7 @@ from common.rollouts import Sampler, Seed
 from common.rollouts.rewards.answers import opens_reasoning
 from common.run.saved import Saved
 from sweeps.lib import rowwise
+from sweeps.lib.images import ImagePaths
 from sweeps.lib.rowwise import Line
 from sweeps.lib.scores import ROW_HASH, hash_row, is_score_column
 
@@ -127,16 +130,29 @@ def sample_source(
 
     sampled = rowwise.map_over_ranks(range(len(data)), args.batch_size, sample_rows)
     columns = parse_columns(args.columns)
+    image_paths = ImagePaths(args.out, columns)
     for row, why_dropped in zip(rowwise.as_written(data.sources[0], args.columns), data.why_dropped(), strict=True):
         if why_dropped:
-            yield row.values, [{"dropped": why_dropped}]
+            yield image_paths.row(row), [{"dropped": why_dropped}]
             continue
         lines = next(sampled)
-        if _prompt_when_read_back(row.values, columns) == lines[0]["prompt"]:  # the row's prompt stays as written
-            lines = [{name: value for name, value in line.items() if name != "prompt"} for line in lines]
+        prompt = lines[0]["prompt"]
         values = _without_earlier_scores(row.values) if samples.is_sample(row.values, columns) else row.values
-        identity = {} if ROW_HASH in values else {ROW_HASH: hash_row(values)}  # a later round keeps the first's
+        # A later round keeps the first round's hash. A path means an image only beside its file, so digests count too.
+        identity = {} if ROW_HASH in values else {ROW_HASH: hash_row(values, *digests_in(prompt))}
+        if digests_in(prompt):
+            values = _with_prompt_and_images(row._replace(values=values), columns, image_paths)
+        if digests_in(prompt) or _prompt_when_read_back(row.values, columns) == prompt:  # `values` has the prompt
+            lines = [{name: value for name, value in line.items() if name != "prompt"} for line in lines]
         yield values, [line | identity for line in lines]
+
+
+def _with_prompt_and_images(row: Row, columns: dict[str, str], image_paths: ImagePaths) -> Line:
+    """The row's columns, with its prompt under "prompt" and all of the prompt's images under "images"."""
+    example = to_example(row.values, _count_responses(row.values, columns), columns)
+    values = image_paths.row(row)
+    values.pop(example.image_column, None)
+    return values | image_paths.prompt(example, row)
 
 
 def _without_earlier_scores(values: Line) -> Line:

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from common.data.formats import samples
 from common.data.formats.columns import TEMPLATE_ARGS, known_names
@@ -30,6 +30,7 @@ from common.files import writing
 from common.flags import Sources, parse
 from common.messages import Stop, require, say
 from sweeps.lib import rowwise
+from sweeps.lib.images import ImagePaths
 from sweeps.lib.rowwise import Line
 from sweeps.lib.scores import ROW_HASH, TASK_SCORE, is_score_column, prompt_key
 
@@ -133,25 +134,25 @@ def by_prompt(all_samples: Iterator[Sample]) -> Iterator[list[Sample]]:
             yield [Sample(*pickle.loads(stored)) for _, stored in found]
 
 
-def choose(group: list[Sample], keep: str, pass_reward: float, tally: Tally) -> list[Line]:
+def choose(group: list[Sample], keep: str, pass_reward: float, tally: Tally, image_paths: ImagePaths) -> list[Line]:
     """The lines that one prompt's samples give. Of samples with equal scores, the first is taken."""
     candidates = [sample for sample in group if not sample.is_cut_off and sample.task_score >= pass_reward]
     best = max(candidates, key=lambda sample: sample.score, default=None)
     if keep == "pairs":
-        return choose_pair(group, best, tally)
+        return choose_pair(group, best, tally, image_paths)
     tally.left_out["cut off"] += sum(sample.is_cut_off for sample in group)
     tally.left_out["below --pass-reward"] += sum(not sample.is_cut_off for sample in group) - len(candidates)
     if not best:
         return []
     if keep == "passing":
-        return list(map(demonstration_line, candidates))
+        return [demonstration_line(sample, image_paths) for sample in candidates]
     tally.left_out["not the best of its prompt"] += len(candidates) - 1
     if pass_reward == -math.inf and len(candidates) > 1 and all(sample.score == best.score for sample in candidates):
         tally.notes["prompts whose samples all tie, so that the best may be bad. See --pass-reward"] += 1
-    return [demonstration_line(best)]
+    return [demonstration_line(best, image_paths)]
 
 
-def choose_pair(group: list[Sample], best: Sample | None, tally: Tally) -> list[Line]:
+def choose_pair(group: list[Sample], best: Sample | None, tally: Tally, image_paths: ImagePaths) -> list[Line]:
     worst = min(group, key=lambda sample: (sample.score, sample.is_cut_off))  # on a tie, one that was not cut off
     if all(sample.is_cut_off for sample in group):
         tally.left_out["all of its prompt's samples were cut off. Sample with more --max-new-tokens"] += len(group)
@@ -164,23 +165,24 @@ def choose_pair(group: list[Sample], best: Sample | None, tally: Tally) -> list[
     else:
         tally.left_out["neither the best nor the worst of its prompt"] += len(group) - 2
         tally.notes["pairs whose rejected sample was cut off"] += worst.is_cut_off
-        return [pair_line(best, worst)]
+        return [pair_line(best, worst, image_paths)]
     return []
 
 
-def demonstration_line(sample: Sample) -> Line:
+def demonstration_line(sample: Sample, image_paths: ImagePaths) -> Line:
     """The sample's line. Its scores get new names, since a trainer refuses samples that still wait to be selected."""
-    return {f"selected_{name}" if is_score_column(name) else name: value for name, value in sample.row.values.items()}
+    values = image_paths.row(sample.row)
+    return {f"selected_{name}" if is_score_column(name) else name: value for name, value in values.items()}
 
 
-def pair_line(chosen: Sample, rejected: Sample) -> Line:
+def pair_line(chosen: Sample, rejected: Sample, image_paths: ImagePaths) -> Line:
     """A pair, with its prompt's tools and template arguments. Other columns go, as they may describe another pair."""
     values = chosen.row.values
     try:
         example = to_example(values | {"truncated": False}, 0, {})
     except (Malformed, Unusable) as error:
         raise Stop(f"{chosen.row.where}: {error}") from None
-    line: dict[str, Any] = {"prompt": example.prompt, "chosen": chosen.completion, "rejected": rejected.completion}
+    line = image_paths.prompt(example, chosen.row) | {"chosen": chosen.completion, "rejected": rejected.completion}
     line |= {"chosen_score": chosen.score, "rejected_score": rejected.score}
     optional = {"tools": example.tools, TEMPLATE_ARGS: example.template_args, ROW_HASH: values.get(ROW_HASH)}
     return line | {name: value for name, value in optional.items() if value}
@@ -193,10 +195,11 @@ def main(args: Args) -> None:
     if pass_reward is None:
         pass_reward = 1.0 if args.keep == "passing" else -math.inf
     tally = Tally()
+    image_paths = ImagePaths(args.out, {})
     with rowwise.claim(args.out), writing(args.out) as partial, partial.open("w") as file:
         for group in by_prompt(read_samples(args.data, tally)):
             tally.prompts += 1
-            for line in choose(group, args.keep, pass_reward, tally):
+            for line in choose(group, args.keep, pass_reward, tally, image_paths):
                 tally.lines += 1
                 print(json.dumps(line, default=str), file=file)
         report = tally.describe("pairs" if args.keep == "pairs" else "samples")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import players
 import pytest
+import seeing
 import tiny
 import torch
 import transformers
@@ -57,6 +58,12 @@ def private_cache(tmp_path, monkeypatch):
 def family(tmp_path_factory):
     """family(name, **config changes) is the folder of a tiny model."""
     return functools.cache(lambda name, **changes: tiny.save_model(tmp_path_factory.mktemp("model"), name, **changes))
+
+
+@pytest.fixture(scope="session")
+def seer(tmp_path_factory):
+    """seer(name, **config changes) is the folder of a tiny vision-language model, with its processor."""
+    return functools.cache(lambda name, **changes: seeing.save_model(tmp_path_factory.mktemp("seer"), name, **changes))
 
 
 @pytest.fixture(scope="session")

@@ -127,6 +127,7 @@ def tokenizer(template=TEMPLATE, special=(), adds_bos=True):
 def source_of(tokenizer, config, folder):
     """Stands in for a `ModelSource` that has no limit to its context."""
     limits = dict(context=None, max_length=lambda requested, default=4096: requested or default)
+    limits |= dict(processor_fingerprint="")
     return SimpleNamespace(
         name="tiny", tokenizer=tokenizer, config=config, text_config=config, file=folder.joinpath, note={}, **limits
     )

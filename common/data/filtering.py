@@ -19,9 +19,11 @@ from common.data.readers.values import column_key
 from common.data.report import Report, add_rows, describe, new_report
 from common.messages import Stop, require
 
+_TOO_LONG_WITH_IMAGES = "too long with its images, whose size --image-args sets"
 # The advice for when most rows are unusable, by the main reason for dropping them.
 _REMEDIES = {
     "too long": "Raise --max-length (where the model samples, it includes --max-new-tokens).",
+    _TOO_LONG_WITH_IMAGES: "Raise --max-length, or give each image fewer tokens with --image-args.",
     "identical": "Check that chosen and rejected are different columns (--columns).",
     "a sample that was cut off": "Sample again with a larger --max-new-tokens.",
     "refused": "Change the messages, or pass another --chat-template.",
@@ -106,7 +108,7 @@ def _usable_rows(table: Tokenised, spec: str, needed: np.ndarray, max_length: in
     )
     reason_without_cause = main_reason.partition(" by ")[0]  # "refused by ..." is listed as "refused"
     remedy = _REMEDIES.get(reason_without_cause, "Check those lines, and the columns in use (--columns).")
-    if main_reason == TOO_LONG and is_too_long.any():
+    if main_reason in (TOO_LONG, _TOO_LONG_WITH_IMAGES) and is_too_long.any():
         remedy = f"Half the rows need {int(np.median(needed[is_encoded]))} tokens or more. {remedy}"
     verdict = "Most rows are unusable" if report["kept"] else "No usable rows"
     raise Stop(f"{verdict} in {describe('data', report).removeprefix('data: ')}\n{remedy}")
@@ -116,7 +118,17 @@ def _source_report(table: Tokenised, spec: str, is_usable: np.ndarray, is_too_lo
     report = new_report(spec, len(table.records))
     report["kept"] = int(is_usable.sum())
     report["notes"] = dict(table.file_notes)
-    add_rows(report, "dropped", TOO_LONG, table, np.flatnonzero(is_too_long))
+    has_images = table.records["images"] > 0
+    add_rows(report, "dropped", TOO_LONG, table, np.flatnonzero(is_too_long & ~has_images))
+    add_rows(report, "dropped", _TOO_LONG_WITH_IMAGES, table, np.flatnonzero(is_too_long & has_images))
+    if (is_usable & has_images).any():
+        with_images = table.records[is_usable & has_images]
+        report["images"] = {
+            "rows": len(with_images),
+            "count": int(with_images["images"].sum()),
+            "median_tokens": int(np.median(with_images["image_tokens"])),
+            "most_tokens": int(with_images["image_tokens"].max()),
+        }
     for number, label in enumerate(table.labels, 1):  # in a record, 0 stands for no label
         add_rows(report, "dropped", label, table, np.flatnonzero(table.records["dropped"] == number))
         noted_rows = np.flatnonzero(is_usable & (table.records["notes"] == number))

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from common.data.images.stand_ins import STAND_IN
+from common.data.images.store import Image
 from common.data.openings import block_hashes
 
 _COMPARED_AT_ONCE = 256  # tokens. Comparing slices is much faster than comparing single ids
@@ -27,6 +29,8 @@ class Group:
 
     owner: int | None = None
     """The rank that has the group's ids, or None if all ranks have them."""
+    images: Sequence[Image] = ()
+    """The images in its ids that came from tools and not from the data, and so have to travel with it."""
 
     def __init__(self, prompt: list[int], responses: list[list[int]]) -> None:
         self.prompt = prompt
@@ -117,7 +121,12 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
 def shared_length_of_arrays(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
     differs = first[:length] != second[:length]
-    return int(differs.argmax()) if differs.any() else length  # argmax finds the first True
+    if not differs.any():
+        return length
+    shared = int(differs.argmax())  # which finds the first True
+    while shared and min(first[shared - 1], first[shared]) > STAND_IN:  # two images' digests begin alike, by chance
+        shared -= 1
+    return shared
 
 
 def count_tokens(group: Group) -> int:

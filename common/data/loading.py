@@ -14,8 +14,10 @@ from common.data.cache.tokenised import Tokenised
 from common.data.chat.chat import Chat
 from common.data.filtering import Split, mask_trained_turns, separate, usable_split
 from common.data.formats.columns import KNOWN_COLUMNS, parse_columns
+from common.data.formats.images import PLACEHOLDER
 from common.data.formats.masks import ignored
 from common.data.groups import Group
+from common.data.images.stand_ins import images_in
 from common.data.readers.sources import find_source, refuse_test_files
 from common.data.readers.values import column_key
 from common.data.rows import Data, show_examples
@@ -90,6 +92,7 @@ def load_data(
         _print_reports("train" if trains else "data", train, sampled=not responses)
     if trains or eval_data:
         _print_reports("eval", held, sampled=not responses)
+    _note_largest_image(chat, [train, held])
     show_examples(chat, train_rows, 1, limit=400)
     totals = {"train": report.combine(train.reports), "eval": report.combine(held.reports), "format": report.FORMAT}
     return Data(train_rows, eval_rows, totals, chat)
@@ -139,6 +142,7 @@ def _tokenise(specs: list[str], role: str, chat: Chat, row_spec: RowSpec, used_c
         table = Tokenised(find_source(spec, role, row_spec.responses), chat, row_spec)
         require(len(table.records), f"{spec} holds no rows. Check the file.")
         _refuse_ambiguous_fields(table, used_columns, trains=role != "any")
+        _refuse_places_without_images(table)
         require(
             len(set(distributed.gather(table.fingerprint))) == 1,
             f"The ranks read different rows from {spec}. Give every node the same files, and leave them unchanged.",
@@ -159,6 +163,28 @@ def _refuse_ambiguous_fields(table: Tokenised, used_columns: Collection[str], tr
         is_message_field = message.startswith("the field")  # and not a column
         template_reads_it = is_message_field and table.chat.reads_field(name)
         require(template_reads_it or column_key(name) in settled, f"{table.where(row)}: {message}")
+
+
+def _refuse_places_without_images(table: Tokenised) -> None:
+    """In a source without any image, the placeholder is mere text."""
+    rows = np.flatnonzero(table.records["has_placeholder"])
+    if len(rows) and table.records["images"].any():
+        raise Stop(
+            f'{table.where(rows[0])}: the prompt has {PLACEHOLDER}, but the row has no image. Add it under "images", '
+            "or take that out of the text."
+        )
+
+
+def _note_largest_image(chat: Chat, splits: list[Split]) -> None:
+    """Tell the model's source of the image with the most tokens, with which the checks at start-up run."""
+    for split in splits:
+        image_tokens = split.table.records["image_tokens"][split.kept]
+        if not image_tokens.any():
+            continue
+        group = split.table.group(split.kept[image_tokens.argmax()])
+        digests = [image.digest for ids in (group.prompt, *group.responses) for image in images_in(ids)]
+        candidates = filter(None, [chat.source.largest_image, *digests])
+        chat.source.largest_image = max(candidates, key=lambda digest: chat.images.expansion(digest).tokens)
 
 
 def _refuse_unselected_samples(table: Mixture) -> None:

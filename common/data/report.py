@@ -45,6 +45,11 @@ def describe(role: str, report: Report, sampled: bool = False) -> str:
     for kind, verb in (("dropped", "dropped"), ("notes", "noted")):
         for label, count in report[kind].items():
             lines.append(f"  {verb} {count:,}: {label}{_examples(report, label, count)}")
+    if images := report.get("images"):
+        lines.append(
+            f"  {images['count']:,} images in {images['rows']:,} rows. A row's largest has {images['median_tokens']:,} "
+            f"tokens as a rule, and {images['most_tokens']:,} at most"
+        )
     if unused := report.get("unused_columns"):
         caveat = ", unless a reward reads them" if sampled else ""
         lines.append(f"  unused columns{caveat}: {', '.join(unused)}")

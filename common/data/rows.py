@@ -16,6 +16,8 @@ from common.data.chat.chat import Chat
 from common.data.formats.columns import TEMPLATE_ARGS
 from common.data.formats.turns import Malformed, as_number
 from common.data.groups import Group, trained_flags
+from common.data.images import store
+from common.data.images.stand_ins import images_in
 from common.data.readers.sources import Source
 from common.data.readers.values import column_key, structure
 from common.files import digest
@@ -146,6 +148,10 @@ class Rows:
     def sources(self) -> list[Source]:
         return [table.source for table in self._table.tables]
 
+    @property
+    def has_images(self) -> bool:
+        return bool(self._table.records["images"][self._indices].any())
+
     def is_document(self, row: int) -> bool:
         return bool(self._table.records["is_document"][self._indices[row]])
 
@@ -224,6 +230,10 @@ def show_examples(chat: Chat, rows: Rows, count: int, limit: int = 4000) -> None
         lines = [f"example ({rows.where(row)}){legend}", f"  {'prompt':8} {prompt!r}"]
         for name, ids in zip(names, group.responses, strict=True):
             lines.append(f"  {name:8} {_text_with_trained_parts(chat, ids, limit)}")
+        for ids in (group.prompt, *group.responses):
+            for image in images_in(ids):
+                width, height = store.find(image.digest).size
+                lines.append(f"  {'image':8} {image.digest}: {width} x {height} pixels, {len(image.indices)} tokens")
         say("\n".join(lines))
 
 

@@ -19,7 +19,7 @@ from common.messages import Stop, require
 
 _SOURCE_SUFFIXES = (".py", ".c", ".h", ".cpp")
 _LIBRARIES = (
-    *("plaintune", "torch", "transformers", "tokenizers", "datasets", "peft", "triton"),
+    *("plaintune", "torch", "transformers", "tokenizers", "datasets", "peft", "triton", "pillow", "torchvision"),
     *("flash-attn", "flash-attn-3", "flash-attn-4", "flash-linear-attention", "fla-core", "causal-conv1d"),
 )
 

@@ -94,6 +94,8 @@ class DataFlags(Section):
     """`auto` for the tokenizer's, `none` for raw text plus EOS, or a Jinja file."""
     template_args: str = "{}"
     """JSON for the chat template, as in '{"enable_thinking": false}'."""
+    image_args: str = "{}"
+    """JSON for the model's image processor, as in '{"max_pixels": 200704}' (docs/images.md)."""
 
     if TYPE_CHECKING:
         eval_only: bool  # of RunFlags

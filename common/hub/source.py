@@ -13,12 +13,14 @@ from common.hub.layout import (
     ADAPTER_WEIGHTS,
     EXPORT_NOTE,
     LOCAL,
+    PROCESSORS,
     SMALL_FILES,
     WEIGHTS,
     places_file,
     weight_paths,
 )
 from common.hub.naming import locate
+from common.hub.processor import ReadsNoImages, load_processor, parse_image_args
 from common.hub.repository import Repository
 from common.messages import Stop, first_line, require, say
 
@@ -29,11 +31,11 @@ class ModelSource:
     """A model's config and tokenizer, and the paths of its weights. Nothing in the model's folder is ever executed.
 
     `name` is whatever `locate` takes. NAME@REVISION pins a model on the Hub. As in transformers, a peft adapter applies
-    to the weights beside it, or else to the model that it names.
+    to the weights beside it, or else to the model that it names. `image_args` is a JSON object for its processor.
     """
 
     @memory.no_garbage_collection()
-    def __init__(self, name: str, add_tokens: Sequence[str] = ()) -> None:
+    def __init__(self, name: str, add_tokens: Sequence[str] = (), image_args: str = "{}") -> None:
         import transformers
 
         transformers.logging.set_verbosity_error()  # what matters is checked and reported here
@@ -64,6 +66,14 @@ class ModelSource:
         """The tokens whose rows LoRA trains. `Run` adds any of the chat template's that the model was never taught."""
         self._refuse_quantised_weights()
 
+        self.image_token_id: Any = getattr(self.config, "image_token_id", None)
+        """The id at which the model takes in one token of an image. A model of text has None."""
+        self.largest_image: str | None = None
+        """The digest of the data's image with the most tokens. `load_data` sets it, for the checks at start-up."""
+        self.image_args = parse_image_args(image_args)
+        if self.image_args:
+            self.require_images()
+
     @property
     def base(self) -> "ModelSource":
         """The model that has the weights: this one, unless it is only an adapter."""
@@ -74,6 +84,37 @@ class ModelSource:
         if self._base and not (self.folder / name).is_file():
             return self._base.file(name)
         return self.folder / name
+
+    def tokenize(self, text: str) -> list[int]:
+        """The ids of a text, without BOS or EOS."""
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    @cached_property
+    def processor(self) -> Any:
+        """transformers' processor, which turns images into the tower's inputs."""
+        return load_processor(self.name, self.config, self.file, self.image_args)
+
+    def require_images(self) -> None:
+        """Stop unless the model has a processor for images that accepts `image_args`."""
+        if not getattr(self.processor, "image_token", None) or self.image_token_id is None:
+            raise ReadsNoImages(f"{self.name} has no token that stands for an image. Choose another model.")
+
+    @property
+    def pad_id(self) -> int:
+        """The id that is read in place of an image token which no image fills."""
+        return getattr(self.text_config, "pad_token_id", None) or 0
+
+    @property
+    def processor_fingerprint(self) -> str:
+        files = [file_digest(self.file(name)) for name in PROCESSORS if self.file(name).is_file()]
+        return digest(files, self.image_args)
+
+    def see_images_like(self, other: "ModelSource") -> None:
+        """Take on `other`'s --image-args and its data's images, as a reference or a teacher must."""
+        self.image_args = other.image_args
+        self.largest_image = other.largest_image
+        if self.largest_image:
+            self.require_images()
 
     @property
     def context(self) -> int | None:
@@ -115,7 +156,10 @@ class ModelSource:
             other.tokenizer.get_vocab() == self.tokenizer.get_vocab(),
             f"{name} has another vocabulary than {self.name}. Choose a reference with the same tokenizer.",
         )
-        return self if other.fingerprint == self.fingerprint else other
+        if other.fingerprint == self.fingerprint:
+            return self
+        other.see_images_like(self)
+        return other
 
     @cached_property
     def weight_files(self) -> list[Path]:
@@ -179,7 +223,7 @@ class ModelSource:
 
     def _check_tokenizer(self) -> None:
         text = "the cat sat"
-        ids = self.tokenizer(text, add_special_tokens=False)["input_ids"]
+        ids = self.tokenize(text)
         require(ids, f"The model {self.name} has no tokenizer files. Save its tokenizer into the same folder.")
         decoded = self.tokenizer.decode(ids)
         require(

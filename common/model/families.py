@@ -1,5 +1,6 @@
 """What a model's config says about how it can be built and run. The rules name no architecture."""
 
+import functools
 from typing import Any
 
 from common.hub import ModelSource
@@ -13,7 +14,7 @@ def model_class(source: ModelSource, head: str) -> Any:
     if head == "lm":
         require(not is_classifier(source), f"{source.name} is a reward model. Pass a language model here.")
         return language_model
-    return _classifier_class(source)
+    return _classifier_class(source, language_model)
 
 
 def _language_model_class(source: ModelSource) -> Any:
@@ -31,20 +32,34 @@ def _language_model_class(source: ModelSource) -> Any:
     return classes[type(config)]
 
 
-def _classifier_class(source: ModelSource) -> Any:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+def _classifier_class(source: ModelSource, language_model: Any) -> Any:
+    from transformers.models.auto import modeling_auto as auto
 
     config = source.config
-    require(
-        type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
-        f"transformers has no sequence classifier for {config.model_type}, so a reward model trained from "
-        f"{source.name} could not be loaded. Choose a model of another family.",
-    )
     require(
         not is_classifier(source) or config.num_labels == 1,
         f"{source.name} has {config.num_labels} labels, but a reward model has one. Start from a language model.",
     )
-    return MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
+    if type(config) in auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
+    require(
+        type(config) in auto.MODEL_MAPPING,
+        f"transformers cannot build {config.model_type} without its head, so {source.name} cannot get a score head. "
+        "Choose a model of another family.",
+    )
+    return _generic_classifier(language_model)
+
+
+@functools.cache
+def _generic_classifier(language_model: Any) -> Any:
+    """The classifier that transformers would define for this family. docs/models.md shows users the same lines."""
+    from transformers.modeling_layers import GenericForSequenceClassification
+
+    family = next(base for base in language_model.__mro__ if base.__name__.endswith("PreTrainedModel"))
+    name = family.__name__.replace("PreTrainedModel", "ForSequenceClassification")
+    # transformers reads the source of a class's module, to learn whether its attention can be replaced.
+    attributes = {"base_model_prefix": language_model.base_model_prefix, "__module__": language_model.__module__}
+    return type(name, (GenericForSequenceClassification, family), attributes)
 
 
 def is_classifier(source: ModelSource) -> bool:

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from common import distributed, kernels, memory
 from common.data import Group
+from common.data.images.stand_ins import images_in
 from common.distributed import utilisation
 from common.hub import ModelSource
 from common.kernels import delta, hardware, reference
@@ -28,12 +29,14 @@ from common.model.lora import added_tokens, lora
 from common.model.lora.fused import find_adapters
 from common.model.packs import exchange, made_up, planning, sizing
 from common.model.packs.cost import Arithmetic
-from common.model.packs.packing import Layout, Pack, Piece
+from common.model.packs.packing import Layout, Pack, Piece, Span
 from common.model.packs.paths import Paths
 from common.model.packs.sizing import Demand, PackSize
 from common.model.parallel import accumulation
 from common.model.parallel.context import Slice
 from common.model.switches import disabled
+from common.model.vision.two_way import TwoWayAttention
+from common.model.vision.vision import Vision
 from common.private import of_transformers
 
 T = TypeVar("T")
@@ -120,9 +123,10 @@ class Model(nn.Module):
         with hardware.compiling_in_background(distributed.device(), dtype):  # while transformers is being imported
             self.hf: Any = build_on_meta(source, head)
         self.config: Any = self.hf.config.get_text_config()
-        self.blocks = find_blocks(self.hf)
-        """The layers, each of which is worth a `fully_shard` call of its own."""
         is_multimodal = self.config is not self.hf.config
+        self.vision = Vision(source, self.hf, dtype, head) if is_multimodal else None
+        self.blocks = find_blocks(self.hf)
+        """The decoder's layers, each of which is worth a `fully_shard` call of its own."""
         decoder = self.hf.get_decoder() if is_multimodal else self.hf
         self.experts = self._wrap_experts(decoder, lora_experts, freeze_router)
         self.recurrent = deltanet.find(decoder)  # the layers of linear attention that we can replace
@@ -184,7 +188,7 @@ class Model(nn.Module):
                 layer.add_adapters(self.lora.rank, self.lora.alpha / self.lora.rank)
 
     def _choose_trained_parameters(self, decoder: nn.Module, trainable: bool, freeze_router: bool) -> None:
-        self.hf.requires_grad_(False)  # a vision tower stays frozen
+        self.hf.requires_grad_(False)
         if trainable:
             for module in self._trained_modules(decoder):
                 module.requires_grad_(True)
@@ -439,9 +443,15 @@ class Model(nn.Module):
         pieces_by_pack = exchange.share_of_this_rank(self.plan(groups, split, room), self.ranks_per_pack)
         # Of the ranks that share a pack, only the first gets the results. The others compute their slices for it.
         for_another_rank = distributed.rank() % self.ranks_per_pack > 0
-        packs = (Pack(pieces, self.route.layout, distributed.device(), for_another_rank) for pieces in pieces_by_pack)
+        packs = (self._pack(pieces, for_another_rank) for pieces in pieces_by_pack)
         built_now = list(islice(packs, 1))  # the first pack, if there is one
         return _PreparedBatch(key, len(pieces_by_pack), chain(built_now, packs))
+
+    def _pack(self, pieces: list[Piece], for_another_rank: bool) -> Pack:
+        pack = Pack(pieces, self.route.layout, distributed.device(), for_another_rank)
+        if self.vision:
+            self.vision.tower.prefetch(image.digest for span in pack.image_spans for image in images_in(span.ids))
+        return pack
 
     def _yield_then_prefetch(self, packs: Iterator[Pack]) -> Iterator[Pack]:
         for pack in packs:
@@ -470,7 +480,7 @@ class Model(nn.Module):
     @overload
     def forward(self, pack: Pack, temperature: float = 1.0, *, entropy: Literal[True]) -> tuple[Tensor, Tensor]: ...
     @overload
-    def forward(self, pack: Pack, *, custom_head: Callable[[States], T]) -> T: ...
+    def forward(self, pack: Pack, *, custom_head: Callable[[States], T], per_token: bool = False) -> T: ...
     def forward(
         self,
         pack: Pack,
@@ -526,26 +536,42 @@ class Model(nn.Module):
         for layer in self.experts:
             layer.balanced = pack.is_made_up  # made-up tokens are alike, and would crowd a few experts
 
-        inputs: dict[str, Any] = {"input_ids": pack.input_ids}
-        if pack.layout != "padded":
-            self.last_attention = self.attention_for(pack.paths)
+        if pack.layout == "padded":
+            inputs = self._padded_inputs(pack)
+        else:
+            attend = self._pack_attention(pack)
             if self.context_parallel_group:
-                context_slice = Slice(self.last_attention, pack.tokens, self.context_parallel_group)
-                return self._states_of_slice(pack, reads_as, context_slice)
-            inputs |= {"position_ids": pack.position_ids, "attend": self.last_attention}
-        elif self._rope_by_row:
-            # Without a mask, transformers would take each position 0 in the padding for the start of a new sequence.
-            inputs |= {"position_ids": pack.position_ids, "attention_mask": torch.ones_like(pack.input_ids)}
+                return self._states_of_slice(pack, reads_as, Slice(attend, pack.tokens, self.context_parallel_group))
+            inputs = self.inputs(pack.input_ids, pack.position_ids, pack.image_spans) | {"attend": attend}
         places = pack.predictors if reads_as == "lm" else pack.last
         return States(self._logits_at(places, inputs), pack.targets, len(pack.places[reads_as]))
 
+    def inputs(self, ids: Tensor, positions: Tensor, image_spans: list[Span], first_place: int = 0) -> dict[str, Any]:
+        """The inputs of transformers' model. The arguments are as for `Vision.inputs`."""
+        if self.vision:
+            return self.vision.inputs(ids, positions, image_spans, first_place)
+        if image_spans:
+            self.source.require_images()  # which stops the run, as this model reads only text
+        return {"input_ids": ids, "position_ids": positions}
+
+    def _padded_inputs(self, pack: Pack) -> dict[str, Any]:
+        inputs = self.inputs(pack.input_ids, pack.position_ids, pack.image_spans)
+        if self.vision and pack.image_spans:
+            inputs |= self.vision.token_types(pack.input_ids)
+        elif not self._rope_by_row:
+            return {"input_ids": inputs["input_ids"]}
+        # Without a mask, transformers would take each position 0 in the padding for the start of a new sequence.
+        return inputs | {"attention_mask": torch.ones_like(pack.input_ids)}
+
+    def _pack_attention(self, pack: Pack) -> attention.Attend:
+        self.last_attention = self.attention_for(pack.paths)
+        two_way = self.vision.two_way(pack.image_spans, pack.image_paths) if self.vision else None
+        return TwoWayAttention(self.last_attention, two_way) if two_way else self.last_attention
+
     def _states_of_slice(self, pack: Pack, reads_as: str, context_slice: Slice) -> States:
         """Run the layers on this rank's slice of a pack that several ranks share."""
-        inputs = {
-            "input_ids": context_slice.of(pack.input_ids),
-            "position_ids": context_slice.of(pack.position_ids),
-            "attend": context_slice,
-        }
+        ids, positions = context_slice.of(pack.input_ids), context_slice.of(pack.position_ids)
+        inputs = self.inputs(ids, positions, pack.image_spans, context_slice.start) | {"attend": context_slice}
         all_places = pack.places[reads_as]
         place_index, places_in_slice = context_slice.locate(all_places, pack.targets.device)
         targets = pack.targets[place_index.clamp(max=len(pack.targets) - 1)]  # any target does for the spare place

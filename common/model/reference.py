@@ -130,7 +130,8 @@ class _Cache:
     def __init__(self, model: Model) -> None:
         processor, threads, kernel_build = hardware.identity(distributed.device(), model.dtype)
         software = torch.__version__, library_versions(), code_digest(), kernel_build
-        key = digest(model.source.fingerprint, model.describe(), processor, threads, software)
+        source = model.source
+        key = digest(source.fingerprint, source.processor_fingerprint, model.describe(), processor, threads, software)
         self._folder: Path | None = None
         with suppress(Stop):  # the run can do without a cache, and `write` warns of that
             self._folder = cache_dir("reference") / key

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from common import distributed
 from common.data import Chat, Data, Group, Response, Rows
+from common.data.images.stand_ins import STAND_IN
 from common.distributed import utilisation
 from common.hub import ModelSource
 from common.kernels.reference import Divergence
@@ -27,7 +28,7 @@ from common.model.model import Model, States
 from common.model.packs.packing import Pack, Piece
 from common.model.parallel import accumulation
 from common.model.selfcheck import divergence_kernel
-from common.model.teacher_checks import compare_templates, require_same_tokenizer
+from common.model.teacher_checks import compare_templates, require_same_expansion, require_same_tokenizer
 from common.records import Workload
 
 
@@ -56,6 +57,8 @@ class Teacher:
             self.source.max_length(data.max_length)  # stops if the teacher cannot read that many tokens
             require_same_tokenizer(student, self.source)
             compare_templates(chat, self.source)
+            self.source.see_images_like(student)
+            require_same_expansion(chat, self.source)
         has_more_tokens = len(self.source.tokenizer) > len(student.tokenizer)
         self._shared_vocabulary = len(student.tokenizer) if has_more_tokens else None
         """If the teacher's tokenizer is larger than the student's: how many ids to compare, from id 0. Else None."""
@@ -104,6 +107,10 @@ class Teacher:
             "The teacher is the starting model itself, and sees only what the student sees. So the loss is 0, and "
             "there is nothing to learn. Pass another --teacher, or a --teacher-context.",
         )
+
+    @property
+    def model(self) -> Model:
+        return self._model
 
     def show_examples(self, data: Rows, count: int) -> None:
         """Print the first rows' prompts as the teacher sees them, if it sees more than the student."""
@@ -191,7 +198,8 @@ class Teacher:
         teacher_pack = Pack(pieces, layout, distributed.device(), pack.is_filler, pack.is_made_up)
         pack.align_targets(teacher_pack)  # a token that two rows share may follow different contexts
         # The student may sample an id in its vocabulary's padding, for which the teacher has no embedding.
-        teacher_pack.input_ids.clamp_(max=teacher_vocab_size - 1)
+        ids = teacher_pack.input_ids
+        ids.masked_fill_((ids >= teacher_vocab_size) & (ids < STAND_IN), teacher_vocab_size - 1)
         return teacher_pack
 
     def _made_up_contexts(self, pack: Pack) -> list[Piece]:

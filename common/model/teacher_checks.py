@@ -4,6 +4,7 @@ from itertools import zip_longest
 
 from common.data import Chat
 from common.data.formats.turns import Unusable
+from common.data.images.tokens import ImageTokens
 from common.hub import ModelSource
 from common.messages import Stop, require, say
 from common.model.selfcheck import PROBE_TEXT
@@ -43,6 +44,20 @@ def _splitting_difference(student: ModelSource, teacher: ModelSource) -> str | N
         if student_token != teacher_token:
             return f"where the student reads {student_token!r}, the teacher reads {teacher_token!r}"
     return None
+
+
+def require_same_expansion(student_chat: Chat, teacher: ModelSource) -> None:
+    """The teacher reads the student's ids, so it must give an image as many tokens, and frame them alike."""
+    digest = teacher.largest_image
+    if not digest:
+        return
+    for_student = student_chat.images.expansion(digest)
+    for_teacher = ImageTokens(teacher).expansion(digest)
+    require(
+        for_teacher == for_student,
+        f"The teacher {teacher.name} writes an image as {for_teacher.tokens} tokens, and the student as "
+        f"{for_student.tokens}, or in another frame. Make them alike with --image-args, or choose another teacher.",
+    )
 
 
 def compare_templates(student_chat: Chat, teacher: ModelSource) -> None:

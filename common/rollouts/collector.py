@@ -16,11 +16,14 @@ import torch
 
 from common import distributed, memory
 from common.data import Order, Rows
+from common.data.images import store
 from common.failure import StopTogether, as_stop, give_up_on_a_signal, release_with_the_run, stopping_together
+from common.files.images import MENTION
 from common.flags import Default, SamplingFlags
 from common.kernels.decoding import release_threads
 from common.messages import Stop
 from common.model import Model
+from common.model.selfcheck import self_check_with_an_image
 from common.rollouts import loop
 from common.rollouts.episodes import Rollout, as_episodes
 from common.rollouts.loglines import log_lines
@@ -79,6 +82,8 @@ class Collector:
         self._may_start.set()
         self._deferred_stop: StopTogether | None = None  # from `publish`, for the next `collect` to raise
         self._seconds: dict[str, float] = defaultdict(float)
+        self._policy: Model | None = None  # from `publish`
+        self._images_of_lines: list[list[store.Image | None]] = []
         self._is_closed = False
         release_with_the_run(self.close)
 
@@ -118,6 +123,7 @@ class Collector:
             self._rewards.add_model_scores(list(groups.values()), pending.step)
         local = {index: self._as_rollout(group, pending.data) for index, group in groups.items()}
         rollouts = share_rollouts(local, self._tokens_to_all)
+        self._check_first_image(any(rollout.images for rollout in local.values()))
 
         _check_model_was_called(rollouts, pending.step)
         _check_default_token_limit(rollouts, pending.step, pending.new_tokens or self._args.max_new_tokens)
@@ -133,6 +139,7 @@ class Collector:
 
         If they fail, the next `collect` raises the error. By then the script has logged its step, which can be saved.
         """
+        self._policy = policy
         if self._inflight_updates:
             self._sampler.refresh(policy, step)
             return
@@ -154,7 +161,10 @@ class Collector:
 
     def lines(self, rollouts: list[Rollout]) -> list[dict[str, Any]]:
         """Gather the lines for `Run.log_episodes`: each episode's text, its reward and each source's reward."""
-        by_rank = distributed.gather([rollout.lines for rollout in rollouts])
+        local_lines = [rollout.lines for rollout in rollouts]
+        images = [store.find_if_known(digest) for digest in set(MENTION.findall(str(local_lines)))]
+        by_rank, images_by_rank = zip(*distributed.gather((local_lines, images)), strict=True)
+        self._images_of_lines = list(images_by_rank)  # which stay in the store, so that the run can keep small copies
         lines = []
         for copies in zip(*by_rank, strict=True):
             lines += max(copies, key=len)  # only the rank that ran a group has its lines
@@ -178,6 +188,14 @@ class Collector:
         seconds = self._seconds | {"sync": self._sampler.sync_seconds}
         metrics = {f"perf/{name}_seconds": value for name, value in seconds.items()}
         return metrics | {"perf/concurrent_sequences": self._sampler.most_at_once}
+
+    def _check_first_image(self, has_images: bool) -> None:
+        """Whether the user's code returns images shows only when it does. The self-check then runs before training."""
+        policy = self._policy
+        if self._task.is_one_turn or not policy or not policy.vision or policy.vision.is_checked:
+            return
+        if distributed.any_rank(has_images):
+            self_check_with_an_image(policy)
 
     async def _run_groups(
         self, pending: PendingRollouts, group_indices: Iterator[int], concurrency: int
@@ -317,6 +335,7 @@ class Collector:
             logged=self._rewards.logged(group),
             failure=next(failures, ""),
             lines=lines,
+            images=list({image for trajectory in group.trajectories for image in trajectory.images}),
         )
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from common.data.groups import Group, Size, shared_length
+from common.data.images.store import Image
 from common.messages import Stop
 from common.rollouts.trajectory import Trajectory
 
@@ -112,6 +113,7 @@ class Rollout(NamedTuple):
     logged: list[tuple[str, float]]  # what the reward functions gave `log_metric`
     failure: str  # the first `Trajectory.failure` in the group, whoever caused it, or ""
     lines: list[dict[str, Any]]  # for rollouts.jsonl. Only the rank that ran the episodes has them
+    images: Sequence[Image] = ()  # those that its episodes got from the user's code. They go wherever its ids go
     owner: int | None = None  # the rank that ran the episodes, if no other rank has the ids
     sizes: Sequence[Size] = ()  # of all its responses, if it has an owner
     opening_hashes: bytes = b""  # of its group, if it has an owner
@@ -143,7 +145,8 @@ class Rollout(NamedTuple):
     def without_tokens(self) -> "Rollout":
         """The copy that other ranks get, with placeholders for all ids and log-probs."""
         prompt: Any = RemoteArray(len(self.prompt))
-        return self._replace(prompt=prompt, episodes=[_without_tokens(episode) for episode in self.episodes])
+        episodes = [_without_tokens(episode) for episode in self.episodes]
+        return self._replace(prompt=prompt, episodes=episodes, images=())
 
 
 def _without_tokens(episode: Episode) -> Episode:
@@ -159,6 +162,7 @@ class _OwnedGroup(Group):
         super().__init__(rollout.prompt, responses)  # type: ignore[arg-type]
         self._rollout = rollout
         self.owner = rollout.owner
+        self.images = rollout.images
 
     @property
     def opening_hashes(self) -> bytes:

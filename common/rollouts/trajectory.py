@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 
 from common.data import Chat
 from common.data.chat.segments import Memo
+from common.data.formats.images import with_markers
 from common.data.formats.turns import Message, Text
+from common.data.images.stand_ins import STAND_IN, images_in
+from common.data.images.store import Image
 from common.files import digest
 from common.messages import printable, shorten
 from common.rollouts.generators import Generators
@@ -76,6 +79,7 @@ class Trajectory:
     given_ids: list[int] | None = None  # of a completion that was sampled elsewhere
     starts_in_reasoning: bool = False  # whether the prompt of `given_ids` had opened the reasoning
     generators: Generators | None = None  # its random generators, while the whole group's have one seed
+    images: list[Image] = field(default_factory=list)  # from its tools, environment or agent. This keeps them stored
     memo: Memo = field(default_factory=dict)  # for `Chat.remembering`
 
     def record_single_turn(self, chat: Chat, context: list[int], reply: Reply) -> "Trajectory":
@@ -147,6 +151,14 @@ class Trajectory:
             self.generators.reseed(*self.seed)
             self.generators = None
 
+    def text_of_images(self, value: Any, chat: Chat) -> str:
+        """A result or an observation that `has_image`, as text with markers. Raises `Malformed` for a bad image."""
+        text, images = with_markers(value)
+        for image in images:
+            chat.images.expansion(image.digest)  # which fails now, if the processor cannot take the image
+        self.images += images
+        return text
+
     def token_budget(self, context: list[int]) -> int:
         """The most tokens that a call may sample, where only sampled tokens count towards --max-new-tokens.
 
@@ -173,7 +185,10 @@ class Trajectory:
                 continue
             earlier_text = chat.decode(earlier_ids, special=True)
             if text.startswith(earlier_text):
-                joined = earlier_ids + chat.ids(text[len(earlier_text) :])
+                # Decoded images cannot be encoded again. So from the first new image on, `ids` stay as they are.
+                from_new_image = _from_first_new_image(ids, earlier_ids)
+                new_text = text[len(earlier_text) :].removesuffix(chat.decode(from_new_image, special=True))
+                joined = earlier_ids + chat.ids(new_text) + from_new_image
                 return joined if chat.decode(joined, special=True) == text else ids
         return ids
 
@@ -206,6 +221,14 @@ class Trajectory:
         self.counts["tool_errors"] += 1
         warning = f"{shorten(text, 400)} ({self.where}). Any more of this kind only count in train/tool_errors."
         warn_once_per_kind(kind, warning)
+
+
+def _from_first_new_image(ids: list[int], earlier_ids: list[int]) -> list[int]:
+    """The end of `ids`, from the first image that `earlier_ids` lack. It is empty if there is none."""
+    if max(ids) < STAND_IN:
+        return []
+    new_images = images_in(ids)[len(images_in(earlier_ids)) :]
+    return ids[new_images[0].indices[0] :] if new_images else []
 
 
 def warn_once_per_kind(kind: str, text: str) -> None:

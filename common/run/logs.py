@@ -7,7 +7,8 @@ from pathlib import Path
 from tqdm import tqdm
 
 from common import distributed, records
-from common.files import sync
+from common.data.images import store
+from common.files import images, sync, writing
 from common.messages import progress_bar, say
 from common.messages.credentials import hide_known
 from common.records import METRICS_FILE, ROLLOUTS_FILE, Config, Record
@@ -110,6 +111,16 @@ class Logs:
             self._unsent_episodes += [json.loads(line) for line in lines]
         with (self._folder / ROLLOUTS_FILE).open("ab") as file:
             file.write(b"".join(lines))
+        self.keep_thumbnails(b"".join(lines).decode())
+
+    def keep_thumbnails(self, text: str) -> None:
+        """Keep a small copy of each image that a logged text mentions, for the report."""
+        for digest in set(images.MENTION.findall(text)):
+            path = self._folder / images.THUMBNAILS / f"{digest}.jpg"
+            if not path.exists() and (image := store.find_if_known(digest)):
+                path.parent.mkdir(exist_ok=True)
+                with writing(path) as partial:
+                    partial.write_bytes(images.thumbnail(image.content))
 
     def flush(self) -> None:
         """Flush the logs to the disk, before a checkpoint that counts on them."""

@@ -64,7 +64,9 @@ def check_memory(
             stack.enter_context(SkipMatmuls())
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         allocate_state(*optimizers)
+        _encode_largest_image(model)
         if teacher:
+            _encode_largest_image(teacher.model)
             jensen_shannon = Divergence(0.5, 0.5, 0.5)  # has both KL terms
             teacher.compare(pack, jensen_shannon, 1.0).total.backward()
         else:
@@ -76,6 +78,12 @@ def check_memory(
     model.zero_grad(set_to_none=False)
     if critic:
         critic.zero_grad(set_to_none=False)
+
+
+def _encode_largest_image(model: Model) -> None:
+    """The tower runs before a pack's layers do, and keeps no activations. So its peak does not add to theirs."""
+    if model.vision and model.source.largest_image:
+        model.vision.tower.encode(model.source.largest_image)
 
 
 def allocate_state(*optimizers: Optimizer) -> None:

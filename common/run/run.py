@@ -395,6 +395,7 @@ class Run:
             self._export_if_best(self._best, record)  # before the line is written, so that no kill can skip it
         if self._row_results:
             write_json(self.dir / "evaluation.json", {"step": step} | self._row_results)
+            self._logs.keep_thumbnails(str(self._row_results["worst"]))
             self._row_results = {}
         self._logs.write(record)
         if step and is_new_step:

@@ -121,7 +121,7 @@ class Saved:
 
 
 def _starting_model(config: dict[str, Any], moved_to: str | None) -> ModelSource:
-    source = ModelSource(moved_to or config["model"], config.get("add_tokens", ()))
+    source = ModelSource(moved_to or config["model"], config.get("add_tokens", ()), config.get("image_args", "{}"))
     source.trained_ids = config.get("trained-token-rows", source.trained_ids)
     require(
         source.fingerprint == config["inputs"]["model"],

@@ -3,7 +3,8 @@
     python -m sweeps.fit dpo.py --devices 8 --device-gib 80 --model Qwen/Qwen2.5-7B-Instruct --max-length 2048
 
 Flags other than those below go to the script. With --data, the longest rows are read from it; without, every row is
-taken to fill --max-length. Exits with 0 if the run fits as given, and 1 if not.
+taken to fill --max-length, and a vision tower counts only with --image-args.
+Exits with 0 if the run fits as given, and 1 if not.
 """
 
 import dataclasses
@@ -152,7 +153,7 @@ def main(argv: list[str]) -> int:
     )
     script = import_script(args.script)
     flags = script_flags(script, script_words, args.device)
-    source = source_like(flags.model, getattr(flags, "add_tokens", ()))
+    source = source_like(flags.model, getattr(flags, "add_tokens", ()), getattr(flags, "image_args", "{}"))
     read_data = any(word.partition("=")[0] in ("--data", "--config") for word in script_words)
     work = workload(script, flags)
     demand, prompt_tokens = demand_of(args, flags, work, source, read_data)

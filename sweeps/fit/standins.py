@@ -92,9 +92,9 @@ def _divergence(logits: tuple[Tensor, Tensor], *arguments: Any) -> tuple[Tensor,
     return *per_token, torch.empty_like(student_logits, dtype=gradient_dtype)
 
 
-def source_like(name: str, add_tokens: Sequence[str] = ()) -> ModelSource:
+def source_like(name: str, add_tokens: Sequence[str] = (), image_args: str = "{}") -> ModelSource:
     """A model shaped like `name`. For a checkpoint, that is its run's starting model, which needs no export."""
     if is_checkpoint(name) and Path(name).expanduser().is_dir():
         config = records.read_config(run_of(Path(name).expanduser()))
-        return source_like(config["model"], [*config.get("add_tokens", ()), *add_tokens])
-    return ModelSource(name, add_tokens)
+        return source_like(config["model"], [*config.get("add_tokens", ()), *add_tokens], image_args)
+    return ModelSource(name, add_tokens, image_args)

@@ -5,6 +5,7 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -15,9 +16,12 @@ from torch import Tensor
 
 from common import distributed, memory
 from common.hub import ModelSource
+from common.messages import Stop
 from common.model import Model
+from common.model.building import build_on_meta
 from common.model.packs.sizing import Demand, PackSize
 from common.model.parallel.accumulation import gathered_bytes
+from common.model.vision.tower import KEPT_FEATURE_BYTES
 from common.model.weights.load import allocate
 from common.private import of_torch
 from common.private.of_torch import FakeTensorMode
@@ -26,7 +30,7 @@ from common.rollouts.sampling.builtin.forward import MAX_ROWS, cache_layout
 from common.rollouts.sampling.builtin.kvcache import cache_size
 from common.rollouts.sampling.builtin.sampler import OVERLAP_CACHE_SHARE
 from common.run.memory_check import allocate_state
-from sweeps.fit import standins
+from sweeps.fit import standins, towers
 from sweeps.fit.traffic import traffic
 from sweeps.lib.command import workload
 
@@ -68,6 +72,8 @@ def _pinned_bytes(tensors: Iterable[Tensor]) -> int:
 def _count_parameters(scorer: ModelSource) -> int:
     from transformers import AutoModelForSequenceClassification
 
+    with suppress(Stop):  # unless it is an encoder, or has a head of several layers
+        return build_on_meta(scorer, "score").num_parameters()
     with torch.device("meta"):
         return AutoModelForSequenceClassification.from_config(scorer.config).num_parameters()
 
@@ -154,13 +160,21 @@ class Tracer:
             itemsize = 4 if flags.precision == "fp32" else 2
             device["reward models"] = itemsize * sum(map(_count_parameters, scorers))
 
+        activations = sizes["activations"]
+        if self._source.largest_image or self._source.image_args:
+            others = [standins.source_like(name) for name in work.frozen if name != flags.model]
+            tower = towers.memory_of(self._source, others, itemsize=4 if flags.precision == "fp32" else 2)
+            device["vision tower"] = tower.weights
+            activations = max(activations, tower.activations)  # it has finished before the first layer begins
+            host += KEPT_FEATURE_BYTES
+
         sampler = _SamplerMemory()
         if work.samples and not work.engine:
             sampler = self._sampler_memory(flags, work, bytes_in_use=sum(device.values()))
         device["sampler"] = sampler.weights + sampler.cache
         if sampler.weights and not work.staleness:  # `Sampler.release` lends these bytes to the activations
             device["sampler"] -= min(sizes["sampler's trained weights"] + sampler.cache, sizes["activations"])
-        device["activations"] = sizes["activations"]
+        device["activations"] = activations
 
         sent = {name.removeprefix("sent "): size for name, size in sizes.items() if name.startswith("sent ")}
         sent_if_kept_gathered = sent.pop("held weights", 0)

@@ -13,13 +13,14 @@ TASK_SCORE = "task_score"
 """Where a score adds up several rewards, the column with the one that says whether the task was solved."""
 
 
-def hash_row(values: dict[str, Any]) -> str:
-    return digest(values)[:16]
+def hash_row(values: dict[str, Any], *image_digests: str) -> str:
+    return digest(values, *image_digests)[:16]
 
 
 def prompt_key(line: dict[str, Any]) -> int:
-    """A number that is the same for all samples of one row. Lines without a `ROW_HASH` go by their prompt alone."""
-    return int(digest(line.get(ROW_HASH), line.get("prompt"))[:15], 16)
+    """A number that is the same for all samples of one row. Lines without a `ROW_HASH` go by prompt and images."""
+    row = line.get(ROW_HASH) or line.get("images") or line.get("image")
+    return int(digest(row, line.get("prompt"))[:15], 16)
 
 
 def is_score_column(name: str) -> bool:

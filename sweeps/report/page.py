@@ -27,6 +27,7 @@ td { font-variant-numeric: tabular-nums; } #scores { margin-top: 1em; }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(330px, 1fr)); gap: .5em; }
 .charts img { width: 100%; }
 .text { white-space: pre-wrap; overflow-wrap: anywhere; font: 13px ui-monospace, monospace; }
+.sample { display: block; max-width: 100%; margin: .3em 0; border: 1px solid #dde1e8; }
 .texts { display: table; width: 100%; } .texts td { min-width: 4em; } .before-after { table-layout: fixed; }
 .turn + .turn { border-top: 1px dotted #b8c0cc; margin-top: .3em; padding-top: .3em; }
 </style></head><body>
@@ -48,10 +49,12 @@ In a long run, both also cover neighbouring steps. Where there is one seed, bars
 <details{% if not is_folded %} open{% endif %}><summary>{{ title }}</summary><div class="charts">
 {% for name, image in images.items() %}<img alt="{{ name }}" src="data:image/svg+xml;base64,{{ image }}">{% endfor %}
 </div></details>{% endfor %}
-{% for kind, title, header, rows in texts if rows %}<h2>{{ title }}</h2>
-<table class="{{ kind }} texts"><tr>{% for name in header %}<th>{{ name }}</th>{% endfor %}</tr>
-{% for row in rows %}<tr>{% for cell in row %}<td class="text">
-{%- for text in cell %}<div class="turn">{{ text }}</div>{% endfor %}</td>{% endfor %}</tr>
+{% for table in texts if table.rows %}<h2>{{ table.title }}</h2>
+<table class="{{ table.kind }} texts"><tr>{% for name in table.header %}<th>{{ name }}</th>{% endfor %}</tr>
+{% for row in table.rows %}<tr>{% for cell in row %}<td class="text">
+{%- for text in cell %}<div class="turn">{% for words, thumbnail in table.pieces(text) %}{{ words }}
+{%- if thumbnail %}<img class="sample" alt="an image" src="data:image/jpeg;base64,{{ thumbnail }}">{% endif %}
+{%- endfor %}</div>{% endfor %}</td>{% endfor %}</tr>
 {% endfor %}</table>{% endfor %}
 {% if shared %}<h2>Flags that all runs share</h2>
 <p class="text">{% for name, value in shared.items() %}{{ name }}={{ value }}  {% endfor %}</p>{% endif %}

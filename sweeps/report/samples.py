@@ -1,11 +1,16 @@
 """The report's texts: rollouts, the same prompts before and after, and the pairs that a model gets wrong."""
 
+import base64
 import json
+import os
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice, takewhile
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from common import records
+from common.files import file_digest, images
 from common.messages import Stop
 from sweeps.lib.results import Result
 from sweeps.report.scored import SampleFile
@@ -24,14 +29,34 @@ class Table(NamedTuple):
     title: str
     header: list[str]
     rows: list[list[list[str]]]
+    thumbnails: dict[str, str] = {}  # each a JPEG in base64, by the name that texts mention it by
+
+    def pieces(self, text: str) -> list[tuple[str, str]]:
+        """A cell's text as pairs of plain text and the thumbnail that follows it, if any."""
+        pieces = []
+        start = 0
+        for mention in images.MENTION.finditer(text):
+            if mention[1] in self.thumbnails:
+                pieces.append((text[start : mention.start()], self.thumbnails[mention[1]]))
+                start = mention.end()
+        return [*pieces, (text[start:], "")]
 
 
 def of_run(result: Result) -> Iterator[Table]:
     """The tables of one run. The page leaves out any that has no rows."""
-    yield _last_rollouts(result)
+    yield _with_thumbnails(_last_rollouts(result), result.path)
     if result.evaluations:
-        yield _first_and_last_evaluation(result)
-    yield _worst_pairs(result)
+        yield _with_thumbnails(_first_and_last_evaluation(result), result.path)
+    yield _with_thumbnails(_worst_pairs(result), result.path)
+
+
+def _with_thumbnails(table: Table, run_dir: Path) -> Table:
+    paths = [run_dir / images.THUMBNAILS / f"{digest}.jpg" for digest in images.MENTION.findall(str(table.rows))]
+    return table._replace(thumbnails={path.stem: _base64(path.read_bytes()) for path in paths if path.is_file()})
+
+
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()
 
 
 def _rollouts_backwards(result: Result) -> Iterator[Line]:
@@ -72,11 +97,31 @@ def _worst_pairs(result: Result) -> Table:
 
 def of_files(files: list[SampleFile]) -> Table:
     """The samples in files that sweeps.generate wrote, side by side, with any scores."""
-    sides = {str(file.path): file.first_lines for file in files}
+    paths: dict[str, Path] = {}  # of the images, by digest
+    sides = {str(file.path): [_with_markers(line, file.path, paths) for line in file.first_lines] for file in files}
     table = _side_by_side("Samples", sides)
     if not table.rows:
         raise Stop(f"No prompt has a completion in all of {', '.join(sides)}. Generate them from the same data.")
-    return table
+    thumbnails = {}
+    for digest in set(images.MENTION.findall(str(table.rows))) & paths.keys():
+        with suppress(OSError, images.UnreadableImage):
+            thumbnails[digest] = _base64(images.thumbnail(paths[digest].read_bytes()))
+    return table._replace(thumbnails=thumbnails)
+
+
+def _with_markers(line: Line, file: Path, paths: dict[str, Path]) -> Line:
+    """A sample whose prompt names its images as a run's logs do. Their files are added to `paths`."""
+    written = line.get("images")
+    prompt = json.dumps(line.get("prompt"))
+    for name in written if isinstance(written, list) else ():
+        path = file.parent / str(name)
+        marker = "<image: no file>"
+        if os.path.isfile(path):
+            digest = file_digest(path)[: images.DIGEST_DIGITS]
+            paths[digest] = path
+            marker = f"<image:{digest}>"
+        prompt = prompt.replace("<image>", marker, 1)
+    return line | {"prompt": json.loads(prompt)}
 
 
 def _side_by_side(title: str, sides: dict[str, list[Line]]) -> Table:

@@ -33,6 +33,7 @@ from common.data.readers.sources import find_source
 from common.data.readers.values import column_key
 from common.failure import first_error_ends_the_job
 from common.flags import EpisodeFlags, Sources, check_ranges, parse
+from common.hub import ReadsNoImages
 from common.messages import Stop, require, say
 from common.model import compute_dtype
 from common.rollouts import Rewards, loop
@@ -40,6 +41,7 @@ from common.rollouts.rewards.model import load_scorer, scores_of, whole_ids
 from common.rollouts.trajectory import Trajectory
 from common.run.saved import Saved, export_checkpoints
 from sweeps.lib import rowwise
+from sweeps.lib.images import ImagePaths
 from sweeps.lib.rowwise import Line
 from sweeps.lib.scores import TASK_SCORE, prompt_key
 from sweeps.score.summary import Summary
@@ -101,8 +103,10 @@ class Items:
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self._offsets = array("q", [0])
+        self.has_images = False
 
     def append(self, item: Item) -> None:
+        self.has_images |= bool(item.example.images)
         self._file.seek(self._offsets[-1])
         pickle.dump(item, self._file)
         self._offsets.append(self._file.tell())
@@ -175,7 +179,8 @@ def model_scorer(saved: Saved, items: Items, max_length: int, args: Args) -> Sco
     def score(indices: list[int]) -> list[Scored]:
         if not indices:
             return []
-        groups = [token_ids(items[index], chat) for index in indices]
+        batch = [items[index] for index in indices]  # which holds their images
+        groups = [token_ids(item, chat) for item in batch]
         scores = scores_of(model, groups, pad_id)
         require(scores.isfinite().all(), f"A score near {items.where(indices[0])} is non-finite. Try --precision fp32.")
         by_row = scores.split([len(group) for group in groups])
@@ -205,10 +210,11 @@ def reward_scorer(items: Items, args: Args) -> Scorer:
     rewards.load_models(compute_dtype(args.precision), args.pack_tokens)
 
     def score(indices: list[int]) -> list[Scored]:
+        batch = {index: items[index] for index in indices}  # which holds their images
         responses = []
-        for index in indices:
-            for response in items[index].example.responses:
-                responses.append((index, as_trajectory(items[index], response)))
+        for index, item in batch.items():
+            for response in item.example.responses:
+                responses.append((index, as_trajectory(item, response)))
         scoring = (rewards.score(rows, index, [trajectory], step=0) for index, trajectory in responses)
         groups = loop.run(loop.together(scoring))  # one group for each response
         rewards.add_model_scores(groups, step=0)
@@ -242,10 +248,11 @@ def read_source(spec: str, items: Items, chat: Chat | None, max_length: int, arg
             if not samples.is_sample(row.values, columns):
                 meanings.note_verdict(row.values, number)
             item = read_item(row, columns, chat)
+            item.example.read_images(row.locate)
             meanings.note(item.example.meanings, number)
             if chat and max(map(len, token_ids(item, chat))) > max_length:
                 raise Unusable("too long")
-        except Malformed as error:
+        except (Malformed, ReadsNoImages) as error:
             raise Stop(f"{row.where}: {error}") from None
         except Unusable as reason:
             drop_reasons.append(str(reason))
@@ -277,14 +284,15 @@ def rows_with_scores(
     """Read the data again, and yield every row with its scores, which `summary` gets too, or why it has none."""
     rows = (row for spec in args.data for row in rows_of(spec, args))
     numbered = enumerate(scored)
+    image_paths = ImagePaths(args.out, parse_columns(args.columns))
     for row, reason in zip(rows, drop_reasons, strict=True):
         if reason:
-            yield row.values, [{"dropped": reason}]
+            yield image_paths.row(row), [{"dropped": reason}]
             continue
         index, scores = next(numbered)
         key = prompt_key(row.values | {"prompt": items[index].example.prompt})
         summary.add(key, scores.by_column["score"], scores.task_rewards)
-        yield row.values, [score_line(scores.by_column)]
+        yield image_paths.row(row), [score_line(scores.by_column)]
 
 
 def main(args: Args) -> None:

@@ -140,7 +140,7 @@ def test_sharded_files_are_read_and_written_in_pieces(family, tmp_path, monkeypa
     original = oracle.load(family("Qwen3-MoE"))
     original.save_pretrained(tmp_path / "sharded", max_shard_size="30KB")
     tiny.tokenizer().save_pretrained(tmp_path / "sharded")
-    monkeypatch.setattr("common.model.weights.load._CHUNK_ELEMENTS", 100)
+    monkeypatch.setattr("common.model.weights.read._CHUNK_ELEMENTS", 100)
     monkeypatch.setattr("common.model.weights.write._FILE_BYTES", 50_000)
     model = loaded(tmp_path / "sharded", check=False)
     export.export_model(model, Chat(model.source), tmp_path / "out")

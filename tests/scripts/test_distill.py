@@ -40,10 +40,11 @@ def plain_divergence(student, teacher, /, divergence="reverse", temperature=1.0,
     return {"reverse": kl(p, q), "forward": kl(q, p), "jsd": jsd}[divergence]
 
 
-def expected(options, rows, student=None):
+def expected(options, rows, student=None, teacher=None, tokenizer=None):
     """`rows` have a hint, if the teacher is to see one."""
-    student, tokenizer = student or oracle.load(options["model"]), AutoTokenizer.from_pretrained(options["model"])
-    teacher = oracle.load(options.get("teacher", options["model"]))
+    student = student or oracle.load(options["model"])
+    tokenizer = tokenizer or AutoTokenizer.from_pretrained(options["model"])
+    teacher = teacher or oracle.load(options.get("teacher", options["model"]))
 
     def sequences(row, step):
         if "messages" in rows[row]:
@@ -60,7 +61,7 @@ def expected(options, rows, student=None):
         return [(prompt, oracle.fixed_completion((0, step, row, n), 12)) for n in range(options["group_size"])]
 
     def logits(model, prompt, response):
-        ids = torch.tensor([prompt + response]).clamp(max=model.config.vocab_size - 1)
+        ids = torch.tensor([prompt + response]).clamp(max=model.config.get_text_config().vocab_size - 1)
         return model(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 : -1]
 
     def batch_loss(batch, step, _):

@@ -11,15 +11,19 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from common.data.cache.hashing import TurnEntry, answer_entries, prompt_hash, question_entries
+from common.data.cache.images import StoredImage
 from common.data.chat.chat import Chat, Encoded
 from common.data.chat.lost_text import split_reasoning
 from common.data.formats import samples
 from common.data.formats.columns import TEMPLATE_ARGS
+from common.data.formats.images import PLACEHOLDER
 from common.data.formats.masks import MaskDetector
 from common.data.formats.meanings import Meanings
 from common.data.formats.shapes import Example, to_example
-from common.data.formats.turns import Malformed, Message, Unusable, as_messages
+from common.data.formats.turns import Malformed, Message, Unusable, all_turns, as_messages
 from common.data.groups import Group, Size, trained_flags
+from common.data.images.stand_ins import STAND_IN
+from common.data.images.store import MARKER
 from common.data.readers.files import Row
 from common.messages import Stop
 
@@ -37,6 +41,9 @@ RECORD = np.dtype(
         ("opening_bytes", "i4"),  # the size of its `Group.opening_hashes` in openings.bin
         ("is_document", "?"),  # whether it is plain text, which may be split into pieces
         ("top_id", "i4"),  # its highest token id
+        ("images", "i4"),  # the number of its images
+        ("image_tokens", "i4"),  # of the largest of them
+        ("has_placeholder", "?"),  # whether it has no image, although its prompt has a place for one
         ("prompt_hash", "u8"),
         ("margin", "f4"),
         ("sample_score", "f8"),  # that sweeps.score gave a sample, and otherwise NaN
@@ -70,6 +77,7 @@ class Chunk:
     openings: bytearray = field(default_factory=bytearray)
     turns: list[TurnEntry] = field(default_factory=list)
     extras: bytearray = field(default_factory=bytearray)  # each row's prompt and columns, pickled
+    images: list[StoredImage] = field(default_factory=list)
     unused: Counter[str] = field(default_factory=Counter)  # the rows in which each unused column has a value
     mask_candidates: MaskDetector = field(default_factory=MaskDetector)
     meanings: Meanings = field(default_factory=Meanings)
@@ -126,7 +134,7 @@ class Encoder(Dataset):
                 if self.row_spec.responses == 2 and responses[0] == responses[1]:  # by ids, because templates may trim
                     raise Unusable("identical")
                 turns = self._turn_entries(example)
-            except Malformed as error:
+            except (Malformed, Stop) as error:
                 return Stop(f"{row.where}: {error}")
             except Unusable as reason:
                 chunk.labels.append((str(reason), ""))
@@ -137,6 +145,7 @@ class Encoder(Dataset):
             _store_ids(chunk, record, group, flags)
             self._store_lengths(chunk, record, group, flags)
             self._store_example(chunk, record, example, turns)
+            self._store_images(chunk, record, example)
             record["sample_score"] = samples.score_of(row.values, self.row_spec.columns)
             fingerprint_inputs.add(index, example, group, flags)
         fingerprint_inputs.write_to(chunk)
@@ -150,6 +159,9 @@ class Encoder(Dataset):
         example = to_example(
             row.values, spec.responses, spec.columns, spec.every_turn, spec.may_be_blank, self.chat.writes_calls
         )
+        example.read_images(row.locate)
+        if example.images:
+            self._refuse_the_models_placeholder(example)
         chunk.meanings.note(example.meanings, index_in_chunk)
         chunk.mask_candidates.count_split(row.values, index_in_chunk)
         if spec.responses and not self.chat.scoring:
@@ -163,6 +175,13 @@ class Encoder(Dataset):
                 unused_values.pop("label", None)
             chunk.mask_candidates.count_labels(unused_values, example.conversations[0], index_in_chunk)
         return example
+
+    def _refuse_the_models_placeholder(self, example: Example) -> None:
+        """Text that was written for one model marks the place of an image in a way that would go unnoticed."""
+        self.chat.source.require_images()
+        placeholder = self.chat.images.placeholder
+        if placeholder in _text_before_answers(example):
+            raise Malformed(f"the text has {placeholder} beside its images. Write {PLACEHOLDER} once for each image.")
 
     def _encode(self, example: Example) -> Encoded:
         if not self._is_document(example) and self._is_far_too_long(example):
@@ -235,6 +254,18 @@ class Encoder(Dataset):
         chunk.extras += extra
         chunk.unused.update(example.unused)
 
+    def _store_images(self, chunk: Chunk, record: np.void, example: Example) -> None:
+        if not example.images:
+            record["has_placeholder"] = PLACEHOLDER in _text_before_answers(example)
+            return
+        record["images"] = len(example.images)
+        record["image_tokens"] = max(self.chat.images.expansion(image.digest).tokens for image, _ in example.images)
+        chunk.images += [StoredImage(image.digest, path or image.content) for image, path in example.images]
+
+
+def _text_before_answers(example: Example) -> str:
+    return "".join(turn["content"] for turn in all_turns([example.prompt]) if turn["role"] != "assistant")
+
 
 def _store_ids(chunk: Chunk, record: np.void, group: Group, flags: list[list[bool]]) -> None:
     """Append a row's entries for tokens.bin, which `StoredGroup` reads. `flags` say which tokens are trained."""
@@ -248,7 +279,10 @@ def _store_ids(chunk: Chunk, record: np.void, group: Group, flags: list[list[boo
             flagged = zip(response, response_flags, strict=True)
             chunk.stored += [token if is_trained else ~token for token, is_trained in flagged]
     record["stored"] = len(chunk.stored) - start
-    record["top_id"] = max(itertools.chain(group.prompt, *group.responses))
+    top_id = max(itertools.chain(group.prompt, *group.responses))
+    if top_id >= STAND_IN:
+        top_id = max(token for token in itertools.chain(group.prompt, *group.responses) if token < STAND_IN)
+    record["top_id"] = top_id
 
 
 def _text_surely_shown(turns: list[Message], tools: list[Any] | None) -> str:
@@ -256,4 +290,4 @@ def _text_surely_shown(turns: list[Message], tools: list[Any] | None) -> str:
     reasonings, turns_without_reasoning = zip(*map(split_reasoning, turns), strict=True)
     contents = [turn["content"] for turn in turns_without_reasoning]
     calls = [str(call["function"]) for turn in turns for call in turn.get("tool_calls", ())]
-    return " ".join([max(reasonings, key=len), *contents, *calls]) + str(tools or "")
+    return MARKER.sub("", " ".join([max(reasonings, key=len), *contents, *calls])) + str(tools or "")

@@ -15,19 +15,22 @@ from torch.utils.data import DataLoader
 from common.data.cache.encoder import RECORD, TOO_LONG, Chunk, Encoder, RowSpec
 from common.data.cache.folder import Summary, cached_folder, mapped
 from common.data.cache.hashing import TURN
+from common.data.cache.images import ImageIndex, ImageWriter
 from common.data.cache.stored_group import StoredGroup
 from common.data.chat.chat import Chat
 from common.data.formats.columns import known_names
 from common.data.formats.masks import MaskDetector
 from common.data.formats.meanings import Meanings
 from common.data.groups import Size
+from common.data.images import store
 from common.data.readers.files import Row
 from common.data.readers.sources import Source
+from common.data.readers.values import size_of
 from common.files import code_digest, digest, file_digest, unpickle
 from common.messages import Stop, progress_bar, require
 
 _CHUNK_ROWS = 512
-_CHUNK_CHARACTERS = 1 << 21  # a chunk of long documents ends once it has this many
+_CHUNK_CHARACTERS = 1 << 21  # a chunk of long documents or of images ends once it has this many
 _MAX_WORKERS = 16
 _COLUMN_TYPES = [  # the only classes that a row's columns may hold when they are unpickled
     "datetime.date",
@@ -56,7 +59,14 @@ class Tokenised:
         versions = [_file_version(path) for path in source.files]
         self.key = _cache_key(source, versions, chat, row_spec)
         encoder = Encoder(chat, row_spec, {str(path): index for index, path in enumerate(source.files)})
-        folder, summary = cached_folder(self.key, lambda partial: _write(partial, source, versions, encoder))
+        while True:  # which images the data names is known only from a cache, so a change to them leads to another
+            folder, summary = cached_folder(self.key, lambda partial: _write(partial, source, versions, encoder))
+            self._images = ImageIndex(folder)
+            image_files = self._images.state_of_files(source.files)
+            if image_files == summary["image_files"]:
+                break
+            self.key = digest(self.key, image_files)
+        store.add_index(self._images)
 
         self.records = np.fromfile(folder / "records.bin", RECORD)
         self.turns = mapped(folder / "turns.bin", TURN)
@@ -121,6 +131,7 @@ class _ChunkWriter:
 
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self._files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in _FILES}
+        self._images = ImageWriter(folder, stack)
         self._row_count = 0
         self._label_numbers = {"": 0}
         self._fingerprint_hashes = [xxhash.xxh3_128() for _ in range(4)]  # one for each of `fingerprint_parts`
@@ -138,6 +149,8 @@ class _ChunkWriter:
         self._files["openings"].write(chunk.openings)
         self._files["turns"].write(np.array(chunk.turns, TURN).tobytes())
         self._files["extras"].write(chunk.extras)
+        for image in chunk.images:
+            self._images.write(image)
 
         for state, part in zip(self._fingerprint_hashes, chunk.fingerprint_parts, strict=True):
             state.update(part)
@@ -188,7 +201,8 @@ def _write(folder: Path, source: Source, versions: list[_FileVersion], encoder: 
             progress.update(len(chunk.records))
     for path, version in zip(source.files, versions, strict=True):
         require(_file_version(path) == version, f"{path} changed while it was read. Run again once it is written.")
-    return writer.summary(file_notes, list(unit_by_file.values()))
+    image_files = ImageIndex(folder).state_of_files(source.files)
+    return writer.summary(file_notes, list(unit_by_file.values())) | {"image_files": image_files}
 
 
 def _encode_all(rows: Iterator[Row], encoder: Encoder) -> Iterator[Chunk | Stop]:
@@ -214,7 +228,7 @@ def _in_batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
     characters = 0
     for row in rows:
         batch.append(row)
-        characters += sum(len(value) for value in row.values.values() if isinstance(value, str))
+        characters += size_of(row.values, with_bytes=True)
         if len(batch) == _CHUNK_ROWS or characters >= _CHUNK_CHARACTERS:
             yield batch
             batch = []

@@ -22,6 +22,9 @@ from common.data.chat.segments import Memo, Segments
 from common.data.chat.template import Template
 from common.data.chat.turn_by_turn import encode_turn_by_turn
 from common.data.formats.turns import Malformed, Message, Text, Unusable, as_messages
+from common.data.images.stand_ins import STAND_IN
+from common.data.images.store import MARKER
+from common.data.images.tokens import ImageTokens, text_with_images
 from common.files import digest, read_json
 from common.hub import ModelSource
 from common.messages import Stop, require
@@ -50,6 +53,7 @@ class Chat:
     ) -> None:
         self.source = source
         self.tokenizer = source.tokenizer
+        self.images = ImageTokens(source)
         self.scoring = scoring
         as_trained = {} if complete else source.note  # what plaintune recorded when it exported the model
         self.template = None if template == "auto" and as_trained.get("raw_text") else _find_template(source, template)
@@ -82,7 +86,7 @@ class Chat:
             self._ensure_a_stop_token(description)
 
     def _compile(self, template: str) -> None:
-        self.jinja = Template(self.tokenizer, template, self.arguments)
+        self.jinja = Template(self.tokenizer, template, self.arguments, self.images)
         self.lossless = LosslessRenderer(self.jinja, as_is=self.scoring)
 
     def _ensure_a_stop_token(self, description: str) -> None:
@@ -156,10 +160,11 @@ class Chat:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the tokenizer, the template, its arguments and `scoring`."""
+        """A hash of the tokenizer, the processor, the template, its arguments and `scoring`."""
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         rules = backend.to_str().encode() if backend else self.tokenizer.get_vocab()
-        return digest(rules, self.tokenizer.special_tokens_map, self.template, self.arguments, self.scoring)
+        tokenizer = digest(rules, self.tokenizer.special_tokens_map)
+        return digest(tokenizer, self.source.processor_fingerprint, self.template, self.arguments, self.scoring)
 
     # From rows to ids.
 
@@ -320,6 +325,8 @@ class Chat:
         for text in texts:
             if not text.isascii() and (half := re.search("[\ud800-\udfff]", text)):
                 raise Malformed(f"the text holds half of a surrogate pair ({ascii(half[0])}). Remove that character.")
+        if any(map(MARKER.search, texts)):
+            return [self.images.ids(text) for text in texts]
         # Templates print BOS themselves.
         return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
 
@@ -343,8 +350,13 @@ class Chat:
         return self.decode_all(ids)
 
     def decode_all(self, ids: list[int]) -> str:
-        """The text of every token, straight from the tokenizer."""
+        """The text of every token. An image's tokens are only named."""
         tokens = np.array(ids, np.int64)  # transformers would look at each entry of a list
+        if tokens.max(initial=0) >= STAND_IN:
+            return text_with_images(tokens, self._decoded_by_the_tokenizer)
+        return self._decoded_by_the_tokenizer(tokens)
+
+    def _decoded_by_the_tokenizer(self, tokens: np.ndarray) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def remembering(self, memo: Memo) -> AbstractContextManager[None]:
@@ -372,20 +384,28 @@ def _find_template(source: ModelSource, template: str) -> str | None:
 
 def _template_of_model(source: ModelSource) -> str | None:
     template = source.tokenizer.chat_template
-    if not template and source.file("chat_template.json").is_file():  # where multimodal processors keep it
-        return read_json(source.file("chat_template.json"))["chat_template"]
     if isinstance(template, dict):
-        return as_one_template(template)
-    return template or None
+        template = as_one_template(template)
+    if not source.file("chat_template.json").is_file():
+        return template or None
+    of_the_processor = read_json(source.file("chat_template.json"))["chat_template"]
+    if template and "image" not in template and "image" in of_the_processor:
+        has_parts = "messages | selectattr('content') | rejectattr('content', 'string') | list"
+        return _either(has_parts, of_the_processor, template)
+    return template or of_the_processor
 
 
 def as_one_template(named: dict[str, str]) -> str | None:
     """Joins named templates. As in transformers, `tool_use` renders chats with tools, and `default` the rest."""
     if "tool_use" not in named or "default" not in named:
         return named.get("default") or named.get("tool_use")
-    with_tools = named["tool_use"].removesuffix("\n")
-    without_tools = named["default"].removesuffix("\n")
-    return f"{{% if tools is not none %}}\n{with_tools}{{% else %}}\n{without_tools}{{% endif %}}"
+    return _either("tools is not none", named["tool_use"], named["default"])
+
+
+def _either(condition: str, template: str, otherwise: str) -> str:
+    """A template that is one of two others, by a Jinja `condition`."""
+    template, otherwise = template.removesuffix("\n"), otherwise.removesuffix("\n")
+    return f"{{% if {condition} %}}\n{template}{{% else %}}\n{otherwise}{{% endif %}}"
 
 
 def _parse_arguments(text: str) -> dict[str, Any]:

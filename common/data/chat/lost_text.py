@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from common.data.formats.turns import REASONING_FIELDS, Message
+from common.data.images.store import MARKER
 
 REASONING = "the reasoning"
 # Markup such as <think>, <|im_end|>, [INST], [gMASK] or /no_think. The group makes `split` keep the tags.
@@ -99,7 +100,7 @@ class _Sentinels:
         parts = [""]
         for position, part in enumerate(TAG.split(text)):
             is_tag = position % 2 == 1
-            if is_tag and part in self._template:
+            if is_tag and (part in self._template or MARKER.fullmatch(part)):  # a template may move an image
                 parts += [part, ""]
             else:
                 parts[-1] += part

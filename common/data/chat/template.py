@@ -9,10 +9,13 @@ from typing import Any
 
 import jinja2
 
-from common.data.chat.callformat import PROBE, PROBE_TOOLS
+from common.data.chat import image_parts
+from common.data.chat.callformat import PROBE, PROBE_TOOLS, conversation_ending_with
 from common.data.chat.pretemplated import Pretemplated
 from common.data.formats.calls import with_encoded_arguments, with_ids
+from common.data.formats.images import digests_in
 from common.data.formats.turns import Message, Unusable
+from common.data.images.tokens import ImageTokens
 from common.messages import shorten
 
 PINNED_DATE = datetime(2025, 1, 1)  # for templates that print today's date, which would change the ids every day
@@ -35,18 +38,21 @@ Tools = list[Any] | None
 class Template:
     """A chat template with its arguments. A frame is the text that it writes before, between or after turns' texts."""
 
-    def __init__(self, tokenizer: Any, text: str, arguments: dict[str, Any]) -> None:
+    def __init__(self, tokenizer: Any, text: str, arguments: dict[str, Any], images: ImageTokens) -> None:
         self.text = text
         self._tokenizer = tokenizer
         self._arguments = arguments
+        self._images = images
+        self._takes_only_parts = False
         self._source = _PINNED_CLOCK + text if "strftime_now" in text else text
 
-        # `render` reads `_replaced_roles` and `_encodes_arguments`, so both start as guesses. Trial renderings below
-        # then correct them. A role is replaced by its usual name if the template's source never quotes it.
+        # `render` reads `_takes_only_parts`, `_replaced_roles` and `_encodes_arguments`, so all start as guesses, which
+        # trial renderings then correct. A role is replaced by its usual name if the template's source never quotes it.
         self._replaced_roles = {
             role: usual for role, usual in _USUAL_ROLES.items() if not re.search(f"[\"']{role}[\"']", text)
         }
         self._encodes_arguments = False
+        self._takes_only_parts = self._shows_only_parts()
         if self._has_one_place_for_instructions():
             self._replaced_roles["developer"] = "system"
 
@@ -61,9 +67,20 @@ class Template:
         self.writes_calls = self._shows_a_call()  # asked again, now that the form of arguments is settled
 
     def render(self, turns: list[Message], tools: Tools = None, add_generation_prompt: bool = False) -> str:
+        """The conversation's text, with each image's marker where the template has put its placeholder."""
+        turns = self._adapted(turns)
+        if not digests_in(turns):
+            return self._apply(turns, tools, add_generation_prompt)
+        placeholder = self._images.placeholder
+        if any(turn["role"] == "tool" and digests_in([turn]) for turn in turns) and not self._shows_images_of_tools:
+            turns = image_parts.with_tool_images_in_user_turns(turns)
+        text = self._apply(image_parts.with_image_parts(turns, placeholder), tools, add_generation_prompt)
+        return image_parts.with_markers(text, placeholder, digests_in(turns))
+
+    def _apply(self, turns: list[Message], tools: Tools = None, add_generation_prompt: bool = False) -> str:
         try:
             return self._tokenizer.apply_chat_template(
-                self._adapted(turns),
+                list(map(image_parts.with_text_part, turns)) if self._takes_only_parts else turns,
                 tools=tools,
                 chat_template=self._source,
                 add_generation_prompt=add_generation_prompt,
@@ -120,6 +137,25 @@ class Template:
             frames = []  # the template may need a system turn or tools, which real rows can still have
         count = len(turns) + 1
         return frames if len(frames) == count else [""] * count
+
+    def _shows_only_parts(self) -> bool:
+        """Whether the template shows a turn's text if that is a typed part, but not if it is a string, as in LLaVA."""
+
+        def shows(turn: Message) -> bool:
+            with suppress(Unusable):
+                return PROBE in self._apply([turn])
+            return False
+
+        question = {"role": "user", "content": PROBE}
+        return not shows(question) and shows(image_parts.with_text_part(question))
+
+    @cached_property
+    def _shows_images_of_tools(self) -> bool:
+        result = {"role": "tool", "name": PROBE, "content": [{"type": "image"}]}
+        turns = self._adapted(conversation_ending_with([result]))
+        with suppress(Unusable):
+            return self._images.placeholder in self._apply(turns, PROBE_TOOLS)
+        return False
 
     def _has_one_place_for_instructions(self) -> bool:
         """Whether system and developer turns render alike, and only one is kept where both occur, as in gpt-oss."""

@@ -4,11 +4,12 @@ import re
 from datetime import datetime, timedelta
 from typing import Any
 
+from common.data.formats.images import IMAGE_COLUMNS
 from common.data.formats.masks import MASK_OPTIONS, ignored
 from common.data.formats.meanings import SIGNED_VERDICTS
 from common.data.formats.media import holds_media
 from common.data.formats.turns import Malformed
-from common.data.readers.values import UnclearCell, WrittenFloat, column_key, columns_flag, is_null, structure
+from common.data.readers.values import UnclearCell, WrittenFloat, column_key, columns_flag, is_blank, is_null, structure
 from common.messages import Stop
 from common.messages.names import words_of
 
@@ -37,7 +38,7 @@ KNOWN_COLUMNS = frozenset(
         *("response_a", "response_b", "winner"),
     )
 )
-_RENAMABLE = KNOWN_COLUMNS | {"label", "text", TEMPLATE_ARGS, *SIGNED_VERDICTS, *MASK_OPTIONS}
+_RENAMABLE = KNOWN_COLUMNS | {"label", "text", "images", TEMPLATE_ARGS, *SIGNED_VERDICTS, *MASK_OPTIONS}
 # These may stand beside the prompt or the response: `input` and `context` as a passage, `answer` as the gold answer.
 # So --columns answer=... does not make that column win over `response`, as mapping any other name in RESPONSE would.
 _BESIDE_THE_TEXT = ("input", "context", "answer")
@@ -85,7 +86,7 @@ class Columns:
         written_by_key = {column_key(name): name for name in values}
         if len(written_by_key) < len(values):
             self._refuse_duplicates()
-        self._nested = {ours for ours, path in self.renamed.items() if path not in written_by_key}
+        self.nested = {ours for ours, path in self.renamed.items() if path not in written_by_key}
         """Our names that --columns maps to a path inside a column, such as `a.b[0]`."""
         self._found = {
             key: (name, values[name]) for key, name in written_by_key.items() if key not in self.renamed.values()
@@ -102,7 +103,7 @@ class Columns:
 
     def _find_renamed(self, ours: str, written_by_key: dict[str, str]) -> tuple[str, Any]:
         path = self.renamed[ours]
-        top, *steps = _steps(path) if ours in self._nested else [path]
+        top, *steps = _steps(path) if ours in self.nested else [path]
         try:
             written = written_by_key[top]
             return written, _follow(self.values[written], steps)
@@ -131,7 +132,7 @@ class Columns:
         if name in self._ignored:
             return None
         used_keys = self.used.setdefault(self.written(name), set())
-        if name in self._nested:
+        if name in self.nested:
             _, *inner_steps = _steps(self.renamed[name])
             if inner_steps:
                 used_keys.add(inner_steps[0])
@@ -173,7 +174,7 @@ class Columns:
         """All columns but the prompt's. One that --columns maps is there under both of its names."""
         values = self.values | {ours: self._checked_value(ours) for ours in self.renamed}
         left_out = {"prompt"}
-        if prompt_name and prompt_name not in self._nested:
+        if prompt_name and prompt_name not in self.nested:
             written, _ = self._found[prompt_name]
             left_out.add(written)
         return {name: plain(value) for name, value in values.items() if name not in left_out}
@@ -203,13 +204,26 @@ class Columns:
                 return name
         return None
 
+    def image_column(self, text: str) -> str | None:
+        """Our name for the column of this row's images, if it has any. `text` is as for `refuse_media`.
+
+        A column named `image` may also hold something else, such as the name of a container.
+        """
+        for name in IMAGE_COLUMNS:
+            value = structure(self.get(name))
+            is_named_as_such = name in self.renamed or (name == "images" and isinstance(value, list))
+            if not is_blank(value) and value != [] and (is_named_as_such or holds_media(name, value, text)):
+                return name
+        return None
+
     def refuse_media(self, text: str) -> None:
-        """`text` is all of the row's text, in which a placeholder may point to a column."""
+        """Refuses media in an unused column. `text` is all of the row's text, where a placeholder may point to it."""
         for name, value in self.values.items():
-            if holds_media(name, value, text) and column_key(name) not in self._ignored:
+            if name not in self.used and holds_media(name, value, text) and column_key(name) not in self._ignored:
                 raise Malformed(
-                    f'"{name}" holds an image, video or sound, but only text is trained. Remove the rows that need '
-                    "one, and the column."
+                    f'"{name}" holds an image, video or sound that the model would not see. If these are the images '
+                    f"of the prompt, pass {columns_flag(images=name)}. Any other media cannot be trained: remove the "
+                    f"rows that need them, and pass {columns_flag(ignore=name)}."
                 )
 
     def ambiguous(self, role: str, first: str, second: str) -> Malformed:

@@ -9,15 +9,19 @@ from common.data.formats.hermes import tagged_calls
 from common.data.formats.masks import MARKED_PARTS
 from common.data.formats.parts import (
     CALL_TYPES,
+    IMAGE_SLOT,
     RESULT_TYPES,
+    SLOT_IMAGES,
     TEXT_TYPES,
     Part,
     as_list,
     as_part,
     is_bare_part,
+    is_image_part,
     part_type,
     reasoning_fields,
     result_message,
+    slot_images,
     text_of,
     tool_output,
     with_usual_keys,
@@ -101,7 +105,7 @@ def _joined(before: Message, turn: Message) -> Message:
     """One turn with the text, calls, reasoning and flags of both."""
     joined = before | turn | joined_flags([before, turn]) | {"content": before["content"] + turn["content"]}
     joined.pop(MARKED_PARTS, None)  # without the parts' spans, a mask on any part masks the whole joined turn
-    for key in ("tool_calls", *REASONING_FIELDS):
+    for key in ("tool_calls", SLOT_IMAGES, *REASONING_FIELDS):
         if before.get(key) and turn.get(key):
             joined[key] = before[key] + turn[key]
     return joined
@@ -112,7 +116,10 @@ def _read_item(item: Any, column: str) -> list[Message]:
     if is_bare_part(item):
         item = {"role": "assistant", "content": [item]}
     role, content, calls, fields = _take_apart(item, column)
-    content, parts = _text_and_parts(content, role, column)
+    content, parts, images = _text_and_parts(content, role, column)
+    if in_a_field := as_list(fields.pop("images", None) or fields.pop("image", None)):  # as Ollama writes them
+        content = IMAGE_SLOT * len(in_a_field) + as_string(content, column)
+        images = in_a_field + images
 
     results = [result_message(part, column) for part in parts if part["type"] in RESULT_TYPES]
     parts = [part for part in parts if part["type"] not in RESULT_TYPES]
@@ -124,14 +131,16 @@ def _read_item(item: Any, column: str) -> list[Message]:
     if calls:
         fields["tool_calls"] = calls
     _add_inner_flags(fields, calls, parts)
+    if images:
+        fields[SLOT_IMAGES] = images
     return [*results, {"role": role, "content": as_string(content, column), **fields}]
 
 
 def _take_apart(item: Any, column: str) -> tuple[str, Any, list[Any], dict[str, Any]]:
     """A message's role under our name for it, its content, its calls, and its other fields that are not null."""
     fields = {key: value for key, value in item.items() if not is_null(value)} if isinstance(item, dict) else {}
-    if any(fields.get(key) for key in ("image", "images", "audio", "video")):
-        raise Malformed(f'a message in "{column}" has a part that is not text. Only text is trained: remove the row.')
+    if any(fields.get(key) for key in ("audio", "video")):
+        raise Malformed(f'a message in "{column}" has a video or a sound, which cannot be trained. Remove the row.')
     role = str(fields.pop("role", None) or fields.pop("from", "")).strip().lower()
     calls = _pop_calls(fields)
     content = _pop_content(fields, has_calls=bool(calls))
@@ -186,14 +195,15 @@ def _calls_in_content(content: Any) -> tuple[str, list[dict[str, Any]]]:
     return reasoning, [as_call(call) for call in calls]
 
 
-def _text_and_parts(content: Any, role: str, column: str) -> tuple[Any, list[Part]]:
-    """A message's text, and all of its parts if it is made of parts."""
+def _text_and_parts(content: Any, role: str, column: str) -> tuple[Any, list[Part], list[Any]]:
+    """A message's text, all of its parts if it is made of parts, and its `SLOT_IMAGES`."""
     if role in TOOL_ROLES and not any(part_type(part) in RESULT_TYPES for part in as_list(content)):
-        return tool_output(content, column), []
-    if isinstance(content, list) or part_type(content):
+        text, images = tool_output(content, column)
+        return text, [], images
+    if isinstance(content, list) or part_type(content) or is_image_part(content):
         parts = [as_part(part, column) for part in as_list(content)]
-        return "".join(text_of(part) for part in parts if part["type"] in TEXT_TYPES), parts
-    return content, []
+        return "".join(text_of(part) for part in parts if part["type"] in TEXT_TYPES), parts, slot_images(parts)
+    return content, [], []
 
 
 def _distinct_calls(written: list[Any]) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ from typing import Any
 _MEDIA_NAME = re.compile(r"(?<![a-z])(image|img|picture|photo|video|audio|pixel_value)s?(?![a-z])")
 # A media file's extension, a data URL, or the start of base64 text.
 _MEDIA_TEXT = re.compile(r"\.(jpe?g|png|gif|webp|bmp|tiff?|mp[34]|wav|flac|avi|mov)$|^data:|^[\w+/]{200}", re.I)
-_PLACEHOLDER = re.compile(r"<\|?(image|video|audio)\w*\|?>")
+_PLACEHOLDER = re.compile(r"<\|?(image|video|audio)[\w:]*\|?>")
 
 
 def holds_media(name: str, value: Any, text: str) -> bool:

@@ -1,11 +1,11 @@
-"""The typed parts of which providers' APIs make a message: text, reasoning, tool calls and their results."""
+"""The typed parts of which providers' APIs make a message: text, images, reasoning, tool calls and their results."""
 
 import re
 from typing import Any
 
 from common.data.formats.calls import as_result
 from common.data.formats.turns import Malformed, Message, as_string
-from common.data.readers.values import structure
+from common.data.readers.values import is_null, structure
 from common.messages import shorten
 
 Part = dict[str, Any]
@@ -19,6 +19,13 @@ _PART_TYPES = (*TEXT_TYPES, *_REASONING_TYPES, *CALL_TYPES, *RESULT_TYPES)
 # In a tool's output, a text part with only these keys is read as its text. Any other key keeps the output as JSON.
 _TEXT_KEYS = {"type", "text", "annotations", "citations", "cache_control", "_meta"}
 _MEDIA_TYPE = re.compile(r"(input_)?(image|audio|video|file|document)(_url)?")
+_IMAGE_TYPES = ("image", "image_url", "input_image")
+_IMAGE_KEYS = ("image", "image_url", "source", "data", "url", "path", "base64", "value")  # where a part has its image
+
+IMAGE_SLOT = "<image:>"
+"""What an image part leaves in its message's text, until images.py has read the image."""
+SLOT_IMAGES = "slot images"
+"""The field of a message that lists what was written for each slot, with None for a part that holds no image."""
 
 
 def as_list(value: Any) -> list[Any]:
@@ -30,7 +37,21 @@ def as_list(value: Any) -> list[Any]:
 
 def is_bare_part(item: Any) -> bool:
     """Whether an entry of a conversation is a part that stands outside any message."""
-    return isinstance(item, dict) and item.get("type") in _PART_TYPES and not item.keys() & {"role", "from"}
+    if not isinstance(item, dict) or item.keys() & {"role", "from"}:
+        return False
+    return item.get("type") in (*_PART_TYPES, *_IMAGE_TYPES)
+
+
+def is_image_part(part: Any, needs_content: bool = False) -> bool:
+    """With `needs_content`, an entry that only names an image, as in a tool's listing of files, does not count."""
+    if not isinstance(part, dict) or part.get("type") not in _IMAGE_TYPES:
+        return False
+    return not needs_content or _is_media({key: value for key, value in part.items() if not is_null(value)})
+
+
+def slot_images(parts: list[Part]) -> list[Any]:
+    """The value of `SLOT_IMAGES` for parts that `as_part` has read."""
+    return [image for part in parts for image in part.get(SLOT_IMAGES, ())]
 
 
 def part_type(value: Any) -> str:
@@ -44,12 +65,15 @@ def part_type(value: Any) -> str:
 
 
 def as_part(value: Any, column: str) -> Part:
-    """The part with a `type` that we know. A part of another type counts as text if it has any."""
+    """The part with a `type` that we know. An image becomes a slot, and another type counts as text if it has any."""
+    if is_image_part(value):
+        written = next((value[key] for key in _IMAGE_KEYS if not is_null(value.get(key))), None)
+        return {"type": "text", "text": IMAGE_SLOT, SLOT_IMAGES: [written]}
     if isinstance(value, dict) and (part_type(value) or isinstance(value.get("text"), str)):
         return value | {"type": part_type(value) or "text"}
     raise Malformed(
-        f'a message in "{column}" has a part that is not text, a tool call or a result: {shorten(repr(value), 80)}. '
-        "Only those are trained: remove it."
+        f'a message in "{column}" has a part that is not text, an image, a tool call or a result: '
+        f"{shorten(repr(value), 80)}. Only those are trained: remove it."
     )
 
 
@@ -96,21 +120,27 @@ def _reasoning_of(part: Part) -> str:
 def result_message(part: Part, column: str) -> Message:
     """A part that holds a tool's result, as a message."""
     output = part.get("output", part.get("content", ""))
-    message = {"role": "tool", "content": tool_output(output, column)}
+    content, images = tool_output(output, column)
+    message: Message = {"role": "tool", "content": content}
+    if images:
+        message[SLOT_IMAGES] = images
     message["tool_call_id"] = part.get("call_id") or part.get("tool_use_id") or ""
     if part.get("is_error"):
         message["is_error"] = "true"  # as text, so that the report counts it
     return message
 
 
-def tool_output(value: Any, column: str) -> str:
-    """A tool's output as text, whether it is written as text, as text parts or as any other JSON."""
+def tool_output(value: Any, column: str) -> tuple[str, list[Any]]:
+    """A tool's output as text, whether it is written as text, as parts or as any other JSON, and its `SLOT_IMAGES`."""
     parts = as_list(value)
+    if any(is_image_part(part, needs_content=True) for part in parts):
+        parts = [as_part(part, column) for part in parts]
+        return "".join(map(text_of, parts)), slot_images(parts)
     if any(map(_is_media, parts)):
-        raise Malformed(f'a result in "{column}" has a part that is not text. Only text is trained: remove the row.')
+        raise Malformed(f'a result in "{column}" has a part that is neither text nor an image. Remove the row.')
     if parts and all(map(_is_only_text, parts)):
-        return "".join(part.get("text", "") for part in parts)
-    return as_string(value, column) if isinstance(value, float) else as_result(value)
+        return "".join(part.get("text", "") for part in parts), []
+    return as_string(value, column) if isinstance(value, float) else as_result(value), []
 
 
 def _is_only_text(part: Any) -> bool:

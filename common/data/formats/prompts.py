@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from common.data.formats.columns import PROMPTS, REQUEST, SWIFT_REJECTED, Columns, plain
 from common.data.formats.conversations import as_text, from_transcript, parse_if_messages
+from common.data.formats.parts import SLOT_IMAGES
 from common.data.formats.turns import Malformed, Message, Text, Unusable, as_messages, as_string
 from common.data.readers.values import structure
 
@@ -129,6 +130,8 @@ def with_system_turn(row: Columns, prompt: Text, prompt_name: str | None, notes:
         return prompt
     system_turns = as_messages(as_text(row.take(name), name, "system"), "system")
     system = "\n\n".join(turn["content"] for turn in system_turns)
+    if any(SLOT_IMAGES in turn for turn in system_turns):
+        raise Malformed(f'"{name}" has an image. Put it into a message of the prompt.')
     if not system.strip():
         return prompt
     turns = as_messages(prompt, "user")

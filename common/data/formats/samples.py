@@ -44,6 +44,8 @@ def columns_for(values: dict[str, Any], columns: dict[str, str], responses: int)
         raise Unusable(values["dropped"])
     if not is_sample(values, columns):
         return columns
+    if "images" in values:  # where sweeps.generate has put them
+        columns = {ours: theirs for ours, theirs in columns.items() if ours != "images"}
     if responses == 2 and "completion" not in columns.values():
         raise Malformed(
             "the row is one sample from sweeps.generate, and no pair. Make pairs of scored samples with `python -m "

@@ -9,6 +9,7 @@ from common.data.formats.calls import TOOL_ROLES, as_tools
 from common.data.formats.columns import PROMPTS, REQUEST, RESPONSE, TEMPLATE_ARGS, Columns, plain
 from common.data.formats.conversations import as_text, from_transcript, parse_if_messages
 from common.data.formats.hermes import untagged, without_listing
+from common.data.formats.images import Locate, ReadImage, read_into_slots, to_slots
 from common.data.formats.masks import LABELLED_BAD, MASK_OPTIONS, ignored, is_labelled_bad, with_mask_options
 from common.data.formats.pairs import find_pair
 from common.data.formats.prompts import (
@@ -33,6 +34,7 @@ from common.data.formats.turns import (
 from common.data.formats.verdicts import apply_verdict
 from common.data.readers.tables import MESSAGE_LIST
 from common.data.readers.values import UnclearCell, column_key, columns_flag, is_blank, structure
+from common.files.images import open_header
 
 
 @dataclass
@@ -50,6 +52,23 @@ class Example:
     template_args: dict[str, Any] = field(default_factory=dict)
     meanings: dict[str, str] = field(default_factory=dict)
     """How this row uses each column that could be its prompt or its response. `Meanings` compares rows by these."""
+    written_images: list[Any] = field(default_factory=list)  # for each slot in the text. See images.py
+    image_column: str = ""  # the written name of the column that has some of them
+    images: list[ReadImage] = field(default_factory=list)
+
+    def read_images(self, locate: Locate) -> None:
+        """Reads the `written_images`, and puts their markers into the text and into their column."""
+        if not self.written_images:
+            return
+        texts, self.images = read_into_slots([self.prompt, *self.responses], self.written_images, locate)
+        self.prompt, *self.responses = texts
+        if self.image_column:
+            markers = [image.marker for image, _ in self.images]
+            is_single = not isinstance(structure(self.columns.get(self.image_column)), list)
+            self.columns.pop("images", None)  # which --columns may have added
+            self.columns[self.image_column] = markers[0] if is_single else markers
+        if any(getattr(open_header(image.content), "is_animated", False) for image, _ in self.images):
+            self.notes.append("an image of several frames, of which the first is used")
 
     @property
     def conversations(self) -> list[list[Message]]:
@@ -154,6 +173,12 @@ def _is_whole_conversation(prompt: PromptColumn, response_name: str | None, colu
 
 
 def _read_plain_text(row: Columns, text: str) -> Example:
+    if name := row.image_column(text):
+        as_response = columns_flag(response=row.written("text"))
+        raise Malformed(
+            f'plain text cannot have images. Give the row a "prompt", and pass {as_response}. To train on the text '
+            f"alone, pass {columns_flag(ignore=row.written(name))}."
+        )
     row.refuse_media(text)
     if not text.strip():
         raise Unusable("empty")
@@ -237,8 +262,10 @@ def _finish_example(
     example.columns = row.others(prompt_name)
 
     turns = all_turns([example.prompt, *example.responses])
-    row.refuse_media("".join(turn["content"] for turn in turns))
-    lacks_prompt = is_empty(example.prompt) and not may_be_blank
+    text = "".join(turn["content"] for turn in turns)
+    listed_images = _take_images(example, row, text)
+    row.refuse_media(text)
+    lacks_prompt = is_empty(example.prompt) and not listed_images and not may_be_blank
     if lacks_prompt or any(map(is_empty, example.responses)):
         raise Unusable("empty")
     if any(MESSAGE_LIST.match(turn["content"]) for turn in turns):
@@ -248,7 +275,24 @@ def _finish_example(
     example.prompt = with_system_turn(row, example.prompt, prompt_name, example.notes)
     if writes_calls and (example.tools or any(turn["role"] in TOOL_ROLES for turn in turns)):
         _parse_hermes_tags(example)
+    texts, example.written_images = to_slots([example.prompt, *example.responses], listed_images)
+    example.prompt, *example.responses = texts
     example.unused = row.unused()
+
+
+def _take_images(example: Example, row: Columns, text: str) -> list[Any]:
+    """What the row's column of images lists."""
+    name = row.image_column(text)
+    if not name:
+        return []
+    if row.get("objects"):
+        raise Malformed(
+            'ms-swift writes the boxes of "objects" into the text, and plaintune does not. Write them into the text '
+            f"as your model expects them, and pass {columns_flag(ignore='objects')}."
+        )
+    example.image_column = row.written(name)
+    images = structure(row.take(name))
+    return images if isinstance(images, list) else [images]
 
 
 def _refuse_unclear_cells(values: dict[str, Any], columns: dict[str, str]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import IO, Any
 
-from common.data.readers.values import MAX_ROW_CHARACTERS, NumberedRows, column_key
+from common.data.readers.values import MAX_ROW_CHARACTERS, NumberedRows, column_key, size_of
 from common.files.text import open_bytes
 from common.messages import Stop
 
@@ -26,10 +26,10 @@ def arrow_rows(path: Path, magic: bytes, known_columns: Collection[str]) -> Numb
             for batch in _batches(file, magic):
                 json_types = _json_columns(batch.schema)
                 struct_columns = _struct_columns(batch.schema, known_columns)
+                may_be_too_long = batch.nbytes > MAX_ROW_CHARACTERS  # measuring every row would be slow
                 for values in batch.to_pylist():
                     number += 1
-                    # Measuring a row takes a `repr`, so it is done only if the whole batch is over the limit.
-                    if batch.nbytes > MAX_ROW_CHARACTERS and len(repr(values)) > MAX_ROW_CHARACTERS:
+                    if may_be_too_long and size_of(values, with_bytes=False) > MAX_ROW_CHARACTERS:
                         problem = f"the row is longer than {MAX_ROW_CHARACTERS:,} characters"
                         raise Stop(f"{path} row {number}: {problem}. Remove it.")
                     decoded = {name: _decode_json(values[name], json_types[name]) for name in json_types}
@@ -44,7 +44,8 @@ def _batches(file: IO[bytes], magic: bytes) -> Iterable[Any]:
     import pyarrow.parquet
 
     if magic.startswith(_PARQUET):
-        return pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256)
+        # Without these settings, a whole group of rows is read at once, and with images that can be gigabytes.
+        return pyarrow.parquet.ParquetFile(file, pre_buffer=False, buffer_size=2**20).iter_batches(batch_size=256)
     if magic == _ARROW_FILE:
         reader = pyarrow.ipc.open_file(file)
         return map(reader.get_batch, range(reader.num_record_batches))

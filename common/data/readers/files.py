@@ -4,6 +4,7 @@ Values come out as written. `datasets` and pandas are not used for text files, b
 """
 
 import lzma
+import os
 import re
 import sys
 import zlib
@@ -18,6 +19,7 @@ from common.data.readers.json_rows import json_rows
 from common.data.readers.sheets import WORKBOOK_MAGIC
 from common.data.readers.tables import SheetChoice, csv_rows, sheet_rows
 from common.data.readers.values import NumberedRows
+from common.files.images import UnreadableImage
 from common.files.text import open_bytes, open_text
 from common.messages import Stop
 
@@ -33,6 +35,17 @@ class Row(NamedTuple):
     unit: str  # "line" in text files, "row" in the others
     number: int
     values: dict[str, Any]
+    is_from_the_hub: bool = False
+
+    def locate(self, written: str) -> Path:
+        """The file that a path in this row names. Someone else's data set cannot name the files of this machine."""
+        folder = Path(self.file).absolute().parent
+        if "\0" in written:
+            raise UnreadableImage("is no path. Correct it.")
+        path = folder / os.path.expanduser(written)
+        if self.is_from_the_hub and not path.resolve().is_relative_to(folder.resolve()):
+            raise UnreadableImage("lies outside its data set. Download the data set, and pass its folder as --data.")
+        return path
 
     @property
     def where(self) -> str:

@@ -57,6 +57,17 @@ def is_blank(value: Any) -> bool:
     return is_white_space or is_null(value)
 
 
+def size_of(value: Any, with_bytes: bool) -> int:
+    """About how many characters a value has, at any depth. Bytes, as of an image, count only `with_bytes`."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return sum(size_of(item, with_bytes) for item in value)
+    if isinstance(value, str) or (with_bytes and isinstance(value, bytes)):
+        return len(value)
+    return 1
+
+
 def too_deep(where: str) -> Stop:
     return Stop(f"{where}: the row is nested more than {MAX_NESTING} levels deep. Remove or flatten it.")
 

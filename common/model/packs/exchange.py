@@ -4,6 +4,7 @@ from itertools import chain
 
 from common import distributed
 from common.data.groups import Group
+from common.data.images.stand_ins import images_in
 from common.model.packs.packing import Piece
 
 
@@ -27,11 +28,7 @@ def _exchange_owned_groups(packs: list[list[Piece]], ranks_per_pack: int) -> dic
     rank, world = distributed.rank(), distributed.world()
     outgoing: list[dict[int, Group]] = [{} for _ in range(world)]
     for pack_index, pack in enumerate(packs):
-        owned = {  # rebuilt without an owner, since the receiver will have the ids
-            piece.first_response: Group(piece.group.prompt, piece.group.responses)
-            for piece in pack
-            if piece.group.owner == rank
-        }
+        owned = {piece.first_response: _to_send(piece.group) for piece in pack if piece.group.owner == rank}
         first_rank = pack_index * ranks_per_pack % world
         for receiver in range(first_rank, first_rank + ranks_per_pack):
             outgoing[receiver] |= owned
@@ -40,3 +37,12 @@ def _exchange_owned_groups(packs: list[list[Piece]], ranks_per_pack: int) -> dic
     for groups in distributed.exchange(outgoing):
         arrived |= groups
     return arrived
+
+
+def _to_send(group: Group) -> Group:
+    """The group without an owner, since the receiver will have its ids, and with the images that they stand for."""
+    sent = Group(group.prompt, group.responses)
+    if group.images:
+        digests = {image.digest for ids in group.responses for image in images_in([*group.prompt, *ids])}
+        sent.images = [image for image in group.images if image.digest in digests]
+    return sent

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from common import distributed
 from common.data.groups import Group, shared_length_of_arrays
+from common.data.images.stand_ins import STAND_IN
 from common.model.packs import paths
 from common.stats import as_token_sum
 
@@ -38,6 +39,22 @@ class Work(NamedTuple):
             tokens += part.tokens
             pairs += part.pairs
         return cls(tokens, pairs)
+
+
+class Span(NamedTuple):
+    """The end of a sequence, which lies in one stretch of a forward pass's tokens."""
+
+    ids: np.ndarray  # of the whole sequence
+    start: int  # the index in `ids` of the span's first token
+    place: int  # the index of that token in the forward pass
+
+    def place_of(self, index: int) -> int:
+        return self.place + index - self.start
+
+    def indices_at(self, places: range) -> range:
+        """The indices in `ids` of the span's tokens that lie at these places."""
+        shift = self.start - self.place
+        return range(max(self.start, places.start + shift), min(len(self.ids), places.stop + shift))
 
 
 @dataclasses.dataclass
@@ -124,6 +141,12 @@ class Pack:
         else:
             calls = paths.without_gathering(row.span_lengths, self._device)
         self.paths = paths.Paths(calls, row.branches)
+        with_images = []
+        if self._ids.max() >= STAND_IN:
+            with_images = [index for index, span in enumerate(row.spans) if span.ids.max() >= STAND_IN]
+        self.image_spans = [row.spans[index] for index in with_images]
+        """The spans of the sequences that have images."""
+        self.image_paths = [row.span_paths[index] for index in with_images]
 
     def _set_targets(self, groups: list[Group]) -> None:
         """Make what the head reads."""
@@ -218,6 +241,7 @@ class _Row:
         self.paths = [np.arange(0)] * len(sequences)
 
         # For each span that is not empty.
+        self.spans: list[Span] = []
         self.span_lengths: list[int] = []
         self.span_paths: list[np.ndarray] = []
         self.branches: dict[int, int] = {}  # a span's first place -> the place before it in its path (-1 if none)
@@ -245,6 +269,7 @@ class _Row:
         path = np.concatenate([shared_path, self.tokens + np.arange(new_tokens)])
         if new_tokens:
             self.branches[self.tokens] = int(shared_path[-1]) if shared_tokens else -1
+            self.spans.append(Span(ids, shared_tokens, self.tokens))
             self.span_lengths.append(new_tokens)
             self.span_paths.append(path)
 

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from common.distributed import put
 from common.kernels.flash import Options
-from common.model.layers.attention import PackAttention
 from common.model.layers.deltanet import Inputs
 from common.model.parallel.collectives import all_reduce, all_to_all
 
@@ -21,7 +20,7 @@ class Slice:
     The layers take a slice as their `attend` argument, in place of the whole row's attention.
     """
 
-    def __init__(self, row_attention: PackAttention, tokens: int, group: Any) -> None:
+    def __init__(self, row_attention: Any, tokens: int, group: Any) -> None:
         self._row_attention = row_attention
         self._tokens = tokens
         self._group = group

@@ -19,6 +19,7 @@ from common.model import families
 from common.model.model import Model, Route
 from common.model.parallel.accumulation import reshard
 from common.model.selfcheck import components
+from common.model.selfcheck.images import check_images
 from common.model.selfcheck.probe import PLAIN_ROUTE, ProbeResult, run_probe
 from common.model.selfcheck.tolerances import Tolerances, differences_between
 
@@ -38,8 +39,18 @@ def self_check(model: Model) -> None:
         _check_delta_rule(model, refused)
         model.use(_fastest_route_that_agrees(model))
     reshard(model)
+    if model.source.largest_image:
+        self_check_with_an_image(model)
     model.stage = "checked"
     _warn_of_refused_kernels(refused)
+
+
+@memory.phase("the self-check")
+@torch.compiler.set_stance("force_eager")
+def self_check_with_an_image(model: Model) -> None:
+    """`self_check` calls this if the data has images. It leaves gradients alone, so it may also run between steps."""
+    with _stopping_on_errors(model):
+        check_images(model)
 
 
 def divergence_kernel(model: Model) -> ModuleType:

@@ -13,14 +13,14 @@ from torch import Tensor
 from common import distributed, memory
 from common.data.chat.chat import Chat, as_one_template
 from common.files import read_json, write_json
-from common.hub import PROCESSORS, name_and_revision
+from common.hub import name_and_revision, write_image_args, write_processor
 from common.messages import require, say
 from common.model.lora import added_tokens, lora
 from common.model.lora.peft_files import TOKEN_ROWS_SUFFIX
 from common.model.model import Model
 from common.model.weights.gather import gathered, gathered_rows, lora_factors, merged_rows
 from common.model.weights.keymap import KeyMap, module_tensors
-from common.model.weights.load import fits_one_adapter
+from common.model.weights.load import fits_one_adapter, keymap_of
 from common.model.weights.note import write_note
 from common.model.weights.write import Staging, write_weights
 
@@ -42,7 +42,7 @@ def export_model(
     LoRA is merged into the weights, and the adapter alone goes into `adapter` beside `folder`. `note` goes into
     plaintune.json, and `card` is the README. All ranks call `between_writes` at the same moments, and it may raise.
     """
-    keymap = KeyMap(model)
+    keymap = keymap_of(model)
     should_write_adapter = model.lora and fits_one_adapter(model, keymap)
     folders = [adapter_beside(folder), folder] if should_write_adapter else [folder]
     with Staging(folders) as staging:
@@ -79,7 +79,7 @@ def export_adapter(model: Model, folder: Path) -> None:
 
 def _export_dtype(model: Model) -> torch.dtype:
     """Returns the compute precision, or fp32 if merging LoRA in that precision would lose what was learnt."""
-    tensors = module_tensors(model)
+    tensors = module_tensors(model.hf)
     rounding = lora.Rounding(model.dtype)
     if model.dtype != torch.float32:
         for layer in lora.adapted_layers(model.hf):
@@ -100,6 +100,7 @@ def _write_adapter_folder(model: Model, chat: Chat, staging: Staging, folder: Pa
     partial = staging.partial(folder)
     _write_adapter(model, staging, partial, keymap)
     staging.on_rank_zero(_write_tokenizer, model, chat, partial)
+    staging.on_rank_zero(_write_processor, model, partial)
     staging.on_rank_zero(write_note, partial, folder, chat, {"base": model.source.base.place}, {})
 
 
@@ -107,7 +108,7 @@ def _write_adapter(model: Model, staging: Staging, folder: Path, keymap: KeyMap 
     """Writes peft's two files. Given a `keymap`, the adapters that the model started from are folded in too."""
     assert model.lora
     lora_settings = model.lora
-    tensors = module_tensors(model)
+    tensors = module_tensors(model.hf)
     adapter = {name: gathered(tensor) for name, tensor in tensors.items() if _is_factor_or_score_head(name)}
     token_ids = set(model.token_rows.ids)
     if keymap:
@@ -170,12 +171,16 @@ def _adapter_config(
 
 def _write_configs(model: Model, chat: Chat, folder: Path, dtype: torch.dtype) -> None:
     _write_model_config(model, chat, folder, dtype)
-    for name in PROCESSORS:
-        path = model.source.file(name)
-        if path.is_file():
-            shutil.copyfile(path, folder / path.name)
+    _write_processor(model, folder)
     if model.kind == "lm":
         _write_generation_config(model, chat, folder)
+
+
+def _write_processor(model: Model, folder: Path) -> None:
+    source = model.source
+    write_processor(source.file, folder)
+    if source.image_args:
+        write_image_args(source.processor, source.image_args, folder)
 
 
 def _write_model_config(model: Model, chat: Chat, folder: Path, dtype: torch.dtype) -> None:

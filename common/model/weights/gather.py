@@ -13,9 +13,11 @@ from torch import Tensor
 
 from common import distributed
 from common.model.lora import added_tokens
+from common.model.lora.lora import Rounding
 from common.model.model import Model
 from common.model.weights.keymap import KeyMap, Origin, module_tensors
-from common.model.weights.load import chunks
+from common.model.weights.load import keymap_of
+from common.model.weights.read import chunks, fill_shard
 from common.model.weights.tensorfile import Shapes, Stored, as_slices
 from common.private import of_transformers
 
@@ -38,13 +40,26 @@ def as_stored(model: Model, dtype: torch.dtype) -> tuple[Shapes, StoredChunks, l
 
     The unused tensors are in the source's files but not in the module, such as those for multi-token prediction.
     """
-    keymap = KeyMap(model)
-    tensors = module_tensors(model)
+    keymap = keymap_of(model)
+    tensors = _WithTower(module_tensors(model.hf), keymap)
     # Only the rules that matched the source's keys may be reverted.
     of_transformers.set_weight_conversions(model.hf, [rule for rule in keymap.rules if rule.was_used()])
     shapes = _stored_shapes(model, keymap, tensors, dtype)
     unused = [keymap.stored[key] for key in keymap.passed_through if key not in shapes]
     return shapes, _stored_chunks(model, keymap, tensors), unused
+
+
+class _WithTower(dict[str, Tensor]):
+    """A model's tensors by name. One of its vision tower, which it does not hold, is read when it is looked up."""
+
+    def __init__(self, tensors: dict[str, Tensor], keymap: KeyMap) -> None:
+        super().__init__(tensors)
+        self._keymap = keymap
+
+    def __missing__(self, name: str) -> Tensor:
+        tensor = torch.empty_like(self._keymap.tensors[name], device=distributed.device())
+        fill_shard(self._keymap, name, tensor, 0, Rounding(tensor.dtype))
+        return tensor
 
 
 # Gathering one tensor
@@ -131,7 +146,7 @@ def _with_trained_rows(model: Model, layer: str, tensors: dict[str, Tensor], row
 def _stored_shapes(model: Model, keymap: KeyMap, tensors: dict[str, Tensor], parameter_dtype: torch.dtype) -> Shapes:
     shapes: Shapes = {}
     for name, origin in keymap.origins.items():
-        tensor = tensors[name]
+        tensor = keymap.tensors[name]
         dtype = parameter_dtype if isinstance(tensor, torch.nn.Parameter) else tensor.dtype
         if name in keymap.by_token:  # --add-tokens may have given it more rows than were stored
             shapes[origin.keys[0]] = dtype, tuple(tensor.shape)
@@ -180,7 +195,7 @@ def _revert_conversion(
 
     names = [name for name, origin in keymap.origins.items() if origin.first_target == first_target]
     if shapes_only:
-        targets = {name: torch.empty(tensors[name].shape, device="meta") for name in names}
+        targets = {name: torch.empty(keymap.tensors[name].shape, device="meta") for name in names}
     else:
         targets = {name: torch.cat([values for _, values in merged_rows(model, name, tensors)]) for name in names}
     return revert_weight_conversion(model.hf, targets)

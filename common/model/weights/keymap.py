@@ -12,11 +12,11 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from common.hub import ModelSource
 from common.messages import require
 from common.model import families
 from common.model.lora import added_tokens
 from common.model.lora.peft_files import Adapter, Delta, TokenRows, read_adapter, unsupported_adapter
-from common.model.model import Model
 from common.model.weights.tensorfile import Stored, read_header
 
 _HEAD = re.compile(r"^((model|language_model)\.)?(lm_head|embed_out|score|v_head)\.")
@@ -47,16 +47,17 @@ class Origin:
 class KeyMap:
     """The origin of every tensor of a model, and the changes from any adapters that the model starts from."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, source: ModelSource, hf: Any) -> None:
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import WeightConverter
 
-        self._model = model
+        self.source = source
+        self._hf = hf
         self.stored: dict[str, Stored] = {}
         """Every tensor in the files, by key."""
-        for path in model.source.weight_files:
+        for path in source.weight_files:
             self.stored |= read_header(path)
-        self.rules = get_model_conversion_mapping(model.hf)
+        self.rules = get_model_conversion_mapping(hf)
         self._converters = [rule for rule in self.rules if isinstance(rule, WeightConverter)]
         self._renamings = [rule for rule in self.rules if rule not in self._converters]
 
@@ -72,13 +73,15 @@ class KeyMap:
         """The rows that the source's adapters replace, by name. Tied tensors have the same entries."""
         self.replaced: set[str] = set()
         """The names of the tensors that the source's adapters hold whole."""
-        layers = added_tokens.layers_by_token(model.hf) if model.source.new_ids else {}
+        layers = added_tokens.layers_by_token(hf) if source.new_ids else {}
         self.by_token = {f"{layer}.{kind}" for layer in layers for kind in ("weight", "bias")}
         """The names of the tensors that get rows for --add-tokens."""
 
-        tensors = module_tensors(model)
+        tensors = module_tensors(hf)
+        self.tensors = tensors
+        """The module's tensors as they were when this was made, by name."""
         found = self._match_stored_keys(tensors)
-        for path in model.source.adapter_files:
+        for path in source.adapter_files:
             adapter = read_adapter(path).renamed(lambda key: self._name_of_adapter_key(key, tensors))
             self._add_adapter(path, adapter, found, tensors)
         self._choose_origins(found, tensors)
@@ -87,7 +90,7 @@ class KeyMap:
         """Returns the origin of each name that the files have. Keys that match no name go into `unused`."""
         from transformers.core_model_loading import dot_natural_key, rename_source_key
 
-        prefix = self._model.hf.base_model_prefix
+        prefix = self._hf.base_model_prefix
         found: dict[str, Origin] = {}
         for key in sorted(self.stored, key=dot_natural_key):
             mxfp4 = re.fullmatch(r"(.*)_(blocks|scales)", key)  # an mxfp4 tensor is stored under two such keys
@@ -123,15 +126,15 @@ class KeyMap:
         """
         from transformers.core_model_loading import rename_source_key
 
-        prefix = self._model.hf.base_model_prefix
+        prefix = self._hf.base_model_prefix
         renamed, _ = rename_source_key(key, self._renamings, [], prefix, tensors)
         in_decoder = re.sub(rf"^{prefix}\.", f"{self._decoder_name}.", key)
         return next((name for name in (key, renamed, in_decoder) if name in tensors), key)
 
     @functools.cached_property
     def _decoder_name(self) -> str:
-        decoder = self._model.hf.get_decoder()
-        return next(name for name, module in self._model.hf.named_modules() if module is decoder)
+        decoder = self._hf.get_decoder()
+        return next(name for name, module in self._hf.named_modules() if module is decoder)
 
     def _add_adapter(self, path: Path, adapter: Adapter, found: dict[str, Origin], tensors: dict[str, Tensor]) -> None:
         """Records an adapter's changes on top of those of any earlier one. `found` is from `_match_stored_keys`."""
@@ -158,7 +161,7 @@ class KeyMap:
             self._add_delta(path, name, delta, tensors)
 
     def _add_delta(self, path: Path, name: str, delta: Delta, tensors: dict[str, Tensor]) -> None:
-        layer = self._model.hf.get_submodule(name.removesuffix(".weight"))
+        layer = self._hf.get_submodule(name.removesuffix(".weight"))
         if type(getattr(layer, "base_layer", layer)).__name__ == "Conv1D":  # its weight is (inputs, outputs)
             delta = delta._replace(transposed=True)
         if delta.shape != tensors[name].shape:
@@ -169,7 +172,7 @@ class KeyMap:
 
     def _choose_origins(self, found: dict[str, Origin], tensors: dict[str, Tensor]) -> None:
         """Fills `origins` and `copies`. A tied tensor goes by its first name, whichever of its names the files use."""
-        source = self._model.source
+        source = self.source
         names_by_tensor: dict[int, list[str]] = {}
         for name, tensor in tensors.items():
             names_by_tensor.setdefault(id(tensor), []).append(name)
@@ -199,13 +202,13 @@ class KeyMap:
         for pattern, keys in origin.parts.items():
             for key in keys:
                 converter.add_tensor(first_target, key, pattern, self.stored[key].read)
-        converted = converter.convert(first_target, model=self._model.hf, config=self._model.hf.config)
+        converted = converter.convert(first_target, model=self._hf, config=self._hf.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
 
-def module_tensors(model: Model) -> dict[str, Tensor]:
+def module_tensors(hf: Any) -> dict[str, Tensor]:
     """Returns the parameters and saved buffers, under the names that they have without LoRA's wrappers."""
-    return {name.replace(".base_layer.", "."): tensor for name, tensor in model.hf.state_dict(keep_vars=True).items()}
+    return {name.replace(".base_layer.", "."): tensor for name, tensor in hf.state_dict(keep_vars=True).items()}
 
 
 def _tied_to(name: str, tensors: dict[str, Tensor]) -> set[str]:

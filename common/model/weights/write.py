@@ -21,8 +21,8 @@ from common.hub import INDEX
 from common.messages import Stop
 from common.model.model import Model
 from common.model.weights.gather import StoredChunks, as_stored
-from common.model.weights.load import chunks, has_non_finite
 from common.model.weights.note import Digests, digests_of
+from common.model.weights.read import chunks, has_non_finite
 from common.model.weights.tensorfile import Shapes, Stored, write_header
 
 _FILE_BYTES = 5 * 2**30

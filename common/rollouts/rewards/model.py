@@ -9,12 +9,15 @@ from torch import Tensor
 
 from common import distributed
 from common.data import Chat, Group
+from common.data.formats.images import digests_in
 from common.data.formats.turns import Malformed, Text, Unusable, as_messages
-from common.hub import EXPORT_NOTE, ModelSource
+from common.data.images.stand_ins import STAND_IN
+from common.hub import EXPORT_NOTE, ModelSource, ReadsNoImages
 from common.messages import Stop, require
 from common.model import Model, families, load_weights, self_check
 from common.model.packs.packing import Pack
 from common.model.packs.planning import plan
+from common.model.selfcheck import self_check_with_an_image
 from common.rollouts.rewards.functions import Inputs, Scores
 
 
@@ -35,6 +38,19 @@ class RewardModel:
         self._chat = Chat(source, scoring=True) if has_format else None
         self._max_length = source.max_length(None, default=2**31)  # no limit, unless the model states one
         self._model: Any = None
+
+    def expect_images(self, largest_image: str | None) -> None:
+        """Stop if the data has images, and this model would score the responses without seeing them."""
+        if largest_image:
+            self._require_images()
+            self.source.largest_image = largest_image
+
+    def _require_images(self) -> None:
+        try:
+            self.source.require_images()
+        except ReadsNoImages as problem:
+            raise Stop(f"--reward {self.spec} would not see the images: {problem}") from None
+        require(self._chat, f"--reward {self.spec} has no chat template to show it images in. Choose another.")
 
     def load(self, dtype: torch.dtype, pack_tokens: int | None) -> None:
         self._model = load_scorer(self.source, dtype, self._max_length, pack_tokens)
@@ -65,6 +81,8 @@ class RewardModel:
         return sequences
 
     def _ids(self, prompt: Text, completion: Text) -> list[int]:
+        if digests_in(prompt, completion):
+            self._require_images()
         if self._chat:
             return whole_ids(self._chat, prompt, completion)
         text = _plain_text(prompt, "user") + _plain_text(completion, "assistant")
@@ -119,6 +137,10 @@ def _load_with_transformers(source: ModelSource, dtype: torch.dtype) -> Any:
 def scores_of(model: Any, groups: list[list[list[int]]], pad: int | None) -> Tensor:
     """One score for each sequence of each group, in one flat tensor. This needs no other rank."""
     device = distributed.device()
+    if any(max(ids) >= STAND_IN for ids in chain.from_iterable(groups)):
+        require(isinstance(model, Model), "This reward model's head is not one linear layer, so it gets no images.")
+        if not model.vision.is_checked:
+            self_check_with_an_image(model)
     if not isinstance(model, Model):  # a plain transformers model, which reads one sequence at a time
         sequences = chain.from_iterable(groups)
         return torch.tensor([model(torch.tensor([ids], device=device)).logits.item() for ids in sequences])

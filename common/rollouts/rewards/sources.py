@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import sys
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +11,10 @@ import torch
 
 from common import distributed, memory
 from common.data import Chat, Order, Rows
+from common.data.formats.images import digests_in, with_pixels
 from common.data.formats.turns import as_messages
+from common.data.images import store
+from common.data.images.stand_ins import with_placeholders
 from common.failure import StopTogether
 from common.flags import EpisodeFlags
 from common.messages import Stop, require, say, warn
@@ -69,13 +73,19 @@ class Rewards:
         _check_weights(args.reward_weights, len(args.reward))
         _check_timeout(args.reward_timeout)
 
+        may_be_shown_images = task and not task.is_one_turn and chat and chat.source.image_token_id is not None
+        self._may_have_images = bool(may_be_shown_images) or any(rows.has_images for rows in data)
         self._columns = _column_names(data, task)
+        if self._may_have_images and "images" not in self._columns:
+            self._columns.append("images")
         if "math" in args.reward:
             check_golds(data, is_only_reward=len(args.reward) == 1)
         self._math = MathReward()
         self._sources = [self._load_source(spec) for spec in args.reward]
         self._functions = [source for source in self._sources if isinstance(source, RewardFunction)]
         self._models = [source for source in self._sources if isinstance(source, RewardModel)]
+        for model in self._models:
+            model.expect_images(chat.source.largest_image if chat else None)
         self.names = _number_duplicates([source.name for source in self._sources] + self._environment_names)
         self.files = self._user_files()
         self.fingerprints = {model.spec: model.source.fingerprint for model in self._models}
@@ -235,13 +245,36 @@ class Rewards:
 
     def _inputs(self, data: Rows, row: int, trajectories: list[Trajectory], step: int) -> Inputs:
         columns = data.columns(row)
+        if self._may_have_images:  # a column of another name than "images" may hold them
+            columns |= with_pixels({name: columns[name] for name in columns if name != "images" and self._reads(name)})
         values = {name: [columns.get(name)] * len(trajectories) for name in self._columns}
         values["prompts"] = [trajectory.prompt for trajectory in trajectories]
         values["completions"] = [trajectory.completion for trajectory in trajectories]
         values["completion_ids"] = [trajectory.completion_ids for trajectory in trajectories]
+        if self._may_have_images:
+            values |= self._image_inputs(trajectories)
         if trajectories[0].instance:
             values["environments"] = [trajectory.instance.object for trajectory in trajectories]
         return Inputs(values, row, data.where(row), step, self._order.seed, _trainer_state(self._order, step))
+
+    def _reads(self, name: str) -> bool:
+        return any(name in function.accepted for function in self._functions)
+
+    def _image_inputs(self, trajectories: list[Trajectory]) -> dict[str, list[Any]]:
+        """Each episode's `images`: those of its prompt, and then those that it was shown later."""
+        inputs: dict[str, list[Any]] = {}
+        if self._chat:
+            image_token_id = self._chat.source.image_token_id
+            inputs["completion_ids"] = [
+                with_placeholders(episode.completion_ids, image_token_id) for episode in trajectories
+            ]
+        if self._reads("images"):
+            by_episode = [
+                digests_in(episode.first_request or episode.prompt, episode.completion) for episode in trajectories
+            ]
+            pixels = {digest: store.find(digest).pixels() for digest in set(chain.from_iterable(by_episode))}
+            inputs["images"] = [[pixels[digest] for digest in digests] for digests in by_episode]
+        return inputs
 
     def _math_inputs(self, trajectories: list[Trajectory], inputs: Inputs) -> Inputs:
         texts = [self._text_to_grade(trajectory) for trajectory in trajectories]

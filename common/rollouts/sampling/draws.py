@@ -1,6 +1,6 @@
 """Requests, the sequences that serve them, and the drawing of tokens. All decoders share these, so they agree."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.hub import ModelSource
+
 _BLOCK = 128  # `draw` splits the vocabulary into blocks of this many tokens
 NO_WARP = 1.0, 1.0  # the scale and top-p with which `warp_logits` changes nothing
 
@@ -18,6 +20,13 @@ Seed = tuple[int, ...]
 Stops = Callable[[list[int], int], int | None]
 """A search for stop strings. Takes the tokens so far, and how many of them earlier calls have searched. Returns the
 number of tokens to keep if there is a stop string, or None."""
+
+
+def with_image_token(stop_ids: Collection[int], source: ModelSource) -> frozenset[int]:
+    """A policy can sample the token of an image. That ends its turn, since masking the logit would change log-probs."""
+    image_token_id = source.image_token_id
+    can_be_sampled = image_token_id is not None and image_token_id < source.text_config.vocab_size
+    return frozenset([*stop_ids, image_token_id] if can_be_sampled else stop_ids)
 
 
 class Request(NamedTuple):

@@ -10,6 +10,7 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 from common.data import Chat
+from common.data.formats.images import with_data_urls, with_pixels
 from common.data.formats.turns import Malformed, Message, Unusable
 from common.messages import require, warn
 from common.rollouts import usercode
@@ -42,7 +43,8 @@ class Agent:
 
     def bind(self, trajectory: Trajectory, url: str) -> Callable[[], Any]:
         """The user's function, with its arguments for one episode."""
-        given = copy.deepcopy(trajectory.columns | {"prompt": trajectory.prompt, "base_url": url})
+        prompt = with_data_urls(trajectory.prompt)
+        given = copy.deepcopy(with_pixels(trajectory.columns) | {"prompt": prompt, "base_url": url})
         return usercode.bind(self._function, given, {}, self.flag, trajectory.where)
 
     async def run(self, trajectory: Trajectory) -> None:
@@ -202,6 +204,7 @@ class _Conversation:
                 self.template_refused = True
             trajectory.note_error("request", f"A request of {agent.flag} was refused: {error!r}")
             raise BadRequest(f"The request cannot be used: {error!r}") from None
+        trajectory.images += [image for image in request.images if image not in trajectory.images]
         if request.tools:
             require(not agent.parser.problem, f"{agent.flag} sent tools. {agent.parser.problem}")
         for name in request.ignored:

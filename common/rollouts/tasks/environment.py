@@ -10,6 +10,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from common.data import Chat
+from common.data.formats.images import with_pixels
 from common.data.formats.turns import as_messages, is_empty
 from common.data.readers.demo import TASK_NUMBER
 from common.data.readers.values import column_key
@@ -26,7 +28,8 @@ _NOT_TOOLS = ("reset", "get_reward", "close")
 class Environment:
     """The user's class and its instances. `spec` is [NAME=]FILE.py:CLASS. One instance is made at once, to inspect."""
 
-    def __init__(self, spec: str, arguments: dict[str, Any], seconds: float) -> None:
+    def __init__(self, chat: Chat, spec: str, arguments: dict[str, Any], seconds: float) -> None:
+        self._chat = chat
         given_name, class_spec = split_name(spec)
         self.flag = f"--environment {spec}"
         self.seconds = seconds
@@ -121,7 +124,7 @@ class Environment:
 
     async def _reset(self, instance: Instance, trajectory: Trajectory) -> None:
         """Reset the instance for an episode, and add the first observation to the episode's prompt."""
-        row = copy.deepcopy(trajectory.columns | {"prompt": trajectory.prompt})
+        row = with_pixels(copy.deepcopy(trajectory.columns | {"prompt": trajectory.prompt}))
         task_number = row.pop(TASK_NUMBER, None)  # only the rows that stand in for --data have one
         has_data = task_number is None
         observation = await self._call_reset(instance, trajectory, row)
@@ -145,12 +148,10 @@ class Environment:
         await self.call(instance, "reset", where, partial(instance.reseed, seed))
         result = await self.call(instance, "reset", where, reset)
         if self.has_steps:
-            return gymnasium.first_observation(result, self.flag)
-        require(
-            isinstance(result, str | None),
-            f"{self.flag}: reset returned {usercode.shown(result)}. Return text or None.",
-        )
-        return result or ""
+            return gymnasium.first_observation(result, self.flag, trajectory, self._chat)
+        if result is None:
+            return ""
+        return gymnasium.observation_text(result, None, f"{self.flag}: reset", trajectory, self._chat)
 
     async def _close(self, instance: Instance) -> None:
         if instance not in self._open:
@@ -183,9 +184,9 @@ def split_name(spec: str) -> tuple[str, str]:
     return found[1] or "", found[2]
 
 
-def load_environments(specs: list[str], arguments_json: str, seconds: float) -> list[Environment]:
+def load_environments(chat: Chat, specs: list[str], arguments_json: str, seconds: float) -> list[Environment]:
     arguments = _constructor_arguments(specs, arguments_json)
-    environments = [Environment(spec, kwargs, seconds) for spec, kwargs in zip(specs, arguments, strict=True)]
+    environments = [Environment(chat, spec, kwargs, seconds) for spec, kwargs in zip(specs, arguments, strict=True)]
     names = [environment.name for environment in environments]
     for name in names:
         require(names.count(name) == 1, f"Two environments are called {name}. Write each as NAME=FILE.py:CLASS.")

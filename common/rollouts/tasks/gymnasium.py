@@ -1,4 +1,4 @@
-"""An environment with Gymnasium's `reset` and `step`, in text: replies are actions, and observations are user turns.
+"""An environment with Gymnasium's `reset` and `step`: replies are actions, and observations are user turns.
 
 GEM's environments have just that form. TextArena's have `get_observation`, which gives all that the one player knows,
 and their reward comes from `close`.
@@ -10,8 +10,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from common.data import Chat
-from common.data.formats.turns import Message, Unusable, as_messages
-from common.messages import require
+from common.data.formats.images import has_image
+from common.data.formats.turns import Malformed, Message, Unusable, as_messages
+from common.hub import ReadsNoImages
+from common.messages import Stop, require
 from common.rollouts import usercode
 from common.rollouts.loop import Overdue
 from common.rollouts.tasks.instances import Instance
@@ -60,14 +62,14 @@ def bind_reset(env: Any, row: dict[str, Any], seed: int, flag: str, where: str) 
     return usercode.bind(env.reset, given, if_named, f"{flag}: reset", where)
 
 
-def first_observation(result: Any, flag: str) -> str:
+def first_observation(result: Any, flag: str, trajectory: Trajectory, chat: Chat) -> str:
     """The text in what `reset` returned."""
     require(
         isinstance(result, tuple) and len(result) == 2,
         f"{flag}: reset returned {usercode.shown(result)}. Return (observation, info).",
     )
     observation, info = result
-    return _as_text(observation, info, f"{flag}: reset")
+    return observation_text(observation, info, f"{flag}: reset", trajectory, chat)
 
 
 def with_observation(turns: list[Message], observation: str) -> list[Message]:
@@ -96,7 +98,7 @@ async def play(trajectory: Trajectory, environment: "Environment", chat: Chat, p
             trajectory.reward = trajectory.earned
             return
 
-        observation = _as_text(result.observation, result.info, who)
+        observation = observation_text(result.observation, result.info, who, trajectory, chat)
         user_turn = {"role": "user", "content": observation}
         trajectory.messages.append(user_turn)
         if _is_textarena(trajectory.instance.object):  # its observation holds the whole history
@@ -169,9 +171,17 @@ def _step_textarena(env: Any, action: str) -> tuple[Any, ...]:
     return "", rewards[0], True, False, info | outcomes[0]
 
 
-def _as_text(observation: Any, info: Any, who: str) -> str:
+def observation_text(observation: Any, info: Any, who: str, trajectory: Trajectory, chat: Chat) -> str:
     """An observation with any suffix, in which GEM puts the state of a board, or what to do next."""
-    require(isinstance(observation, str), f"{who} gave the observation {usercode.shown(observation)}. Return text.")
+    if has_image(observation):
+        try:
+            observation = trajectory.text_of_images(observation, chat)
+        except (Malformed, ReadsNoImages) as problem:
+            raise Stop(f"{who} gave an image for {trajectory.where}, but {problem}") from None
+    require(
+        isinstance(observation, str),
+        f"{who} gave the observation {usercode.shown(observation)}. Return text, a Pillow image, or a list of those.",
+    )
     suffix = info.get("suffix") if isinstance(info, dict) else None
     text = f"{observation}\n{suffix}" if suffix and isinstance(suffix, str) else observation
     return text.encode(errors="replace").decode()  # which replaces lone surrogates

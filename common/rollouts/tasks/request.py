@@ -7,7 +7,9 @@ from typing import Any
 from common.data import Chat
 from common.data.formats.calls import as_tools
 from common.data.formats.conversations import as_text
+from common.data.formats.images import read_into_slots, refuse_paths, to_slots
 from common.data.formats.turns import Message, as_messages
+from common.data.images.store import Image
 from common.files import digest
 from common.rollouts.sampling import Reply
 from common.rollouts.tasks.endpoint import Body
@@ -66,7 +68,7 @@ class ChatRequest:
     def __init__(self, body: Body, chat: Chat) -> None:
         self._body = body
         self._chat = chat
-        self.turns = _read_turns(body)
+        self.turns, self.images = _read_turns(body)
         self.tools = as_tools(body.get("tools"))
         self.callable_tools = None if body.get("tool_choice") == "none" else self.tools
 
@@ -146,9 +148,11 @@ class ChatRequest:
         return {"token": text, "logprob": logp, "bytes": list(text.encode()), "top_logprobs": []}
 
 
-def _read_turns(body: Body) -> list[Message]:
+def _read_turns(body: Body) -> tuple[list[Message], list[Image]]:
     turns = [{"content": ""} | _without_nulls(turn) for turn in body["messages"]]
-    return as_messages(as_text(turns, "messages"), "user")
+    texts, written_images = to_slots([as_text(turns, "messages")], listed=[])
+    (text,), read = read_into_slots(texts, written_images, refuse_paths)
+    return as_messages(text, "user"), [image for image, _ in read]
 
 
 def _without_nulls(turn: Message) -> Message:

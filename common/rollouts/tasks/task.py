@@ -29,7 +29,7 @@ class Task:
         has_tools = bool(args.tools or args.environment)
         if args.agent:
             require(not has_tools, "An --agent brings its own tools. Drop --tools and --environment.")
-        self.environments = load_environments(args.environment, args.environment_args, args.tool_timeout)
+        self.environments = load_environments(chat, args.environment, args.environment_args, args.tool_timeout)
         self.is_one_turn = not args.agent and not has_tools
         self.stop_ids = chat.stop_ids
         self.schemas: list[dict[str, Any]] = []

@@ -10,7 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from common.data import Chat
+from common.data.formats.images import has_image
 from common.data.formats.turns import Message, Unusable
+from common.data.images.store import MARKER
+from common.hub import ReadsNoImages
 from common.messages import Stop, first_line, require, shorten
 from common.rollouts import loop, usercode
 from common.rollouts.loop import Overdue, Worker
@@ -116,8 +119,12 @@ class Tools:
             if name not in tools:
                 raise ValueError(f"Tool {name} not found.")
             value = await worker.call(partial(tools[name], **copy.deepcopy(call["arguments"])), self._seconds)
-            if type(value) is not str:  # its __str__ is the user's code too
+            if has_image(value):
+                value = trajectory.text_of_images(value, self._chat)
+            elif type(value) is not str:  # its __str__ is the user's code too
                 value = await worker.call(partial(str, value), self._seconds)
+        except ReadsNoImages as problem:
+            raise Stop(f"{trajectory.where}: the tool {name} returned an image, but {problem}") from None
         except (Exception, Overdue) as error:
             value = {"error": usercode.message_of(error)}
             known_name = name if name in tools else ""  # all names that the model makes up share one warning
@@ -137,7 +144,7 @@ class Tools:
         max_tokens = room - 1  # of all results together, which leaves the model a token
         while True:
             for result, text in zip(results, full_texts, strict=True):
-                result["content"] = shorten(text, max(_MIN_CHARACTERS, max_characters))
+                result["content"] = _shorten_around_images(text, max(_MIN_CHARACTERS, max_characters))
             try:
                 ids = self._parser.result_ids(results, schemas)
             except Unusable as problem:  # as Llama's template refuses two calls in one turn
@@ -153,6 +160,16 @@ class Tools:
             if result["content"] != text:
                 trajectory.note_error("cut", f"A result of {result['name']} was cut, to fit in --max-new-tokens")
         return ids if len(ids) < room else None
+
+
+def _shorten_around_images(text: str, limit: int) -> str:
+    """Shorten each stretch of text between the markers. An image is never cut."""
+    pieces = []
+    start = 0
+    for marker in MARKER.finditer(text):
+        pieces += [shorten(text[start : marker.start()], limit), marker[0]]
+        start = marker.end()
+    return "".join(pieces) + shorten(text[start:], limit)
 
 
 def _schemas_by_environment(

@@ -57,7 +57,7 @@ def test_an_adapter_that_unties_the_embeddings_is_refused_and_one_on_untied_ones
 
 
 def test_tied_weights_that_differ_in_any_row_are_refused(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr("common.model.weights.load._CHUNK_ELEMENTS", 1000)
+    monkeypatch.setattr("common.model.weights.read._CHUNK_ELEMENTS", 1000)
     weights = load_file(path := shutil.copytree(llama, tmp_path / "model") / "model.safetensors")
     weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
     weights["lm_head.weight"][-1, -1] += 1

@@ -11,6 +11,7 @@ import torch
 
 from common import distributed
 from common.data.groups import shared_length_of_arrays
+from common.data.images.stand_ins import image_around
 from common.kernels import delta, reference
 from common.kernels.decoding import BatchInvariance
 from common.model import Model
@@ -187,7 +188,7 @@ class ContinuousBatch:
         if cache.states:
             cache.restore_state(row, opening[:cached_tokens])
         cache.upload()
-        prefill(self._model, cache, self.ops, [Chunk(row, cached_tokens, opening[cached_tokens:])])
+        prefill(self._model, cache, self.ops, [Chunk(row, cached_tokens, opening)])
         cache.save_prefix(opening, row)
         cache.upload()  # takes the snapshot of the state, before the row is used again
         cache.trim_to_windows(row, opening)
@@ -263,7 +264,7 @@ class ContinuousBatch:
             return
         cache = self._cache
         cache.upload()
-        chunks = [Chunk(entry.row, entry.cached_tokens, entry.context[entry.cached_tokens :]) for entry in admitted]
+        chunks = [Chunk(entry.row, entry.cached_tokens, entry.context) for entry in admitted]
         prefill(self._model, cache, self.ops, chunks)
         for entry in admitted:
             if entry.duplicate_of is not None:
@@ -272,7 +273,12 @@ class ContinuousBatch:
                 cache.save_prefix(entry.context, entry.row)
         for entry in admitted:
             cache.trim_to_windows(entry.row, entry.context)
-        self._bursts.begin([entry.row for entry in admitted], [entry.sequence.last_token for entry in admitted])
+        vision = self._model.vision
+        self._bursts.begin(
+            rows=[entry.row for entry in admitted],
+            tokens=[entry.sequence.last_token for entry in admitted],
+            rope_offsets=[vision.rope_offset(entry.context) if vision else 0 for entry in admitted],
+        )
 
     def _launch(self, version: int) -> _PendingBurst | None:
         rows = self._unfinished_rows()[: self.batch_size]
@@ -336,7 +342,15 @@ def _common_openings(contexts: list[bytes], cache: KVCache) -> list[np.ndarray]:
 
     openings: dict[bytes, np.ndarray] = {}
     for context, length in shared:
-        opening = context[: length - length % delta.CHUNK]
+        opening = context[: _last_cut(context, length)]
         if len(opening) > cache.usable_tokens(context):
             openings[opening.tobytes()] = opening
     return sorted(openings.values(), key=len)
+
+
+def _last_cut(context: np.ndarray, length: int) -> int:
+    """The longest opening of up to `length` tokens that has whole chunks, and whole images."""
+    length -= length % delta.CHUNK
+    while image := image_around(context, length):
+        length = image.start - image.start % delta.CHUNK
+    return length

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from itertools import accumulate
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from common import distributed
+from common.data.images.stand_ins import STAND_IN, image_around
 from common.kernels import checks, delta
 from common.kernels.decoding import batch_invariant_matmuls, may_be_negative, prefills_with_flash
 from common.kernels.flash import Options
@@ -17,6 +19,7 @@ from common.model import Model
 from common.model.layers.attention import Attend
 from common.model.layers.deltanet import Inputs
 from common.model.packs import paths
+from common.model.packs.packing import Span
 from common.rollouts.sampling.builtin.kvcache import BURST_TOKENS, CacheLayout, KVCache, PagedAttention, PoolSpec
 from common.rollouts.sampling.draws import NO_WARP, draw, warp_logits
 
@@ -34,11 +37,15 @@ class Chunk(NamedTuple):
 
     row: int  # of the page table
     start: int  # the position of the first token
-    ids: np.ndarray
+    context: np.ndarray  # the sequence's ids, from its first token up to the chunk's last
+
+    @property
+    def ids(self) -> np.ndarray:
+        return self.context[self.start :]
 
     @property
     def end(self) -> int:
-        return self.start + len(self.ids)
+        return len(self.context)
 
 
 @functools.cache
@@ -115,8 +122,11 @@ def cache_layout(model: Model, longest: int) -> CacheLayout:
     return CacheLayout(recorder.layers, recorder.states, longest, recorder.shapes)
 
 
-def _hidden_states(model: Model, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-    output = model.hf.base_model(input_ids=ids[None], position_ids=positions[None], use_cache=False, attend=attend)
+def _hidden_states(
+    model: Model, ids: Tensor, positions: Tensor, attend: Attend, image_spans: list[Span] | None = None
+) -> Tensor:
+    inputs = model.inputs(ids[None], positions[None], image_spans or [])
+    output = model.hf.base_model(**inputs, use_cache=False, attend=attend)
     return output.last_hidden_state[0]  # (T, hidden)
 
 
@@ -125,7 +135,7 @@ def prefill(model: Model, cache: KVCache, ops: ModuleType, chunks: list[Chunk]) 
     batch: list[Chunk] = []
     batch_tokens = 0
     for chunk in _split_chunks(chunks, model.pack_tokens):
-        if batch_tokens + len(chunk.ids) > model.pack_tokens:
+        if batch and batch_tokens + len(chunk.ids) > model.pack_tokens:
             _prefill_at_once(model, cache, ops, batch)
             batch = []
             batch_tokens = 0
@@ -136,9 +146,14 @@ def prefill(model: Model, cache: KVCache, ops: ModuleType, chunks: list[Chunk]) 
 
 
 def _split_chunks(chunks: list[Chunk], max_tokens: int) -> Iterator[Chunk]:
-    for row, start, ids in chunks:
-        for offset in range(0, len(ids), max_tokens):
-            yield Chunk(row, start + offset, ids[offset : offset + max_tokens])
+    """No cut divides an image, whose tokens may see one another both ways. So a chunk of one image may be longer."""
+    for row, start, context in chunks:
+        while start < len(context):
+            stop = min(start + max_tokens, len(context))
+            if image := image_around(context, stop):
+                stop = image.start if image.start > start else image.stop
+            yield Chunk(row, start, context[:stop])
+            start = stop
 
 
 def _prefill_at_once(model: Model, cache: KVCache, ops: ModuleType, chunks: list[Chunk]) -> None:
@@ -148,7 +163,15 @@ def _prefill_at_once(model: Model, cache: KVCache, ops: ModuleType, chunks: list
     flash = _flash_by_pool(model, cache, chunks) if prefills_with_flash(ops) else []
     scan = model.scan if model.route.fused else delta.plain
     lengths = [len(chunk.ids) for chunk in chunks]
-    _hidden_states(model, ids, positions, PagedAttention(cache, ops, rows, positions, flash, scan, lengths))
+    attend = PagedAttention(cache, ops, rows, positions, flash, scan, lengths)
+
+    with_images = [index for index, chunk in enumerate(chunks) if chunk.context.max() >= STAND_IN]
+    places = [0, *accumulate(lengths)]
+    spans = [Span(chunks[index].context, chunks[index].start, places[index]) for index in with_images]
+    if model.vision:
+        image_rows = [chunks[index].row for index in with_images]
+        attend.two_way = [model.vision.two_way(spans, list(pool_pages[image_rows])) for pool_pages in cache.pages]
+    _hidden_states(model, ids, positions, attend, spans)
 
 
 def _flash_by_pool(model: Model, cache: KVCache, chunks: list[Chunk]) -> list[Attend]:
@@ -178,6 +201,7 @@ class Bursts:
         self._temperature = temperature
         self._device = device
         self._last_token = torch.zeros(cache.idle_row + 1, dtype=torch.int64, device=device)  # by row of the page table
+        self._rope_offset = torch.zeros_like(self._last_token)  # after an image, Qwen's positions lag behind the pages
         # A CUDA graph reads and writes the next three in place. They have one entry for each sequence of the batch.
         self._state = torch.zeros(5, batch_size, 1, dtype=torch.int64, device=device)
         self._burst = torch.zeros(3, batch_size, BURST_TOKENS, dtype=torch.float64, device=device)
@@ -186,9 +210,16 @@ class Bursts:
         """The replays, by batch size and by whether they call `warp_logits`."""
         self._graph_pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
 
-    def begin(self, rows: list[int], tokens: list[int]) -> None:
-        """Set the token from which each of these rows continues."""
-        self._last_token.index_copy_(0, *self._to_device([rows, tokens]))
+    def begin(self, rows: list[int], tokens: list[int], rope_offsets: list[int]) -> None:
+        """Set the token from which each of these rows continues, and what to add to its positions for RoPE."""
+        on_device = self._to_device([rows, tokens, rope_offsets])
+        self._last_token.index_copy_(0, on_device[0], on_device[1])
+        if self._has_rope_offsets:
+            self._rope_offset.index_copy_(0, on_device[0], on_device[2])
+
+    @property
+    def _has_rope_offsets(self) -> bool:
+        return self._model.vision is not None and self._model.vision.has_three_axes
 
     def launch(
         self, cursors: np.ndarray, uniforms: np.ndarray, scale_and_top_p: np.ndarray, use_graphs: bool
@@ -264,7 +295,8 @@ class Bursts:
         burst_uniforms, burst_tokens, burst_logps = self._burst[:, :size]  # each (B, BURST_TOKENS)
 
         attend = PagedAttention(self._cache, self._ops, row[:, 0], position[:, 0])
-        hidden = _hidden_states(model, token[:, 0], position[:, 0], attend)
+        rope_position = position + self._rope_offset[row] if self._has_rope_offsets else position
+        hidden = _hidden_states(model, token[:, 0], rope_position[:, 0], attend)
         with batch_invariant_matmuls(self._ops):
             logits = model.head.logits(hidden, model.output_layer, self._temperature or 1, self._ops)
         if is_warped:

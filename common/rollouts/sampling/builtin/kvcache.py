@@ -26,6 +26,7 @@ from common.kernels.flash import Options
 from common.model import Model
 from common.model.layers.attention import Attend
 from common.model.layers.deltanet import Inputs
+from common.model.vision.two_way import TwoWay
 
 _STATES_COPIED_AT_ONCE = 64
 BURST_TOKENS = 16  # the most tokens that a sequence draws in one launch (a burst), and takes new pages for at a time
@@ -408,6 +409,8 @@ class PagedAttention:
         self._scan = scan
         self._lengths = lengths or []
         self._conv_indices: dict[int, _ConvIndices] = {}  # by the depth of the convolution's history
+        self.two_way: list[TwoWay | None] = []
+        """For each pool, in a prefill: any images whose tokens see one another both ways."""
 
     def __call__(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options, sinks: Tensor | None
@@ -422,10 +425,13 @@ class PagedAttention:
         keys.index_copy_(0, self._pages[pool], k)
         values.index_copy_(0, self._pages[pool], v)
         if self._flash:
-            return self._flash[pool](layer, q, keys, values, options, sinks)
-        table = self._cache.table[pool]
-        out, lse = self._ops.decode_attention(q, keys, values, table, self._rows, self._ends, options)
-        return reference.merged(out, lse, sinks).to(q.dtype)  # one softmax over the parts of the keys, and any sinks
+            out = self._flash[pool](layer, q, keys, values, options, sinks)
+        else:
+            table = self._cache.table[pool]
+            parts, lse = self._ops.decode_attention(q, keys, values, table, self._rows, self._ends, options)
+            out = reference.merged(parts, lse, sinks).to(q.dtype)  # one softmax over all parts of the keys, and sinks
+        two_way = self.two_way[pool] if self.two_way else None
+        return two_way.corrected(out, q, keys, values, options) if two_way else out
 
     def recur(self, layer: nn.Module, inputs: Inputs) -> Tensor:
         """Run a linear-attention layer from its rows' cached states, and update those in place."""

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from common import distributed, memory
+from common.data.images.stand_ins import STAND_IN
 from common.distributed import utilisation
 from common.flags import SamplingFlags
 from common.kernels import delta
@@ -28,7 +29,7 @@ from common.rollouts.sampling.builtin.forward import MAX_ROWS
 from common.rollouts.sampling.builtin.kvcache import cache_size, working_bytes
 from common.rollouts.sampling.builtin.transformers_cache import TransformersDecoder
 from common.rollouts.sampling.builtin.weights import copy_weights
-from common.rollouts.sampling.draws import Reply, Request, Seed, Sequence
+from common.rollouts.sampling.draws import Reply, Request, Seed, Sequence, with_image_token
 
 # The share of the device's memory that the cache gets if decoding overlaps training, which then cannot borrow it.
 OVERLAP_CACHE_SHARE = 0.15
@@ -68,7 +69,7 @@ class Sampler:
         staleness: int = 0,
     ) -> None:
         self._model = model
-        self._stop_ids = frozenset(stop_ids)
+        self._stop_ids = with_image_token(stop_ids, model.source)
         self._temperature = temperature
         self._prompt_tokens = max_prompt_tokens
         self._new_tokens = max_new_tokens
@@ -342,6 +343,7 @@ class Sampler:
             request.prompt and 0 < request.limit <= self._longest - len(request.prompt),
             f"The sampler was made for prompts of 1 to {self._prompt_tokens} tokens. Raise its max_prompt_tokens.",
         )
+        require(request.prompt[-1] < STAND_IN, "A prompt ends with an image, which has no next token. Add text to it.")
         return Sequence(request, self._stop_ids)
 
     def _submit_arrived(self) -> None:

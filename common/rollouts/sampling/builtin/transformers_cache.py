@@ -1,13 +1,16 @@
 """Decoding for any architecture, by transformers' `generate` and its cache."""
 
 from collections import deque
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from common import distributed
+from common.data.images.stand_ins import images_in
 from common.model import Model
+from common.model.packs.packing import Span
 from common.rollouts.sampling.draws import NO_WARP, Sequence, draw, warp_logits
 
 
@@ -52,7 +55,7 @@ class TransformersDecoder:
 
         input_ids = torch.tensor([group[0].request.prompt] * len(group), device=device)
         self._model.hf.generate(
-            input_ids,
+            **self._inputs(input_ids, group[0].prompt_ids),
             attention_mask=torch.ones_like(input_ids),
             do_sample=False,
             use_cache=True,
@@ -61,6 +64,21 @@ class TransformersDecoder:
             stopping_criteria=[has_ended],
         )
         return group
+
+    def _inputs(self, input_ids: Tensor, prompt: np.ndarray) -> dict[str, Any]:
+        """The inputs for rows that all have this prompt. `generate` works out their positions itself."""
+        vision = self._model.vision
+        if not vision:
+            return {"input_ids": input_ids}
+        images = images_in(prompt)
+        spans = [Span(prompt, 0, row * len(prompt)) for row in range(len(input_ids))] if images else []
+        inputs = vision.inputs(input_ids, torch.zeros_like(input_ids), spans)
+        del inputs["position_ids"]
+        if images:
+            inputs |= vision.token_types(input_ids)
+        if images and vision.has_three_axes:
+            inputs["image_grid_thw"] = vision.grids(images).repeat(len(input_ids), 1).to(input_ids.device)
+        return inputs
 
     def _next_group(self) -> list[Sequence]:
         """Take the first waiting sequence, and those right behind it that have the same prompt."""

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from common import distributed, memory
+from common.data.images.tokens import ImageTokens
 from common.failure import StopTogether, job
 from common.files import digest
 from common.flags import SamplingFlags
@@ -23,11 +24,11 @@ from common.hub import ModelSource
 from common.messages import Stop, require, say, warn
 from common.model import Model
 from common.rollouts import loop
-from common.rollouts.sampling.draws import Reply, Request
+from common.rollouts.sampling.draws import Reply, Request, with_image_token
 from common.rollouts.sampling.vllm.broadcast import TRANSPORTS
 from common.rollouts.sampling.vllm.fanout import on_each_server, on_rank_0
 from common.rollouts.sampling.vllm.probe import Probe
-from common.rollouts.sampling.vllm.servers import Completion, Fault, Server, ServerSettings
+from common.rollouts.sampling.vllm.servers import Completion, Fault, Prompt, Server, ServerSettings
 from common.rollouts.sampling.vllm.weights import Update, WeightSender
 
 _TRIES = 4
@@ -51,7 +52,8 @@ class Engine:
         self._timeout = args.engine_timeout
         self._source = source
         self._temperature = args.temperature
-        self._stop_ids = sorted(stop_ids)
+        self._stop_ids = sorted(with_image_token(stop_ids, source))
+        self._image_tokens = ImageTokens(source)
         self._settings = ServerSettings.of(args, longest_prompt + args.max_new_tokens)
         servers = [Server(url, self._settings) for url in args.engine]
         self._servers = list({server.url: server for server in servers}.values())  # one for each URL
@@ -101,11 +103,12 @@ class Engine:
         if distributed.rank() == 0 and (self._health_task is None or self._health_task.done()):
             self._health_task = asyncio.create_task(self._poll_health())
         server = self._server_for(request)
+        prompt = Prompt.of(request.prompt, self._image_tokens)
         sampling = self._sampling_params(request)
         self._running_requests += 1
         self.most_at_once = max(self.most_at_once, self._running_requests)
         try:
-            (ids, logps, _), version = await self._generate_with_retries(server, request.prompt, sampling)
+            (ids, logps, _), version = await self._generate_with_retries(server, prompt, sampling)
         finally:
             self._running_requests -= 1
         kept_length = request.stops(ids, 0) if request.stops else None  # None without a stop string, which keeps all
@@ -130,7 +133,7 @@ class Engine:
         return params
 
     async def _generate_with_retries(
-        self, server: Server, prompt: list[int], sampling: dict[str, Any]
+        self, server: Server, prompt: Prompt, sampling: dict[str, Any]
     ) -> tuple[Completion, int]:
         """A completion, and the version of the oldest weights that wrote it. Each retry waits for the next update."""
         for _ in range(_TRIES):
@@ -148,7 +151,7 @@ class Engine:
             await published.wait()
         raise Stop(f"{cause}, in {_TRIES} tries. Look at its log, and check that no other run uses it.")
 
-    async def _completion(self, server: Server, prompt: list[int], sampling: dict[str, Any], label: str) -> Completion:
+    async def _completion(self, server: Server, prompt: Prompt, sampling: dict[str, Any], label: str) -> Completion:
         """Make one request. It may queue behind others for any time, as long as its server keeps finishing some."""
         if self._refresh_error:
             raise Fault("did not take the weights")

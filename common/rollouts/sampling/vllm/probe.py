@@ -9,11 +9,12 @@ import torch
 
 from common import distributed
 from common.data import Group
+from common.data.images.tokens import ImageTokens
 from common.failure import StopTogether
 from common.model import Model
 from common.model.selfcheck import probe_ids
 from common.rollouts.sampling.vllm.fanout import on_each_server, on_rank_0
-from common.rollouts.sampling.vllm.servers import Completion, Server, ServerSettings
+from common.rollouts.sampling.vllm.servers import Completion, Prompt, Server, ServerSettings
 
 _PROMPT_TOKENS = 136  # enough to fill blocks of the prefix cache
 _NEW_TOKENS = 8
@@ -43,7 +44,10 @@ class Probe:
         max_length = min(policy.max_length, *(config["max_model_len"] for config in configs))
         new_tokens = min(_NEW_TOKENS, max_length - 1)
         prompt = probe_ids(policy, min(_PROMPT_TOKENS, max_length - new_tokens))
-        completions = self._complete(prompt, new_tokens, label, seed=version)
+        tokens = policy.vision.tower.tokens if policy.vision else ImageTokens(policy.source)
+        if policy.source.largest_image:  # a server may resize an image in another way, or lack the tower's weights
+            prompt = _with_image(prompt, policy.source.largest_image, tokens, max_length - new_tokens)
+        completions = self._complete(Prompt.of(prompt, tokens), new_tokens, label, seed=version)
 
         for index, gap in enumerate(_gaps(policy, prompt, completions, self.temperature)):
             limit = self._allowed_gap(policy, configs[index])
@@ -63,7 +67,7 @@ class Probe:
                 f"{max(gap):.2g} nats from the trainer's, where {limit:.2g} is allowed. {cause}"
             )
 
-    def _complete(self, prompt: list[int], new_tokens: int, label: str, seed: int) -> list[Completion]:
+    def _complete(self, prompt: Prompt, new_tokens: int, label: str, seed: int) -> list[Completion]:
         """Two completions from each server in turn: the cached one, then the uncached one."""
         sampling = {"temperature": self.temperature, "stop_token_ids": [], "max_tokens": new_tokens, "seed": seed}
         cached_fields = self.settings.adapter_fields(label)
@@ -84,6 +88,12 @@ class Probe:
         both_fp32 = policy.dtype == torch.float32 and "float32" in config["dtype"]
         limit = _FP32_GAP if both_fp32 else self.max_gap / 2
         return limit / min(self.temperature, 1)  # a low temperature magnifies every gap
+
+
+def _with_image(prompt: list[int], digest: str, tokens: ImageTokens, max_tokens: int) -> list[int]:
+    """The image, and then as much of the prompt's end as there is room for."""
+    image = tokens.ids(f"<image:{digest}>")
+    return image + prompt[-max(1, max_tokens - len(image)) :]
 
 
 def _gaps(policy: Model, prompt: list[int], completions: list[Completion], temperature: float) -> list[_Gap]:

@@ -16,6 +16,9 @@ from urllib.parse import parse_qsl, unquote_to_bytes, urlsplit
 
 import torch
 
+from common.data.images import store
+from common.data.images.stand_ins import images_in, with_placeholders
+from common.data.images.tokens import ImageTokens
 from common.distributed import machine
 from common.flags import SamplingFlags
 from common.hub import ModelSource, locate, name_and_revision
@@ -52,6 +55,24 @@ class Completion(NamedTuple):
     labels: list[str]  # of the weights that wrote it
 
 
+class Prompt(NamedTuple):
+    """A prompt as a server takes it."""
+
+    body: dict[str, Any]
+    expanded: list[int] | None = None  # if it has images: the ids that the server must arrive at
+
+    @classmethod
+    def of(cls, ids: list[int], tokens: ImageTokens) -> "Prompt":
+        """The server gets one placeholder for each image, because it would expand our expansions again."""
+        ids = tokens.with_written_image_tokens_as_padding(ids)
+        images = images_in(ids)
+        if not images:
+            return cls({"token_ids": ids})
+        parts = [{"type": "image_url", "url": store.find(image.digest).data_url()} for image in images]
+        body = {"token_ids": tokens.unexpanded(ids), "content_parts": parts, "return_token_ids": True}
+        return cls(body, with_placeholders(ids, tokens.image_token_id))
+
+
 class ServerSettings(NamedTuple):
     """The settings that a run needs its servers to have."""
 
@@ -60,13 +81,14 @@ class ServerSettings(NamedTuple):
     lora_rank: int  # 0 if whole weights are sent
     sync: str  # how weights are sent: --engine-sync
     adapters: int = 1  # how many LoRA adapters are in use at once
+    image_args: str = "{}"
 
     @classmethod
     def of(cls, args: SamplingFlags, length: int) -> "ServerSettings":
         """The settings that grpo.py's flags call for."""
         adapters = args.max_staleness + 2 if args.max_staleness else 1  # those of running episodes, and the new one
         lora_rank = 0 if args.lora_experts else args.lora_rank  # adapters on experts travel merged into the weights
-        return cls(args.model, length, lora_rank, args.engine_sync, adapters)
+        return cls(args.model, length, lora_rank, args.engine_sync, adapters, getattr(args, "image_args", "{}"))
 
     @property
     def environment(self) -> dict[str, str]:
@@ -83,6 +105,8 @@ class ServerSettings(NamedTuple):
         if self.lora_rank:
             max_rank = min((rank for rank in _LORA_RANKS if rank >= self.lora_rank), default=self.lora_rank)
             words += ["--enable-lora", "--max-lora-rank", str(max_rank), "--max-loras", str(self.adapters)]
+        if json.loads(self.image_args):
+            words += ["--mm-processor-kwargs", self.image_args]
         if self.sync == "nccl":
             words += ["--weight-transfer-config", '{"backend": "nccl"}']
         return [*words, *GUARD, "--max-model-len", str(self.length)]
@@ -190,6 +214,9 @@ class Server:
             yield "applies the checkpoint's sampling settings"
         if config["quantization"]:
             yield f"is quantised ({config['quantization']}), so it needs a bf16 export of the model"
+        image_args = _section(config, "multimodal_config").get("mm_processor_kwargs") or {}
+        if (source.largest_image or source.image_args) and image_args != source.image_args:
+            yield f"gives its image processor {json.dumps(image_args)}, which is not what --image-args says"
         if config["max_model_len"] < self._settings.length:
             yield f"stops at {config['max_model_len']:,} tokens, short of {self._settings.length:,}"
 
@@ -232,13 +259,19 @@ class Server:
             await self.call("/v1/models", seconds=seconds)
 
     async def generate(
-        self, prompt: list[int], sampling: dict[str, Any], fields: dict[str, Any], seconds: float = 0
+        self, prompt: Prompt, sampling: dict[str, Any], fields: dict[str, Any], seconds: float = 0
     ) -> Completion:
         """Sample one completion, and check it. `fields` are added to the request's body."""
         # A `logprobs` of 0 asks for the sampled token's log-prob alone.
         parameters = sampling | {"logprobs": 0, "ignore_eos": True, "detokenize": False}
-        body = {"token_ids": prompt, "sampling_params": parameters} | fields
-        completion = _parse_completion(await self.call("/inference/v1/generate", body, seconds))
+        reply = await self.call(
+            "/inference/v1/generate", prompt.body | {"sampling_params": parameters} | fields, seconds
+        )
+        completion = _parse_completion(reply)
+        if prompt.expanded and reply.get("prompt_token_ids") != prompt.expanded:
+            counts = f"{len(reply.get('prompt_token_ids') or ()):,} against {len(prompt.expanded):,}"
+            cause = f"expands a prompt's images into other tokens than the trainer does ({counts})"
+            raise self._settings.refusal(self.url, cause)
         _check_completion(completion, set(sampling["stop_token_ids"]), sampling["max_tokens"])
         return completion
 

@@ -21,5 +21,7 @@ code_digest()
 tyro.cli(lambda: None, args=[])
 for name in ("TrainerState", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM", "Qwen3_5MoeForCausalLM", "GptOssForCausalLM"):
     getattr(transformers, name)
+for name in ("Qwen2_5_VL", "Qwen3VL", "Gemma3", "Gemma4", "Idefics3", "Llava"):
+    getattr(transformers, f"{name}ForConditionalGeneration"), getattr(transformers, f"{name}Processor")
 gc.freeze()  # a collection in a child would otherwise walk, and so copy, every page
 atexit.register(gc.unfreeze)

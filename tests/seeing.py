@@ -59,7 +59,8 @@ FAMILIES = {
         | dict(vocab_size_per_layer_input=VOCAB, hidden_size_per_layer_input=8),
         tower=TOWER
         | dict(num_key_value_heads=2, head_dim=8, patch_size=2, pooling_kernel_size=2, position_embedding_size=256),
-        tokens=dict(image_token="<|image|>", boi_token="<|image>", eoi_token="<image|>"),
+        tokens=dict(image_token="<|image|>", boi_token="<|image>", eoi_token="<image|>")
+        | dict(audio_token="<|audio|>", boa_token="<|audio>", eoa_token="<audio|>"),
         writes="<|image|>",
         pixels=dict(
             image_processor_type="Gemma4ImageProcessor", patch_size=2, pooling_kernel_size=2, max_soft_tokens=70

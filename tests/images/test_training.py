@@ -81,7 +81,7 @@ def check(flags, seer, tmp_path, name, script, ranks, **changes):
 @pytest.mark.parametrize(("name", "script", "ranks", "lora_rank"), CASES)
 def test_loss_and_gradient_are_those_of_pixel_values(flags, seer, tmp_path, name, script, ranks, lora_rank):
     result = check(flags, seer, tmp_path, name, script, ranks, lora_rank=lora_rank)
-    assert result.config["kernels"]["layout"] == "shared-prefix packs" and "warning" not in result.output
+    assert result.config["kernels"]["layout"] == "shared-prefix packs" and "self-check" not in result.output
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """A vision-language model's processor, with the settings of --image-args."""
 
+import copy
 import inspect
 import json
 import shutil
@@ -42,7 +43,9 @@ def load_processor(name: str, config: Any, file: Callable[[str], Path], argument
     try:
         processor_class = PROCESSOR_MAPPING[type(config)]
         parts = dict.fromkeys(processor_class.get_attributes())
-        parts["image_processor"] = AutoImageProcessor.from_pretrained(folders[0], trust_remote_code=False, **arguments)
+        parts["image_processor"] = AutoImageProcessor.from_pretrained(  # which may change what it is given
+            folders[0], trust_remote_code=False, **copy.deepcopy(arguments)
+        )
         parts["tokenizer"] = AutoTokenizer.from_pretrained(  # a second one, because processors add tokens to theirs
             file("tokenizer_config.json").parent, config=config, trust_remote_code=False
         )

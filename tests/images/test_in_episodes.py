@@ -29,7 +29,8 @@ def look(seed: int) -> list:
     Args:
         seed: Where.
     """
-    return [picture(seed, (40, 24) if seed >= 0 else (0, 0)) if seed < 9 else {"type": "image", "image": "0.png"}, "cat"]
+    faulty = {9: {"type": "image", "image": "0.png"}, -1: picture(0).crop((0, 0, 0, 0))}
+    return [faulty.get(seed) or picture(seed), "cat"]
 
 class Game:
     def reset(self, seed=None, options=None):
@@ -46,6 +47,9 @@ def agent(base_url, prompt, images):
         request = urllib.request.Request(base_url + "/chat/completions", json.dumps({"messages": prompt}).encode())
         reply = json.load(urllib.request.urlopen(request))["choices"][0]["message"]
         prompt = [*prompt, reply, {"role": "user", "content": prompt[0]["content"]}]
+
+def blind(completions, **_):
+    return [0] * len(completions)
 
 def sizes(completions, images, completion_ids, **_):
     seen.extend([image.size for image in episode] for episode in images)
@@ -86,7 +90,7 @@ def test_a_tools_image_stops_a_model_of_text(family, tmp_path):
         tmp_path,
         [players.call("look", seed=1)],
         tools=["MINE:look"],
-        reward=["tests/reward_functions.py:by_tokens"],
+        reward=["MINE:blind"],
     )
     with pytest.raises(Stop, match="the tool look returned an image, but .* reads only text"):
         episodes.step()
@@ -171,7 +175,7 @@ def test_images_go_through_export_generate_score_select_report_and_fit(flags, se
     assert "6 images in 5 rows" in dry_run.output and "4 tokens" in dry_run.output
 
     for source in ([run.dir], ["--samples", scores]):
-        launch("sweeps.report", *source, out=tmp_path / "report.html").succeeded()
+        launch("sweeps.report", *source, out=tmp_path).succeeded()
         page = (tmp_path / "report.html").read_text()
         assert 'src="data:image/jpeg;base64,/9j/' in page and not re.search("&lt;image", page)
         (tmp_path / "report.html").unlink()

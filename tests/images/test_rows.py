@@ -189,7 +189,8 @@ def test_long_rows_are_counted_and_examples_show_their_images(read, capsys):
 
 
 def test_a_changed_or_moved_image_is_read_again(read, tmp_path):
-    rows = [alpaca(images=["cat.png"])]
+    rows, original = [alpaca(images=["cat.png"])], png(picture(99))  # which no other test's cache has
+    (tmp_path / "cat.png").write_bytes(original)
     first = read(rows)
     before = os.stat(tmp_path / "cat.png")
     (tmp_path / "cat.png").write_bytes(png(picture(5)))
@@ -200,10 +201,10 @@ def test_a_changed_or_moved_image_is_read_again(read, tmp_path):
     assert second.train.fingerprint != first.train.fingerprint
 
     (tmp_path / "other").mkdir()
-    (tmp_path / "other/cat.png").write_bytes(CAT)
+    (tmp_path / "other/cat.png").write_bytes(original)
     moved = read(tmp_path / tiny.write_rows(tmp_path / "other/rows.jsonl", rows))
     assert moved.train.fingerprint == first.train.fingerprint
-    assert store.find(images_in(ids_of(moved))[0].digest).content == CAT  # although the first cache is still open
+    assert store.find(images_in(ids_of(moved))[0].digest).content == original  # although the first cache is still open
 
 
 def test_one_text_under_different_pictures_is_held_out_by_picture(read, tmp_path):

@@ -72,8 +72,14 @@ def find_if_known(digest: str) -> Image | None:
     with _lock:
         image = _in_memory.get(digest)
         indexes = list(_indexes)
+    changed_file = None
     for index in indexes:
-        image = image or index.find(digest)
+        try:
+            image = image or index.find(digest)
+        except Stop as problem:  # another source may still have the image
+            changed_file = problem
+    if changed_file and not image:
+        raise changed_file
     return image
 
 

@@ -16,6 +16,7 @@ from common.hub import ModelSource
 from common.messages import first_line
 
 _REMEMBERED_EXPANSIONS = 4096
+_PLACE = "\ue000"  # holds an image's place in a text, where a placeholder could be taken for part of an expansion
 
 
 class Expansion(NamedTuple):
@@ -101,13 +102,11 @@ class ImageTokens:
 
         Only the tokens of expansions are decoded and tokenised again, so that all other ids stay exactly as they are.
         """
-        image_token_id = self._source.image_token_id
-        stretches: list[tuple[range, list[Expansion]]] = []
+        expanded = with_placeholders(ids, self.image_token_id)
+        stretches: list[tuple[range, list[str]]] = []  # each with the expansions that it holds
         for digest, indices in images_in(ids):
-            expansion = self.expansion(digest)
-            alone = np.array(self._source.tokenize(expansion.text))
-            inner = np.flatnonzero(alone == image_token_id)
-            stretch = range(indices[0] - inner[0], indices[-1] + len(alone) - inner[-1])
+            expansion = self.expansion(digest).text
+            stretch = self._tokens_of(expansion, expanded, range(indices[0], indices[-1] + 1))
             expansions = [expansion]
             if stretches and stretch.start < stretches[-1][0].stop:  # one token ends an expansion and begins the next
                 earlier, earlier_expansions = stretches.pop()
@@ -115,16 +114,26 @@ class ImageTokens:
                 expansions = [*earlier_expansions, expansion]
             stretches.append((stretch, expansions))
 
-        result = list(ids)
         for stretch, expansions in reversed(stretches):
-            expanded_ids = with_placeholders(ids[stretch.start : stretch.stop], image_token_id)
-            rest = self._source.tokenizer.decode(expanded_ids, clean_up_tokenization_spaces=False)
-            text = ""
+            text = self._decode(expanded[stretch.start : stretch.stop])
             for expansion in expansions:
-                before, _, rest = rest.partition(expansion.text)
-                text += before + self.placeholder
-            result[stretch.start : stretch.stop] = self._source.tokenize(text + rest)
-        return result
+                text = text.replace(expansion, _PLACE, 1)
+            expanded[stretch.start : stretch.stop] = self._source.tokenize(text.replace(_PLACE, self.placeholder))
+        return expanded
+
+    def _tokens_of(self, expansion: str, ids: list[int], image: range) -> range:
+        """The indices of the tokens that hold any of an expansion. `image` is from its first image token to its last."""
+        text_before = expansion.partition(self._image_token)[0]
+        text_after = expansion.rpartition(self._image_token)[2]
+        start, stop = image.start, image.stop
+        while start > 0 and len(self._decode(ids[start : image.start])) < len(text_before):
+            start -= 1
+        while stop < len(ids) and len(self._decode(ids[image.stop : stop])) < len(text_after):
+            stop += 1
+        return range(start, stop)
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._source.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
 
 def text_with_images(ids: np.ndarray, decode: Callable[[np.ndarray], str]) -> str:

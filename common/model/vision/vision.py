@@ -1,7 +1,8 @@
 """Turns the stand-ins of a forward pass into what transformers' model takes: placeholders, features and positions."""
 
+import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,10 +15,18 @@ from common.data.images.stand_ins import STAND_IN, Placed, images_in
 from common.hub import ModelSource
 from common.messages import require
 from common.model.packs.packing import Span
-from common.model.vision.tower import Tower, tower_modules
+from common.model.vision.tower import Encoded, Tower, tower_modules
 from common.model.vision.two_way import TwoWay
 
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # by which transformers' own masks find the images
+
+_Encode = Callable[[str], Encoded]  # from an image's digest
+
+
+def grids_of(images: list[Placed], encoded: _Encode) -> Tensor:
+    """(images, 3), for a model whose positions have three axes."""
+    grids: list[Any] = [encoded(image.digest).grid for image in images]
+    return torch.cat(grids)
 
 
 class Vision:
@@ -69,14 +78,15 @@ class Vision:
         """
         inputs: dict[str, Any] = {"input_ids": self.input_ids(ids), "position_ids": positions}
         places = range(first_place, first_place + ids.numel())
-        if features := self._features(spans, places):
+        encoded = functools.cache(self.tower.encoded)  # a pack may have more images than the tower keeps
+        if features := self._features(spans, places, encoded):
             on_device = torch.cat(features, 1).to(ids.device, non_blocking=True)
             inputs["mm_encoder_outputs"] = {"image": self.tower.as_output(on_device)}
         if spans and self.has_three_axes:
-            inputs["position_ids"] = self._with_three_axes(positions, spans, places)
+            inputs["position_ids"] = self._with_three_axes(positions, spans, places, encoded)
         return inputs
 
-    def _features(self, spans: list[Span], places: range) -> list[Tensor]:
+    def _features(self, spans: list[Span], places: range, encoded: _Encode) -> list[Tensor]:
         """The features of the image tokens at `places`, in their order, as pieces of (levels, tokens, hidden)."""
         pieces = []
         for span in spans:
@@ -84,7 +94,7 @@ class Vision:
             for digest, indices in images_in(span.ids):
                 start, stop = indices.searchsorted([wanted.start, wanted.stop]).tolist()
                 if start < stop:
-                    features = self.tower.encoded(digest).features
+                    features = encoded(digest).features
                     require(
                         features.shape[1] == len(indices),
                         f"The tower of {self._source.name} gives an image {features.shape[1]} tokens, where the text "
@@ -93,37 +103,33 @@ class Vision:
                     pieces.append(features[:, start:stop])
         return pieces
 
-    def _with_three_axes(self, positions: Tensor, spans: list[Span], places: range) -> Tensor:
+    def _with_three_axes(self, positions: Tensor, spans: list[Span], places: range, encoded: _Encode) -> Tensor:
         """(3, rows, tokens). In Qwen, an image's tokens have a row and a column, and text goes on from the highest."""
         three_axes = positions.flatten().repeat(3, 1)
         for span in spans:
             if wanted := span.indices_at(places):
                 start = span.place_of(wanted.start) - places.start
-                values = self._rope_positions(span.ids)[:, wanted.start : wanted.stop]
+                values = self._rope_positions(span.ids, encoded)[:, wanted.start : wanted.stop]
                 three_axes[:, start : start + len(wanted)] = distributed.put(values.copy(), positions.device)
         return three_axes.view(3, *positions.shape)
 
-    def _rope_positions(self, ids: np.ndarray) -> np.ndarray:
+    def _rope_positions(self, ids: np.ndarray, encoded: _Encode) -> np.ndarray:
         """(3, tokens), for a sequence that has images. transformers is asked only up to the last, as it is slow."""
         images = images_in(ids)
         end = int(images[-1].indices[-1]) + 1
         opening = torch.tensor(ids[None, :end], dtype=torch.long)
+        token_types = (opening >= STAND_IN).int()
         positions, offset = self._base_model.get_rope_index(
-            self.input_ids(opening), mm_token_type_ids=(opening >= STAND_IN).int(), image_grid_thw=self.grids(images)
+            self.input_ids(opening), mm_token_type_ids=token_types, image_grid_thw=grids_of(images, encoded)
         )
         after = np.arange(end, len(ids)) + int(offset)
         return np.concatenate([positions[:, 0].numpy(), np.tile(after, (3, 1))], 1)
-
-    def grids(self, images: list[Placed]) -> Tensor:
-        """(images, 3), for a model that has three axes."""
-        grids: list[Any] = [self.tower.encoded(image.digest).grid for image in images]
-        return torch.cat(grids)
 
     def rope_offset(self, ids: np.ndarray) -> int:
         """What to add to the index of a token after `ids`, to get its rotary position."""
         if not self.has_three_axes or not images_in(ids):
             return 0
-        return int(self._rope_positions(ids).max()) + 1 - len(ids)
+        return int(self._rope_positions(ids, self.tower.encoded).max()) + 1 - len(ids)
 
     def two_way(self, spans: list[Span], paths: list[np.ndarray]) -> TwoWay | None:
         """None unless the pass has images whose tokens see one another both ways."""

@@ -20,6 +20,7 @@ from types import SimpleNamespace
 import oracle
 import players
 import pytest
+import seeing
 import tiny
 import torch
 from cases import EVERYTHING, exhaustive
@@ -40,6 +41,7 @@ SERVE = os.environ.get("PLAINTUNE_VLLM_SERVE", ROOT.parent / "shared/vllm/serve"
 GLOO = ["--worker-extension-cls", "gloo_transport.Extension", "--weight-transfer-config", '{"backend": "gloo"}']
 BY_GLOO = ("broadcast_by_gloo",)
 THINKING = "{{ '<think>' if enable_thinking else '' }}" + players.TEMPLATE
+GAP = "train/sampler_gap"
 KEY = "a-key-for-these-tests"
 needs_vllm = pytest.mark.skipif(not os.environ.get("PLAINTUNE_VLLM"), reason="needs $PLAINTUNE_VLLM")
 
@@ -180,6 +182,26 @@ def mlperf_in_miniature(model, data, folder, **more):
 def test_the_mlperf_recipe_from_agent_to_verdict(family, options, tmp_path):
     model = family("Qwen3.5-MoE", template=THINKING)
     mlperf_in_miniature(model, options()["data"], tmp_path)
+
+
+@needs_vllm
+@pytest.mark.parametrize(
+    "name", ["SmolVLM", pytest.param("LLaVA", marks=exhaustive), pytest.param("Gemma 3", marks=exhaustive)]
+)
+def test_vllm_is_as_close_with_images_as_without(seer, flags, tmp_path, name):
+    model = seer(name, hidden_size=128, head_dim=32, max_position_embeddings=1024)
+    data, rows = seeing.write_rows(tmp_path)
+    text = tiny.write_rows(tmp_path / "text.jsonl", [row | dict(prompt=row["chosen"], images=[]) for row in rows])
+    with real_vllm(model, tmp_path / "log", "--limit-mm-per-prompt", '{"image": 2}') as running:
+        options = flags("grpo.py", model=model, engine=[running.url], batch_size=5, max_steps=2)
+        gaps = [
+            launch("grpo.py", **options | dict(data=path, run_dir=tmp_path / Path(path).stem)).succeeded().series(GAP)
+            for path in (data, text)
+        ]
+        print(gaps)
+        assert max(gaps[0]) < 1e-5 and max(gaps[0]) < 3 * max(gaps[1])
+        options |= dict(data=data, image_args='{"do_normalize": false}')
+        launch("grpo.py", **options).failed_with("not what --image-args says", "--mm-processor-kwargs")
 
 
 @needs_vllm

@@ -11,6 +11,7 @@ from common import distributed
 from common.data.images.stand_ins import images_in
 from common.model import Model
 from common.model.packs.packing import Span
+from common.model.vision.vision import grids_of
 from common.rollouts.sampling.draws import NO_WARP, Sequence, draw, warp_logits
 
 
@@ -77,7 +78,8 @@ class TransformersDecoder:
         if images:
             inputs |= vision.token_types(input_ids)
         if images and vision.has_three_axes:
-            inputs["image_grid_thw"] = vision.grids(images).repeat(len(input_ids), 1).to(input_ids.device)
+            grids = grids_of(images, vision.tower.encoded)
+            inputs["image_grid_thw"] = grids.repeat(len(input_ids), 1).to(input_ids.device)
         return inputs
 
     def _next_group(self) -> list[Sequence]:

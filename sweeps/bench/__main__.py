@@ -55,6 +55,9 @@ class Args:
     """`tools` is grpo.py with the calculator, on that example's sums."""
     system_tokens: int = 0
     """Put the same system prompt, of about this many tokens, before every row."""
+    images: bool = False
+    """Put another picture into every row, for dpo and grpo with a vision-language --model. No side trains the tower."""
+    image_args: str = "{}"
     precision: Literal["bf16", "fp32"] = "bf16"
     batch_size: int = 16
     """Pairs or chats in a step."""
@@ -103,14 +106,14 @@ def prepare_inputs(job: Job, args: Args, scratch: Path) -> tuple[ModelSource, li
     if "tool" in job:
         runpy.run_path(str(CALCULATOR))["write"](scratch)
         spec = str(scratch / "sums.jsonl")
-    chat = Chat(ModelSource(job["model"]))
+    chat = Chat(ModelSource(job["model"], image_args=args.image_args))
     require(chat.template, f"{job['model']} has no chat template, which the peer needs. Choose an instruct model.")
     sources = [chat.source, ModelSource(args.teacher)] if script == "distill" else [chat.source]
     for source in sources:
         require(source.weight_files, "")  # listing the files downloads them
     count = job["batch_size"] * job["steps"]
     system = system_prompt(chat, args.system_tokens)
-    return chat.source, write_rows(script, spec, count, system, chat, max_length, job["data"])
+    return chat.source, write_rows(script, spec, count, system, chat, max_length, job["data"], args.images)
 
 
 def time_both_sides(job: Job, args: Args, scratch: Path) -> tuple[dict[str, list[Timing]], list[Record]]:
@@ -142,6 +145,8 @@ def bench(case: str, args: Args, peer: str, peak_flops: float, scratch: Path) ->
     title = "grpo.py with a tool" if case == "tools" else f"{case}.py"
     if args.system_tokens:
         title += ", behind a system prompt"
+    if args.images:
+        title += ", with images"
     say(f"\n{title}")
     job = make_job(case, args, peer, scratch)
     script = job["script"]
@@ -178,6 +183,10 @@ def choose_peer(args: Args) -> str:
         "`tools` needs TRL and --tool-model. Run examples/calculator/run.sh for that model.",
     )
     require("distill" not in args.scripts or peer == "trl", "`distill` needs TRL as its peer. Install it.")
+    require(
+        not args.images or (peer == "trl" and set(args.scripts) <= {"dpo", "grpo"}),
+        "--images needs TRL as the peer, and --scripts dpo or grpo.",
+    )
     return peer
 
 

@@ -70,6 +70,15 @@ def _trl_settings(job: Job) -> dict[str, Any]:
     }
 
 
+def _inputs_with_images(job: Job, dataset: Any) -> dict[str, Any]:
+    """TRL would train the vision tower too. It is frozen here, so that both sides do the same work."""
+    model = transformers.AutoModelForImageTextToText.from_pretrained(job["model"], dtype=torch.float32)
+    model.base_model.requires_grad_(False)
+    model.get_decoder().requires_grad_(True)
+    processor = transformers.AutoProcessor.from_pretrained(job["model"], **json.loads(job["image_args"]))
+    return {"model": model, "processing_class": processor, "train_dataset": dataset}
+
+
 def _trl_trainer(job: Job, rows: list[dict[str, Any]], callback: Any) -> Any:
     trl = importlib.import_module("trl")
     datasets = importlib.import_module("datasets")
@@ -84,6 +93,11 @@ def _trl_trainer(job: Job, rows: list[dict[str, Any]], callback: Any) -> Any:
         "callbacks": [callback],
         "processing_class": tokenizer,
     }
+    if job["images"]:
+        inputs |= _inputs_with_images(
+            job, inputs["train_dataset"].cast_column("images", datasets.List(datasets.Image()))
+        )
+        del settings["model_init_kwargs"]
     if "tool" in job:
         file, _, name = job["tool"].rpartition(":")
         tokenizer.response_template = trl.chat_template_utils.qwen3_template

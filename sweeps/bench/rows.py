@@ -6,13 +6,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import PIL.Image
+
 from common.data.chat.chat import Chat
 from common.data.formats.columns import KNOWN_COLUMNS
 from common.data.formats.shapes import to_example
 from common.data.formats.turns import Malformed, Message, Unusable, as_messages
 from common.data.groups import trained_flags
+from common.data.images.store import Image
 from common.data.readers.files import Row
 from common.data.readers.sources import find_source
+from common.files.images import as_png
 from common.messages import Stop, say
 
 SAMPLING_SCRIPTS = ("grpo", "distill")
@@ -30,20 +35,31 @@ def system_prompt(chat: Chat, tokens: int) -> list[Message]:
     return [{"role": "system", "content": chat.decode(chat.ids(text)[:tokens]).strip()}]
 
 
+def _picture(seed: int) -> Image:
+    """A smooth pattern of colours, at the size of a small photograph."""
+    colours = np.random.default_rng(seed).integers(256, size=(6, 8, 3), dtype=np.uint8)
+    return Image.of(as_png(PIL.Image.fromarray(colours).resize((640, 480))))
+
+
 def write_rows(
-    script: str, spec: str, count: int, system: list[Message], chat: Chat, max_length: int, path: Path
+    script: str, spec: str, count: int, system: list[Message], chat: Chat, max_length: int, path: Path, images: bool
 ) -> list[list[float]]:
     """Write the first `count` usable rows, each after `system`. Returns the lengths of their prompts and responses."""
     responses = 0 if script in SAMPLING_SCRIPTS else 2
-    lines = []
+    lines: list[str] = []
     lengths = []
     for row in source_rows(spec, responses):
+        image = _picture(len(lines)) if images else None
         try:
-            converted, row_lengths = _convert(row, script, responses, system, chat, max_length)
+            converted, row_lengths = _convert(row, script, responses, system, chat, max_length, image)
         except Malformed as error:
             raise Stop(f"{row.where}: {error}") from None
         except Unusable:
             continue
+        if image:
+            image_path = path.with_name(f"{image.digest}.png")
+            image_path.write_bytes(image.content)
+            converted["images"] = [str(image_path)]
         lines.append(json.dumps(converted) + "\n")
         lengths.append(row_lengths)
         if len(lines) == count:
@@ -60,8 +76,10 @@ def _convert(
 ) -> tuple[dict[str, Any], list[float]]:
     """A row as messages, and its lengths. sft.py takes the chosen chat of a pair."""
     example = to_example(row.values, responses, {})
-    prompt = system + as_messages(example.prompt, "user")
-    prompt_ids, response_ids, _ = chat.encode(prompt, example.responses)
+    first, *later = as_messages(example.prompt, "user")
+    prompt = [*system, first, *later]
+    as_seen = [*system, first | {"content": image.marker + first["content"]}, *later] if image else prompt
+    prompt_ids, response_ids, _ = chat.encode(as_seen, example.responses)
     turns = chat.encode_turns(prompt, example.responses[0], None, False) if script == "sft" else None
     if len(prompt_ids) + max(map(len, response_ids), default=0) > max_length:
         raise Unusable("too long")

@@ -122,7 +122,7 @@ class ImageTokens:
         return expanded
 
     def _tokens_of(self, expansion: str, ids: list[int], image: range) -> range:
-        """The indices of the tokens that hold any of an expansion. `image` is from its first image token to its last."""
+        """The indices of the tokens that hold any of an expansion. `image` spans those that the tower fills in."""
         text_before = expansion.partition(self._image_token)[0]
         text_after = expansion.rpartition(self._image_token)[2]
         start, stop = image.start, image.stop

@@ -124,7 +124,8 @@ def shared_length_of_arrays(first: np.ndarray, second: np.ndarray) -> int:
     if not differs.any():
         return length
     shared = int(differs.argmax())  # which finds the first True
-    while shared and min(first[shared - 1], first[shared]) > STAND_IN:  # two images' digests begin alike, by chance
+    # Two images' digests may begin alike by chance, but the images share nothing.
+    while shared and first[shared] > STAND_IN and first[shared - 1] > STAND_IN:
         shared -= 1
     return shared
 

@@ -166,12 +166,12 @@ def _refuse_ambiguous_fields(table: Tokenised, used_columns: Collection[str], tr
 
 
 def _refuse_places_without_images(table: Tokenised) -> None:
-    """In a source without any image, the placeholder is mere text."""
-    rows = np.flatnonzero(table.records["has_placeholder"])
+    """In a source without any image, the placeholder is mere text, and a column named "image" means something else."""
+    rows = np.flatnonzero(table.records["lacks_image"])
     if len(rows) and table.records["images"].any():
         raise Stop(
-            f'{table.where(rows[0])}: the prompt has {PLACEHOLDER}, but the row has no image. Add it under "images", '
-            "or take that out of the text."
+            f'{table.where(rows[0])}: the row has no image, but it has {PLACEHOLDER} in its prompt or a value under "image", '
+            'as rows with images do. List its files under "images", or take that out.'
         )
 
 

@@ -80,6 +80,11 @@ def _require_arguments_in_effect(name: str, processor: Any, arguments: dict[str,
     known = sorted({*_settings_of(type(processor)), *_image_settings_of(processor)})
     for key in arguments:
         require(key in known, f"--image-args sets {key!r}, which {name} never reads. Choose from: {', '.join(known)}.")
+    for key, fixed_value in getattr(processor, "images_kwargs", {}).items():  # which win over any config
+        require(
+            arguments.get(key, fixed_value) == fixed_value,
+            f"--image-args sets {key!r}, but the processor of {name} sets that to {fixed_value} itself. Leave it out.",
+        )
     wanted_size = arguments.get("size")
     if isinstance(wanted_size, dict):
         size = dict(processor.image_processor.size)

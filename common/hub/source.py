@@ -102,7 +102,7 @@ class ModelSource:
     @property
     def pad_id(self) -> int:
         """The id that is read in place of an image token which no image fills."""
-        return getattr(self.text_config, "pad_token_id", None) or 0
+        return getattr(self.text_config, "pad_token_id", None) or self.tokenizer.pad_token_id or 0
 
     @property
     def processor_fingerprint(self) -> str:

@@ -52,11 +52,17 @@ def _classifier_class(source: ModelSource, language_model: Any) -> Any:
 
 @functools.cache
 def _generic_classifier(language_model: Any) -> Any:
-    """The classifier that transformers would define for this family. docs/models.md shows users the same lines."""
+    """The classifier that transformers would define for this family."""
+    from transformers.conversion_mapping import (
+        get_checkpoint_conversion_mapping,
+        register_checkpoint_conversion_mapping,
+    )
     from transformers.modeling_layers import GenericForSequenceClassification
 
     family = next(base for base in language_model.__mro__ if base.__name__.endswith("PreTrainedModel"))
     name = family.__name__.replace("PreTrainedModel", "ForSequenceClassification")
+    if renamings := get_checkpoint_conversion_mapping(language_model.__name__):  # the same files must load into it
+        register_checkpoint_conversion_mapping(name, renamings, overwrite=True)
     # transformers reads the source of a class's module, to learn whether its attention can be replaced.
     attributes = {"base_model_prefix": language_model.base_model_prefix, "__module__": language_model.__module__}
     return type(name, (GenericForSequenceClassification, family), attributes)

@@ -556,10 +556,10 @@ class Model(nn.Module):
 
     def _padded_inputs(self, pack: Pack) -> dict[str, Any]:
         inputs = self.inputs(pack.input_ids, pack.position_ids, pack.image_spans)
+        if not pack.image_spans and not self._rope_by_row:  # transformers' default positions are then right
+            return {"input_ids": inputs["input_ids"]}
         if self.vision and pack.image_spans:
             inputs |= self.vision.token_types(pack.input_ids)
-        elif not self._rope_by_row:
-            return {"input_ids": inputs["input_ids"]}
         # Without a mask, transformers would take each position 0 in the padding for the start of a new sequence.
         return inputs | {"attention_mask": torch.ones_like(pack.input_ids)}
 

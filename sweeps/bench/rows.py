@@ -72,7 +72,7 @@ def write_rows(
 
 
 def _convert(
-    row: Row, script: str, responses: int, system: list[Message], chat: Chat, max_length: int
+    row: Row, script: str, responses: int, system: list[Message], chat: Chat, max_length: int, image: Image | None
 ) -> tuple[dict[str, Any], list[float]]:
     """A row as messages, and its lengths. sft.py takes the chosen chat of a pair."""
     example = to_example(row.values, responses, {})

@@ -162,8 +162,7 @@ class Tracer:
 
         activations = sizes["activations"]
         if self._source.largest_image or self._source.image_args:
-            others = [standins.source_like(name) for name in work.frozen if name != flags.model]
-            tower = towers.memory_of(self._source, others, itemsize=4 if flags.precision == "fp32" else 2)
+            tower = self._tower_memory(flags, work)
             device["vision tower"] = tower.weights
             activations = max(activations, tower.activations)  # it has finished before the first layer begins
             host += KEPT_FEATURE_BYTES
@@ -183,6 +182,11 @@ class Tracer:
             kept_gathered = sizes["gathered"]
             sent["weights"] = sent_if_kept_gathered
         return Estimate(device, host, sent, sampler.description, kept_gathered)
+
+    def _tower_memory(self, flags: Any, work: Workload) -> towers.TowerMemory:
+        sources = [self._source, *(standins.source_like(name) for name in work.frozen if name != flags.model)]
+        policy, *others = (self._script.build(source, flags, trainable=False) for source in sources)
+        return towers.memory_of(policy, others)
 
     def _place_state(self, sizes: Counter[str], flags: Any, work: Workload) -> tuple[dict[str, int], int]:
         """Where the models and the optimizer lie: the device's bytes by use, and the host's bytes."""

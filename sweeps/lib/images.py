@@ -12,8 +12,9 @@ from common.data.formats.parts import IMAGE_SLOT, is_image_part
 from common.data.formats.shapes import Example
 from common.data.formats.turns import Malformed, all_turns
 from common.data.readers.files import Row
-from common.data.readers.values import structure
+from common.data.readers.values import is_message, structure
 from common.files.images import UnreadableImage, open_header
+from common.messages import Stop
 
 
 class ImagePaths:
@@ -27,7 +28,7 @@ class ImagePaths:
 
     def row(self, row: Row) -> dict[str, Any]:
         """The row's values, with new paths in its column of images and in the image parts of its messages."""
-        values = {name: self._in_parts(value, row) for name, value in row.values.items()}
+        values = {name: self._in_messages(value, row) for name, value in row.values.items()}
         try:
             columns = Columns(row.values, self._columns)
             name = columns.image_column(str(values.get("prompt", "")))
@@ -49,28 +50,32 @@ class ImagePaths:
         images = [self._path(image, row) for image in example.written_images[:count]]
         return {"prompt": fill_slots(example.prompt, itertools.repeat(PLACEHOLDER)), "images": images}
 
-    def _in_parts(self, value: Any, row: Row) -> Any:
+    def _in_messages(self, value: Any, row: Row) -> Any:
         if isinstance(value, list):
-            return [self._in_parts(item, row) for item in value]
-        if is_image_part(value):
-            is_empty = isinstance(unwrapped(value), dict)
-            path = None if is_empty else self._path(value, row)
-            return {"type": "image", "image": path} if isinstance(path, str) else value
-        if isinstance(value, dict) and "content" in value:
-            return value | {"content": self._in_parts(value["content"], row)}
+            return [self._in_messages(item, row) for item in value]
+        if is_message(value) and isinstance(value.get("content"), list):
+            return value | {"content": [self._in_part(part, row) for part in value["content"]]}
         return value
 
+    def _in_part(self, part: Any, row: Row) -> Any:
+        if not is_image_part(part) or isinstance(unwrapped(part), dict):  # the image is then in the row's column
+            return part
+        path = self._path(part, row)
+        return {"type": "image", "image": path} if isinstance(path, str) else part
+
     def _path(self, written: Any, row: Row) -> Any:
-        """What cannot be read stays as it was written."""
+        """What is no image stays as it was written."""
         source = unwrapped(written)
         try:
             path = row.locate(source) if is_path(source) else self._save(written, row)
-        except (Malformed, UnreadableImage):
+        except UnreadableImage as problem:  # in a file of ours, a Hub data set's path would be trusted
+            raise Stop(f"{row.where}: the image {source!r} {problem}") from None
+        except Malformed:
             return written
         return os.path.relpath(path.parent.resolve() / path.name, self._folder.resolve())
 
     def _save(self, written: Any, row: Row) -> Path:
-        image, _ = read_image(written, row.locate)
+        image = read_image(written, row.locate).image
         path = self._image_folder / f"{image.digest}.{str(open_header(image.content).format).lower()}"
         if self._writes and not (path.is_file() and path.stat().st_size == len(image.content)):
             path.parent.mkdir(exist_ok=True)

@@ -30,7 +30,7 @@ def look(seed: int) -> list:
         seed: Where.
     """
     faulty = {9: {"type": "image", "image": "0.png"}, -1: picture(0).crop((0, 0, 0, 0))}
-    return [faulty.get(seed) or picture(seed), "cat"]
+    return [faulty.get(seed) or picture(seed), "cat <image:" + "0" * 28 + ">"]
 
 class Game:
     def reset(self, seed=None, options=None):

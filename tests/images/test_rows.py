@@ -126,6 +126,8 @@ def bomb():
         (alpaca(images=["cat.png", "dog.png"]), '1 place(s) for an image (<image>, or a part of the type "image")'),
         (alpaca("<image> <image>", images=["cat.png"]), 'but "images" has 1'),
         (alpaca(images=[]), "the row has no image"),
+        (alpaca("a", image="cat"), "the row has no image"),
+        (dict(prompt="a", response="<image>", images=["cat.png"]), "need a user's turn"),
         (dict(messages=chat(SLOT, TEXT)), 'but "images" has 0'),
         (alpaca("<|image_pad|> a", images=["cat.png"]), "has <|image_pad|> beside its images"),
         (alpaca(images=["cat.png"], rejected_images=["dog.png"]), '"rejected_images" holds an image'),
@@ -159,14 +161,24 @@ def test_a_model_of_text_refuses_an_image_but_not_its_name(read, llama):
 
 
 def test_a_hub_data_set_names_only_its_own_files(tmp_path):
-    row = Row(str(tmp_path / "data/train.arrow"), "row", 1, {}, is_from_the_hub=True)
-    assert row.locate("a/b.png") == tmp_path / "data/a/b.png"
+    row = Row(str(tmp_path / "data/train.arrow"), "row", 1, {}, hub_folder=tmp_path / "hub")
+    assert row.locate(str(tmp_path / "hub/a.png")) == tmp_path / "hub/a.png") == tmp_path / "data/a/b.png"
     for outside in ("../cat.png", str(tmp_path / "cat.png"), "~/cat.png"):
-        with pytest.raises(UnreadableImage, match="outside its data set"):
+        with pytest.raises(UnreadableImage, match="not among the files that came with its data set"):
             row.locate(outside)
 
 
-def test_image_args_act_or_are_refused(read):
+def test_nulls_are_no_image_and_a_column_inside_another_leaves_that_alone(read):
+    rows = [alpaca(images=["cat.png"]), alpaca("a", images=[None]), alpaca("b", image=dict(bytes=None, path=None))]
+    assert read(rows).report["train"]["images"]["rows"] == 1
+    extra = dict(pictures=["cat.png"], gold="4")
+    data = read([alpaca(extra=extra)], columns=["images=extra.pictures"])
+    assert data.train.columns(0)["extra"] == extra and len(images_in(ids_of(data))) == 1
+
+
+def test_image_args_act_or_are_refused(read, seer):
+    with pytest.raises(Stop, match="sets that to False itself"):
+        ModelSource(seer("Gemma 3"), image_args='{"do_pan_and_scan": true}')
     rows = [alpaca(images=["cat.png"])]
     tokens = [len(images_in(ids_of(read(rows, image_args=args)))[0].indices) for args in ("{}", '{"max_pixels": 600}')]
     assert tokens == [15, 6]
@@ -224,13 +236,14 @@ def test_pixels_are_upright_and_on_white():
 
 
 @pytest.mark.parametrize("shows_them", [True, False])
-def test_a_tools_image_is_seen_and_not_trained(read, tmp_path, shows_them):
+@pytest.mark.parametrize("part", [dict(type="image_url", image_url=URL), SLOT | dict(url=URL), SLOT | dict(path="cat.png")])
+def test_a_tools_image_is_seen_and_not_trained(read, tmp_path, shows_them, part):
     import players
 
     template = seeing.with_parts(players.TEMPLATE, "{% if SHOWS or m.role == 'user' %}<|image_pad|>{% endif %}")
     (tmp_path / "t.jinja").write_text(template.replace("SHOWS", str(shows_them).lower()))
     call = dict(role="assistant", content="", tool_calls=[dict(function=dict(name="look", arguments={}))])
-    result = dict(role="tool", content=[TEXT, dict(type="image_url", image_url=dict(url=URL))])
+    result = dict(role="tool", content=[TEXT, part])
     question, answer = chat(TEXT)
     data = read([dict(messages=[question, call, result, answer])], template=str(tmp_path / "t.jinja"))
     (response,) = data.train.groups([0])[0].responses

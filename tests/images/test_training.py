@@ -1,6 +1,7 @@
 """Every script trains on images as transformers' own forward on `pixel_values` does, one sequence at a time."""
 
 import json
+import shutil
 
 import oracle
 import pytest
@@ -10,7 +11,6 @@ import torch
 import transformers
 from launching import launch
 from safetensors.torch import load_file
-from transformers.modeling_layers import GenericForSequenceClassification
 
 from common.model.weights.read import _initial_values
 
@@ -27,28 +27,30 @@ CASES = [
 ]
 
 
-def scorer(folder):
+class Scorer(torch.nn.Module):
     """As docs/models.md loads a reward model of a family that has no classifier."""
-    config = transformers.AutoConfig.from_pretrained(folder, num_labels=1)
-    family = transformers.MODEL_MAPPING[type(config)].__base__
 
-    class Scorer(GenericForSequenceClassification, family):
-        pass
+    def __init__(self, folder):
+        super().__init__()
+        self.model = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32).eval()
+        self.score = torch.nn.Linear(32, 1, bias=False)
+        stored = load_file(f"{folder}/model.safetensors")
+        self.score.weight.data = stored.get("score.weight", _initial_values("score.weight", (1, 32), 0))
+        self.config, self.get_decoder = self.model.config, self.model.get_decoder
 
-    return Scorer.from_pretrained(folder, config=config, dtype=torch.float32).eval()
+    base_model = property(lambda self: self.model)
 
 
 def expected(script, options, rows, folder):
     model = options["model"]
     eyes = seeing.Eyes(model)
     rows = list(eyes.rows(rows, folder))
-    policy = eyes.watch(scorer(model) if script == "reward.py" else oracle.load(model))
+    policy = eyes.watch(Scorer(model) if script == "reward.py" else oracle.load(model))
     if script == "distill.py":
         return test_distill.expected(options, rows, policy, eyes.watch(oracle.load(options["teacher"])), eyes)
     if script == "sft.py":
         return oracle.sft(policy, eyes, rows, **options)
     if script == "reward.py":
-        policy.score.weight.data.copy_(_initial_values("score.weight", policy.score.weight.shape, 0))
         return oracle.reward(policy, eyes, rows, **options)
     return getattr(oracle, script[:-3])(policy, eyes.watch(oracle.load(model)), eyes, rows, **options)
 
@@ -129,10 +131,27 @@ def test_a_reward_model_with_our_head_scores_alike_when_loaded_again(flags, seer
 
     eyes = seeing.Eyes(result.dir / "model")
     (row,) = eyes.rows([rows[1] | dict(prompt="<image> a tree")], tmp_path)
-    ids = torch.tensor([sum(oracle.encode(eyes, row["prompt"], row["chosen"]), [])])
-    assert eyes.watch(scorer(result.dir / "model"))(ids).logits.item() == pytest.approx(logged, abs=1e-5)
+    score = oracle.score(eyes.watch(Scorer(result.dir / "model")), eyes, row["prompt"], row["chosen"])
+    assert score.item() == pytest.approx(logged, abs=1e-5)
     launch("sweeps.score", model=result.dir, data=held_out, out=tmp_path / "scores.jsonl", precision="fp32").succeeded()
     assert json.loads((tmp_path / "scores.jsonl").read_text())["chosen_score"] == pytest.approx(logged, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_an_adapter_of_the_tower_is_used_and_exported(flags, seer, tmp_path):
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules=["fc1"], init_lora_weights=False)
+    adapted = peft.get_peft_model(oracle.load(seer("LLaVA")), config)
+    adapted.save_pretrained(tmp_path / "adapter")
+    adapted.merge_and_unload().save_pretrained(shutil.copytree(seer("LLaVA"), tmp_path / "merged"))
+    data, _ = seeing.write_rows(tmp_path)
+    runs = [
+        launch("sft.py", **flags("sft.py", model=tmp_path / name, run_dir=tmp_path / f"{name}-run") | dict(data=data))
+        for name in ("adapter", "merged")
+    ]
+    torch.testing.assert_close(*(run.succeeded().series("train/loss") for run in runs))
+    torch.testing.assert_close(*(load_file(run.dir / "model/model.safetensors") for run in runs), rtol=0, atol=1e-4)
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import tiny
 import torch
 from launching import launch
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
+from transformers import AutoModel, AutoTokenizer
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
@@ -83,10 +83,13 @@ def test_it_learns_and_shows_when_it_has_only_learnt_length(flags, tmp_path):
     assert last["eval/longer_wins_accuracy"] == 1
 
 
-def test_an_architecture_without_a_classifier_is_refused_before_weights_load(flags, tmp_path):
-    from transformers import AutoConfig
-
-    AutoConfig.for_model("mamba", vocab_size=tiny.VOCAB).save_pretrained(tmp_path / "mamba")
-    tiny.tokenizer().save_pretrained(tmp_path / "mamba")
-    (tmp_path / "mamba/model.safetensors").write_bytes(b"never read")
-    launch("reward.py", **flags("reward.py", model=tmp_path / "mamba")).failed_with("no sequence classifier for mamba")
+@pytest.mark.parametrize("name", ["Qwen3.5-MoE", pytest.param("OLMo 2", marks=pytest.mark.slow)])
+def test_a_family_without_a_classifier_gets_a_head_and_its_export_scores_alike(flags, family, tmp_path, name):
+    held_out = tiny.pairs(1, seed=5)
+    options = dict(model=family(name), eval_size=None, eval_data=tiny.write_rows(tmp_path / "held.jsonl", held_out))
+    result = launch("reward.py", **flags("reward.py", **options)).succeeded()
+    folder = result.dir / "model"
+    ids = sum(oracle.encode(AutoTokenizer.from_pretrained(folder), held_out[0]["prompt"], held_out[0]["chosen"]), [])
+    state = AutoModel.from_pretrained(folder)(torch.tensor([ids])).last_hidden_state[0, -1]
+    score = state @ load_file(folder / "model.safetensors")["score.weight"][0]
+    assert score.item() == pytest.approx(result.series("eval/chosen_score")[-1], abs=1e-5)

@@ -5,6 +5,7 @@ import json
 import pickle
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +17,8 @@ from common.data.chat.chat import Chat, Encoded
 from common.data.chat.lost_text import split_reasoning
 from common.data.formats import samples
 from common.data.formats.columns import TEMPLATE_ARGS
-from common.data.formats.images import PLACEHOLDER
-from common.data.formats.masks import MaskDetector
+from common.data.formats.images import IMAGE_COLUMNS, PLACEHOLDER, listed_images
+from common.data.formats.masks import MaskDetector, ignored
 from common.data.formats.meanings import Meanings
 from common.data.formats.shapes import Example, to_example
 from common.data.formats.turns import Malformed, Message, Unusable, all_turns, as_messages
@@ -25,6 +26,7 @@ from common.data.groups import Group, Size, trained_flags
 from common.data.images.stand_ins import STAND_IN
 from common.data.images.store import MARKER
 from common.data.readers.files import Row
+from common.data.readers.values import column_key, structure
 from common.messages import Stop
 
 RESPONSE_MARK = -(2**31)  # precedes each response in tokens.bin, where a token that is not trained is stored as ~id
@@ -43,7 +45,7 @@ RECORD = np.dtype(
         ("top_id", "i4"),  # its highest token id
         ("images", "i4"),  # the number of its images
         ("image_tokens", "i4"),  # of the largest of them
-        ("has_placeholder", "?"),  # whether it has no image, although its prompt has a place for one
+        ("lacks_image", "?"),  # whether it has no image, but a place for one or a value in the column for them
         ("prompt_hash", "u8"),
         ("margin", "f4"),
         ("sample_score", "f8"),  # that sweeps.score gave a sample, and otherwise NaN
@@ -256,11 +258,17 @@ class Encoder(Dataset):
 
     def _store_images(self, chunk: Chunk, record: np.void, example: Example) -> None:
         if not example.images:
-            record["has_placeholder"] = PLACEHOLDER in _text_before_answers(example)
+            passed_over = [name for name in example.unused if column_key(name) in self._image_columns]
+            has_value = any(listed_images(structure(example.columns.get(name))) for name in passed_over)
+            record["lacks_image"] = has_value or PLACEHOLDER in _text_before_answers(example)
             return
         record["images"] = len(example.images)
-        record["image_tokens"] = max(self.chat.images.expansion(image.digest).tokens for image, _ in example.images)
-        chunk.images += [StoredImage(image.digest, path or image.content) for image, path in example.images]
+        record["image_tokens"] = max(self.chat.images.expansion(read.image.digest).tokens for read in example.images)
+        chunk.images += map(StoredImage.of, example.images)
+
+    @cached_property
+    def _image_columns(self) -> set[str]:
+        return set(IMAGE_COLUMNS).difference(ignored(self.row_spec.columns))
 
 
 def _text_before_answers(example: Example) -> str:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from common.data.formats.images import ReadImage, file_state
 from common.data.images.store import Image
 from common.files.images import DIGEST_DIGITS
 from common.messages import Stop
@@ -26,16 +27,37 @@ _ENTRY = np.dtype(
 class StoredImage(NamedTuple):
     digest: str
     path_or_content: Path | bytes
+    file_state: str
+
+    @classmethod
+    def of(cls, read: ReadImage) -> "StoredImage":
+        return cls(read.image.digest, read.path or read.image.content, read.file_state)
+
+
+class _StateOfFiles:
+    """A hash that changes when an image's file does, or when the data moves. It is "" if no image has a file."""
+
+    def __init__(self, data_files: list[Path]) -> None:
+        self._hash = xxhash.xxh3_128(repr([path.absolute().parent for path in data_files]).encode())
+        self._has_files = False
+
+    def add(self, file_state: str) -> None:
+        self._hash.update(f"{file_state};".encode())
+        self._has_files = True
+
+    def __str__(self) -> str:
+        return self._hash.hexdigest() if self._has_files else ""
 
 
 class ImageWriter:
-    def __init__(self, folder: Path, stack: ExitStack) -> None:
+    def __init__(self, folder: Path, data_files: list[Path], stack: ExitStack) -> None:
+        self.state_of_files = _StateOfFiles(data_files)
         self._entries = stack.enter_context((folder / "image_entries.bin").open("wb"))
         self._contents = stack.enter_context((folder / "images.bin").open("wb"))
         self._written: set[int] = set()  # a hash of each path or content, since many rows may have one image
 
     def write(self, image: StoredImage) -> None:
-        digest, source = image
+        digest, source, state = image
         content = os.fsencode(source) if isinstance(source, Path) else source
         key = xxhash.xxh3_128_intdigest(content)
         if key in self._written:
@@ -44,6 +66,8 @@ class ImageWriter:
         entry = digest, self._contents.tell(), len(content), isinstance(source, Path)
         self._entries.write(np.array(entry, _ENTRY).tobytes())
         self._contents.write(content)
+        if isinstance(source, Path):
+            self.state_of_files.add(state)
 
 
 class ImageIndex:
@@ -56,17 +80,11 @@ class ImageIndex:
         self._sorted_digests = self._entries["digest"][self._by_digest]
 
     def state_of_files(self, data_files: list[Path]) -> str:
-        """A hash that changes when an image's file does, or when the data moves. It is "" if no image has a file."""
-        if not self._entries["is_path"].any():
-            return ""
-        state = xxhash.xxh3_128(repr([path.absolute().parent for path in data_files]).encode())
+        """What the `ImageWriter` would have noted if it had read the same paths now."""
+        state = _StateOfFiles(data_files)
         for path in self._contents_of(self._entries[self._entries["is_path"]]):
-            try:
-                stat = os.stat(path)
-                state.update(f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns};".encode())
-            except OSError:
-                state.update(b"missing;")
-        return state.hexdigest()
+            state.add(file_state(Path(os.fsdecode(path))))
+        return str(state)
 
     def find(self, digest: str) -> Image | None:
         position = self._sorted_digests.searchsorted(digest.encode())

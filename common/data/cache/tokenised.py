@@ -59,7 +59,9 @@ class Tokenised:
         versions = [_file_version(path) for path in source.files]
         self.key = _cache_key(source, versions, chat, row_spec)
         encoder = Encoder(chat, row_spec, {str(path): index for index, path in enumerate(source.files)})
-        while True:  # which images the data names is known only from a cache, so a change to them leads to another
+        # Only a cache knows which image files the data names. If those have changed since it was built, their state
+        # goes into the key of another. The loop ends at the latest when one is built anew.
+        while True:
             folder, summary = cached_folder(self.key, lambda partial: _write(partial, source, versions, encoder))
             self._images = ImageIndex(folder)
             image_files = self._images.state_of_files(source.files)
@@ -129,9 +131,9 @@ def _cache_key(source: Source, versions: list[_FileVersion], chat: Chat, row_spe
 class _ChunkWriter:
     """Appends chunks to the cache's files, and adds up what the summary says about them."""
 
-    def __init__(self, folder: Path, stack: ExitStack) -> None:
+    def __init__(self, folder: Path, source: Source, stack: ExitStack) -> None:
         self._files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in _FILES}
-        self._images = ImageWriter(folder, stack)
+        self._images = ImageWriter(folder, source.files, stack)
         self._row_count = 0
         self._label_numbers = {"": 0}
         self._fingerprint_hashes = [xxhash.xxh3_128() for _ in range(4)]  # one for each of `fingerprint_parts`
@@ -168,6 +170,7 @@ class _ChunkWriter:
             "labels": [label for label in self._label_numbers if label],
             "file_notes": {note: count for note, count in file_notes.items() if count > 0},
             "units": units,
+            "image_files": str(self._images.state_of_files),
             "possible_masks": self._mask_candidates.possible_masks(),
             "ambiguities": self._meanings.ambiguities(),
         }
@@ -191,7 +194,7 @@ def _write(folder: Path, source: Source, versions: list[_FileVersion], encoder: 
             yield row
 
     with ExitStack() as stack:
-        writer = _ChunkWriter(folder, stack)
+        writer = _ChunkWriter(folder, source, stack)
         title = f"tokenising {source.files[0].name}"
         progress = stack.enter_context(progress_bar(desc=title, unit=" rows", delay=2, mininterval=1, leave=False))
         for chunk in _encode_all(rows(), encoder):
@@ -201,8 +204,7 @@ def _write(folder: Path, source: Source, versions: list[_FileVersion], encoder: 
             progress.update(len(chunk.records))
     for path, version in zip(source.files, versions, strict=True):
         require(_file_version(path) == version, f"{path} changed while it was read. Run again once it is written.")
-    image_files = ImageIndex(folder).state_of_files(source.files)
-    return writer.summary(file_notes, list(unit_by_file.values())) | {"image_files": image_files}
+    return writer.summary(file_notes, list(unit_by_file.values()))
 
 
 def _encode_all(rows: Iterator[Row], encoder: Encoder) -> Iterator[Chunk | Stop]:

@@ -4,12 +4,12 @@ import re
 from datetime import datetime, timedelta
 from typing import Any
 
-from common.data.formats.images import IMAGE_COLUMNS
+from common.data.formats.images import IMAGE_COLUMNS, listed_images
 from common.data.formats.masks import MASK_OPTIONS, ignored
 from common.data.formats.meanings import SIGNED_VERDICTS
 from common.data.formats.media import holds_media
 from common.data.formats.turns import Malformed
-from common.data.readers.values import UnclearCell, WrittenFloat, column_key, columns_flag, is_blank, is_null, structure
+from common.data.readers.values import UnclearCell, WrittenFloat, column_key, columns_flag, is_null, structure
 from common.messages import Stop
 from common.messages.names import words_of
 
@@ -212,7 +212,7 @@ class Columns:
         for name in IMAGE_COLUMNS:
             value = structure(self.get(name))
             is_named_as_such = name in self.renamed or (name == "images" and isinstance(value, list))
-            if not is_blank(value) and value != [] and (is_named_as_such or holds_media(name, value, text)):
+            if listed_images(value) and (is_named_as_such or holds_media(name, value, text)):
                 return name
         return None
 

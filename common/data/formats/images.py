@@ -18,7 +18,7 @@ from common.data.formats.parts import IMAGE_SLOT, SLOT_IMAGES, is_image_part, pa
 from common.data.formats.turns import Malformed, Message, Text, all_turns, as_messages
 from common.data.images import store
 from common.data.images.store import MARKER, Image
-from common.data.readers.values import is_null
+from common.data.readers.values import is_blank, is_null
 from common.files.images import MAX_FILE_BYTES, UnreadableImage, as_png
 from common.messages import shorten
 from common.messages.credentials import without_credentials
@@ -28,7 +28,7 @@ PLACEHOLDER = "<image>"
 IMAGE_COLUMNS = ("images", "image")
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
-_BASE64 = re.compile(r"[A-Za-z0-9+/\r\n]{80,}={0,2}")  # a path has a dot, or is shorter
+_BASE64 = re.compile(r"[A-Za-z0-9+/\r\n]{80,}={0,2}")  # a path of that length has a dot, a dash or an underscore
 _WRAPPER_KEYS = ("bytes", "image", "image_url", "source", "url", "path", "data", "base64", "value")
 
 Locate = Callable[[str], Path]
@@ -37,7 +37,23 @@ Locate = Callable[[str], Path]
 
 class ReadImage(NamedTuple):
     image: Image
-    path: Path | None  # of its file, if it has one
+    path: Path | None = None  # of its file, if it has one
+    file_state: str = ""  # just before the file was read
+
+
+def file_state(path: Path) -> str:
+    """A text that changes whenever the file does."""
+    try:
+        stat = path.stat()
+    except OSError:
+        return "missing"
+    return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+
+
+def listed_images(cell: Any) -> list[Any]:
+    """The entries of a column of images. A table fills that column with nulls of several kinds in a row of text."""
+    entries = cell if isinstance(cell, list) else [cell]
+    return [entry for entry in entries if not is_blank(unwrapped(entry))]
 
 
 def to_slots(texts: list[Text], listed: list[Any]) -> tuple[list[Text], list[Any]]:
@@ -51,23 +67,37 @@ def to_slots(texts: list[Text], listed: list[Any]) -> tuple[list[Text], list[Any
     roles = ["user"] + ["assistant"] * (len(texts) - 1)
     chats = [[dict(turn) for turn in as_messages(text, role)] for text, role in zip(texts, roles, strict=True)]
     turns = [turn for chat in chats for turn in chat]
-    written = [image for turn in turns for image in _make_slots(turn, with_placeholders=bool(listed))]
-
-    empty_slots = sum(image is None for image in written)
-    if not written and (question := next((turn for turn in chats[0] if turn["role"] == "user"), None)):
-        question["content"] = IMAGE_SLOT * len(listed) + question["content"]
-        written = listed
-    elif empty_slots == len(listed):
-        remaining = iter(listed)
-        written = [next(remaining) if image is None else image for image in written]
+    in_places = [image for turn in turns for image in _make_slots(turn, with_placeholders=bool(listed))]
+    if in_places:
+        written = _with_listed_images(in_places, listed)
     else:
-        raise Malformed(
-            f'the messages have {empty_slots} place(s) for an image ({PLACEHOLDER}, or a part of the type "image"), '
-            f'but "images" has {len(listed)}. Give each place its image.'
-        )
+        _open_first_question(chats[0], turns, len(listed))
+        written = listed
     return [
         chat[0]["content"] if isinstance(text, str) else chat for text, chat in zip(texts, chats, strict=True)
     ], written
+
+
+def _with_listed_images(in_places: list[Any], listed: list[Any]) -> list[Any]:
+    """`in_places`, with the next of the `listed` images for each None."""
+    empty_places = sum(image is None for image in in_places)
+    if empty_places != len(listed):
+        raise Malformed(
+            f'the messages have {empty_places} place(s) for an image ({PLACEHOLDER}, or a part of the type "image"), '
+            f'but "images" has {len(listed)}. Give each place its image.'
+        )
+    remaining = iter(listed)
+    return [next(remaining) if image is None else image for image in in_places]
+
+
+def _open_first_question(prompt: list[Message], turns: list[Message], count: int) -> None:
+    """Puts `count` slots before the text of the prompt's first user turn. `turns` are all of the row's."""
+    question = next((turn for turn in prompt if turn["role"] == "user"), None)
+    if question is None or any(PLACEHOLDER in turn["content"] for turn in turns):  # which is then in an answer
+        raise Malformed(
+            f"a model can only write text, so the row's images need a user's turn. Put {PLACEHOLDER} there."
+        )
+    question["content"] = IMAGE_SLOT * count + question["content"]
 
 
 def _make_slots(turn: Message, with_placeholders: bool) -> list[Any]:
@@ -90,8 +120,19 @@ def _make_slots(turn: Message, with_placeholders: bool) -> list[Any]:
 def read_into_slots(texts: list[Text], written: list[Any], locate: Locate) -> tuple[list[Text], list[ReadImage]]:
     """The texts with a marker in each slot, and the images. The markers mean something only while those are held."""
     read = [read_image(image, locate) for image in written]
-    markers = (image.marker for image, _ in read)
-    return [fill_slots(text, markers) for text in texts], read
+    markers = (entry.image.marker for entry in read)
+    return [fill_slots(_without_markers(text), markers) for text in texts], read
+
+
+def _without_markers(text: Text) -> Text:
+    if isinstance(text, str):
+        return as_mere_text(text)
+    return [turn | {"content": as_mere_text(turn["content"])} for turn in text]
+
+
+def as_mere_text(text: str) -> str:
+    """A text may quote a marker, as from a run's logs. With a space put in, that is not taken for an image."""
+    return MARKER.sub(r"<image: \1>", text)
 
 
 def fill_slots(text: Text, fillings: Iterator[str]) -> Text:
@@ -110,21 +151,25 @@ def read_image(written: Any, locate: Locate) -> ReadImage:
     try:
         if is_path(source):
             path = locate(source)
-            image = Image.of(_read_file(path))
+            state = file_state(path)
+            read = ReadImage(Image.of(_read_file(path)), path, state)
         else:
-            image = Image.of(_content_of(source))
-        image.size  # noqa: B018 (which decodes it)
+            read = ReadImage(Image.of(_content_of(source)))
+        read.image.size  # noqa: B018 (which decodes it)
     except UnreadableImage as problem:
         raise Malformed(f"the image {path or _name_of(source)} {problem}") from None
-    return ReadImage(image, path)
+    return read
 
 
 def unwrapped(written: Any) -> Any:
-    """The text, bytes or Pillow image inside a part, or inside the object in which `datasets` stores an image."""
+    """The text, bytes or Pillow image inside a part, or inside the object in which `datasets` stores an image.
+
+    It is None if the object holds only nulls.
+    """
     while isinstance(written, dict):
         key = next((key for key in _WRAPPER_KEYS if not is_null(written.get(key))), None)
         if key is None:
-            return written
+            return None if all(map(is_null, written.values())) else written
         written = written[key]
     if not isinstance(written, str):
         return written
@@ -136,14 +181,16 @@ def is_path(source: Any) -> bool:
     """Whether what `unwrapped` gave names a file."""
     if not isinstance(source, str) or source.startswith("data:") or _URL.match(source):
         return False
-    is_base64 = _BASE64.fullmatch(source) and not (len(source) < 200 and source.count("/") > 3)
-    return bool(source) and not is_base64
+    return bool(source) and not _BASE64.fullmatch(source)
 
 
 def _read_file(path: Path) -> bytes:
     try:
         if not path.is_file():
-            raise UnreadableImage("does not exist, or is no file. A path is relative to the folder of the data's file.")
+            raise UnreadableImage(
+                "does not exist, or is no file. A path is relative to the folder of the data's file. If the column "
+                "holds no images, leave it out with --columns ignore=NAME."
+            )
         if path.stat().st_size > MAX_FILE_BYTES:
             raise UnreadableImage(f"is larger than {MAX_FILE_BYTES // 2**20} MiB. Scale it down.")
         return path.read_bytes()
@@ -200,7 +247,7 @@ def with_markers(value: Any) -> tuple[str, list[Image]]:
             parts.append({"type": "text"} | part)
     text, written = tool_output(parts, "the result")
     (marked,), read = read_into_slots([text], written, refuse_paths)
-    return str(marked), [image for image, _ in read]
+    return str(marked), [entry.image for entry in read]
 
 
 def digests_in(*texts: Text) -> list[str]:

@@ -46,7 +46,9 @@ def is_image_part(part: Any, needs_content: bool = False) -> bool:
     """With `needs_content`, an entry that only names an image, as in a tool's listing of files, does not count."""
     if not isinstance(part, dict) or part.get("type") not in _IMAGE_TYPES:
         return False
-    return not needs_content or _is_media({key: value for key, value in part.items() if not is_null(value)})
+    filled = {key: value for key, value in part.items() if not is_null(value)}
+    has_content = _is_media(filled) or "base64" in filled or str(filled.get("url")).startswith("data:")
+    return has_content or not needs_content
 
 
 def slot_images(parts: list[Part]) -> list[Any]:
@@ -133,7 +135,7 @@ def result_message(part: Part, column: str) -> Message:
 def tool_output(value: Any, column: str) -> tuple[str, list[Any]]:
     """A tool's output as text, whether it is written as text, as parts or as any other JSON, and its `SLOT_IMAGES`."""
     parts = as_list(value)
-    if any(is_image_part(part, needs_content=True) for part in parts):
+    if any(is_image_part(part, needs_content=not _is_only_a_path(part)) for part in parts):
         parts = [as_part(part, column) for part in parts]
         return "".join(map(text_of, parts)), slot_images(parts)
     if any(map(_is_media, parts)):
@@ -141,6 +143,10 @@ def tool_output(value: Any, column: str) -> tuple[str, list[Any]]:
     if parts and all(map(_is_only_text, parts)):
         return "".join(part.get("text", "") for part in parts), []
     return as_string(value, column) if isinstance(value, float) else as_result(value), []
+
+
+def _is_only_a_path(part: Any) -> bool:
+    return isinstance(part, dict) and part.keys() == {"type", "path"}
 
 
 def _is_only_text(part: Any) -> bool:

@@ -9,7 +9,7 @@ from common.data.formats.calls import TOOL_ROLES, as_tools
 from common.data.formats.columns import PROMPTS, REQUEST, RESPONSE, TEMPLATE_ARGS, Columns, plain
 from common.data.formats.conversations import as_text, from_transcript, parse_if_messages
 from common.data.formats.hermes import untagged, without_listing
-from common.data.formats.images import Locate, ReadImage, read_into_slots, to_slots
+from common.data.formats.images import Locate, ReadImage, listed_images, read_into_slots, to_slots
 from common.data.formats.masks import LABELLED_BAD, MASK_OPTIONS, ignored, is_labelled_bad, with_mask_options
 from common.data.formats.pairs import find_pair
 from common.data.formats.prompts import (
@@ -63,11 +63,11 @@ class Example:
         texts, self.images = read_into_slots([self.prompt, *self.responses], self.written_images, locate)
         self.prompt, *self.responses = texts
         if self.image_column:
-            markers = [image.marker for image, _ in self.images]
-            is_single = not isinstance(structure(self.columns.get(self.image_column)), list)
+            markers = [read.image.marker for read in self.images]
+            is_single = column_key(self.image_column) == "image" and len(markers) == 1
             self.columns.pop("images", None)  # which --columns may have added
             self.columns[self.image_column] = markers[0] if is_single else markers
-        if any(getattr(open_header(image.content), "is_animated", False) for image, _ in self.images):
+        if any(getattr(open_header(read.image.content), "is_animated", False) for read in self.images):
             self.notes.append("an image of several frames, of which the first is used")
 
     @property
@@ -290,9 +290,8 @@ def _take_images(example: Example, row: Columns, text: str) -> list[Any]:
             'ms-swift writes the boxes of "objects" into the text, and plaintune does not. Write them into the text '
             f"as your model expects them, and pass {columns_flag(ignore='objects')}."
         )
-    example.image_column = row.written(name)
-    images = structure(row.take(name))
-    return images if isinstance(images, list) else [images]
+    example.image_column = "images" if name in row.nested else row.written(name)
+    return listed_images(structure(row.take(name)))
 
 
 def _refuse_unclear_cells(values: dict[str, Any], columns: dict[str, str]) -> None:

@@ -30,8 +30,9 @@ def images_in(sequence: Sequence[int] | np.ndarray) -> list[Placed]:
     indices = np.flatnonzero(ids >= STAND_IN)
     if not len(indices):
         return []
-    image_starts = np.flatnonzero(ids[indices] > STAND_IN)[::SPELLING_IDS]
-    by_image = np.split(indices, image_starts)[1:]
+    spelling = np.flatnonzero(ids[indices] > STAND_IN)  # as places in `indices`
+    later_image_starts = spelling[SPELLING_IDS::SPELLING_IDS]
+    by_image = np.split(indices, later_image_starts)
     return [Placed(_digest(ids[tokens[:SPELLING_IDS]]), tokens) for tokens in by_image]
 
 

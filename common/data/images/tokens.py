@@ -102,11 +102,11 @@ class ImageTokens:
 
         Only the tokens of expansions are decoded and tokenised again, so that all other ids stay exactly as they are.
         """
-        expanded = with_placeholders(ids, self.image_token_id)
+        plain_ids = with_placeholders(ids, self.image_token_id)
         stretches: list[tuple[range, list[str]]] = []  # each with the expansions that it holds
         for digest, indices in images_in(ids):
             expansion = self.expansion(digest).text
-            stretch = self._tokens_of(expansion, expanded, range(indices[0], indices[-1] + 1))
+            stretch = self._tokens_of(expansion, plain_ids, range(indices[0], indices[-1] + 1))
             expansions = [expansion]
             if stretches and stretch.start < stretches[-1][0].stop:  # one token ends an expansion and begins the next
                 earlier, earlier_expansions = stretches.pop()
@@ -114,12 +114,15 @@ class ImageTokens:
                 expansions = [*earlier_expansions, expansion]
             stretches.append((stretch, expansions))
 
-        for stretch, expansions in reversed(stretches):
-            text = self._decode(expanded[stretch.start : stretch.stop])
+        result: list[int] = []
+        done = 0
+        for stretch, expansions in stretches:
+            text = self._decode(plain_ids[stretch.start : stretch.stop])
             for expansion in expansions:
                 text = text.replace(expansion, _PLACE, 1)
-            expanded[stretch.start : stretch.stop] = self._source.tokenize(text.replace(_PLACE, self.placeholder))
-        return expanded
+            result += plain_ids[done : stretch.start] + self._source.tokenize(text.replace(_PLACE, self.placeholder))
+            done = stretch.stop
+        return result + plain_ids[done:]
 
     def _tokens_of(self, expansion: str, ids: list[int], image: range) -> range:
         """The indices of the tokens that hold any of an expansion. `image` spans those that the tower fills in."""

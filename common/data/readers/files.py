@@ -35,16 +35,18 @@ class Row(NamedTuple):
     unit: str  # "line" in text files, "row" in the others
     number: int
     values: dict[str, Any]
-    is_from_the_hub: bool = False
+    hub_folder: Path | None = None  # for a Hub data set: where the Hub's cache has that data set's files
 
     def locate(self, written: str) -> Path:
         """The file that a path in this row names. Someone else's data set cannot name the files of this machine."""
-        folder = Path(self.file).absolute().parent
         if "\0" in written:
             raise UnreadableImage("is no path. Correct it.")
-        path = folder / os.path.expanduser(written)
-        if self.is_from_the_hub and not path.resolve().is_relative_to(folder.resolve()):
-            raise UnreadableImage("lies outside its data set. Download the data set, and pass its folder as --data.")
+        path = Path(self.file).absolute().parent / os.path.expanduser(written)
+        if self.hub_folder and not path.resolve().is_relative_to(self.hub_folder.resolve()):
+            raise UnreadableImage(
+                "is not among the files that came with its data set. Fetch them all with `hf download --repo-type "
+                "dataset`, and pass the data's file as --data."
+            )
         return path
 
     @property

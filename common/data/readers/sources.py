@@ -32,7 +32,7 @@ class Source(NamedTuple):
     bounds: tuple[str, str] = ("", "")  # of a slice, as they were typed: numbers of rows, or percentages
     test_files: tuple[int, ...] = ()  # the indices of the test files that a pattern matched beside the train split
     sheet: SheetChoice | None = None  # for any workbooks among the files
-    is_from_the_hub: bool = False
+    hub_folder: Path | None = None  # as in `Row`
 
     def rows(self, known_columns: Collection[str], notes: Counter[str]) -> Iterator[Row]:
         # Counting the rows takes an extra pass, which only a negative bound or a percentage needs.
@@ -46,7 +46,7 @@ class Source(NamedTuple):
     def _all_rows(self, known_columns: Collection[str], notes: Counter[str]) -> Iterator[Row]:
         for path in self.files:
             for row in read_rows(path, known_columns, notes, self.sheet):
-                yield row._replace(is_from_the_hub=True) if self.is_from_the_hub else row
+                yield row._replace(hub_folder=self.hub_folder) if self.hub_folder else row
 
 
 def _bound_in_rows(bound: str, row_count: int) -> int | None:
@@ -74,8 +74,18 @@ def find_source(spec: str, role: str, responses: int) -> Source:
     sheet = SheetChoice(role) if any(map(is_workbook, files)) else None
     if role == "train" and _has_wildcards(spec) and not _exists(spec):
         return Source(files, test_files=_matched_test_files(spec, files), sheet=sheet)
-    is_local = _has_wildcards(spec) or _exists(spec) or _exists(spec.rsplit("@", 1)[0])
-    return Source(files, sheet=sheet, is_from_the_hub=not is_local)
+    return Source(files, sheet=sheet, hub_folder=_hub_folder(spec))
+
+
+def _hub_folder(spec: str) -> Path | None:
+    """The data set's folder in the Hub's cache, or None if `spec` names local files."""
+    name = spec.rsplit("@", 1)[0]
+    hub_name = _HUB_NAME.fullmatch(name)
+    if not hub_name or _exists(spec) or _exists(name):
+        return None
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE, f"datasets--{hub_name['name'].replace('/', '--')}")
 
 
 def refuse_test_files(specs: list[str]) -> None:

@@ -11,8 +11,9 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
+import PIL.Image
 import torch
 from torch import Tensor, nn
 
@@ -28,14 +29,13 @@ from common.model.weights.read import fill_shard
 from common.private import of_transformers
 
 KEPT_FEATURE_BYTES = 2**29  # on the host, of the images that were used last
+_KEPT_GRIDS = 2**16
 _DECODING_THREADS = 4
 
 
-class Encoded(NamedTuple):
-    """One image as the decoder takes it, on the host."""
-
-    features: Tensor  # (levels, tokens, hidden). Level 0 replaces embeddings, and Qwen3-VL adds the others to layers
-    grid: Tensor | None  # (1, 3): Qwen's frames, rows and columns of patches
+def _takes_token_ids(module: nn.Module) -> bool:
+    """Gemma 3n's projectors embed some special tokens, and so run on any text. A tower's embeddings are of positions."""
+    return not find_blocks(module) and any(isinstance(part, nn.Embedding) for part in module.modules())
 
 
 def tower_modules(hf: Any) -> dict[str, nn.Module]:
@@ -43,12 +43,10 @@ def tower_modules(hf: Any) -> dict[str, nn.Module]:
     needed = {hf.get_decoder(), hf.get_input_embeddings(), hf.get_output_embeddings(), getattr(hf, "score", None)}
     if hf.base_model in needed:
         return {}
-    towers = {}
-    for name, child in hf.base_model.named_children():
-        embeds_tokens = not find_blocks(child) and any(isinstance(part, nn.Embedding) for part in child.modules())
-        if needed.isdisjoint(child.modules()) and not embeds_tokens:  # Gemma 3n's projectors do, and run on any text
-            towers[name] = child
-    return towers
+    children = hf.base_model.named_children()
+    return {
+        name: child for name, child in children if needed.isdisjoint(child.modules()) and not _takes_token_ids(child)
+    }
 
 
 class Tower:
@@ -59,8 +57,9 @@ class Tower:
         self._dtype = dtype
         self._head = head
         self._lock = threading.Lock()
-        self._kept: OrderedDict[str, Encoded] = OrderedDict()  # by digest, least recently used first
+        self._kept: OrderedDict[str, Tensor] = OrderedDict()  # by digest, least recently used first
         self._kept_bytes = 0
+        self._grids: OrderedDict[str, Tensor | None] = OrderedDict()  # by digest, oldest first
         self._decoding: dict[str, Future[Any]] = {}  # by digest
         # The form in which transformers' model gives features, and so expects them.
         self._output_class: Any = None
@@ -80,46 +79,73 @@ class Tower:
         return ThreadPoolExecutor(_DECODING_THREADS)
 
     def prefetch(self, digests: Iterable[str]) -> None:
-        """Begin to decode and resize these images, on other threads."""
+        """Begin to decode and resize these images, on other threads, in place of any that were begun earlier."""
         new = [digest for digest in dict.fromkeys(digests) if digest not in self._kept]
         if new:
             self._source.require_images()
             self._decoding = {digest: self._pool.submit(self._processed, digest) for digest in new}
 
-    def encoded(self, digest: str) -> Encoded:
+    def features(self, digest: str) -> Tensor:
+        """(levels, tokens, hidden), on the host. Level 0 replaces embeddings, and Qwen3-VL adds the rest to layers."""
         with self._lock:
             if digest not in self._kept:
                 self._keep(digest, self.encode(digest))
             self._kept.move_to_end(digest)
             return self._kept[digest]
 
-    def _keep(self, digest: str, encoded: Encoded) -> None:
-        while self._kept and self._kept_bytes + encoded.features.nbytes > KEPT_FEATURE_BYTES:
+    def _keep(self, digest: str, features: Tensor) -> None:
+        while self._kept and self._kept_bytes + features.nbytes > KEPT_FEATURE_BYTES:
             _, oldest = self._kept.popitem(last=False)
-            self._kept_bytes -= oldest.features.nbytes
-        self._kept[digest] = encoded
-        self._kept_bytes += encoded.features.nbytes
+            self._kept_bytes -= oldest.nbytes
+        self._kept[digest] = features
+        self._kept_bytes += features.nbytes
+
+    def grids(self, digests: list[str]) -> Tensor:
+        """(images, 3): Qwen's frames, rows and columns of patches. They are kept far longer than the features."""
+        grids: list[Any] = []
+        with self._lock:
+            for digest in digests:
+                if digest not in self._grids:
+                    self._note_grid(digest, self._processed(digest))
+                grids.append(self._grids[digest])
+        return torch.cat(grids)
+
+    def _note_grid(self, digest: str, inputs: Any) -> None:
+        self._grids[digest] = inputs.get("image_grid_thw")
+        if len(self._grids) > _KEPT_GRIDS:
+            self._grids.popitem(last=False)
 
     @torch.inference_mode(False)  # which the sampler is in, and whose tensors training could not use
     @torch.no_grad()
-    def encode(self, digest: str) -> Encoded:
+    def encode(self, digest: str) -> Tensor:
         """Run the tower, whether or not the image's features are kept."""
         decoding = self._decoding.pop(digest, None)
         inputs = decoding.result() if decoding else self._processed(digest)
-        grid = inputs.get("image_grid_thw")
+        self._note_grid(digest, inputs)
         get_features = self.base_model.get_image_features
         names = inputs.keys() & inspect.signature(get_features).parameters.keys()
         on_device = inputs.to(device=distributed.device(), dtype=self._dtype)  # which casts only floats
         output = get_features(**{name: on_device[name] for name in names}, return_dict=True)
 
+        # Each level is a list of (tokens, hidden), or else one tensor of (images, tokens, hidden).
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-        features = torch.stack([torch.cat(list(level)).flatten(0, -2) for level in levels])
+        features = torch.stack([torch.cat(list(level)) for level in levels])
         self._output_class = type(output)
         self._gives_one_tensor = isinstance(output.pooler_output, Tensor)
-        return Encoded(features.cpu(), grid)
+        return features.cpu()
 
     def _processed(self, digest: str) -> Any:
         return self.tokens.processed(store.find(digest).pixels(), self.tokens.placeholder, return_tensors="pt")
+
+    def working_bytes(self, size: tuple[int, int]) -> int:
+        """About how much memory it takes to encode an image of this width and height, beside the weights."""
+        blank = PIL.Image.new("RGB", size)
+        values = self.tokens.processed(blank, self.tokens.placeholder, return_tensors="pt")["pixel_values"].numel()
+        config = self._source.config.vision_config
+        patches = values // (3 * config.patch_size**2 * getattr(config, "temporal_patch_size", 1))
+        # Without gradients, one layer's values are alive at a time: about 8 of its width, and 3 of its MLP's.
+        mlp_width = getattr(config, "intermediate_size", 4 * config.hidden_size)
+        return self._dtype.itemsize * (values + patches * (8 * config.hidden_size + 3 * mlp_width))
 
     def as_output(self, features: Tensor) -> Any:
         """(levels, tokens, hidden) features of any images, in the form that `get_image_features` gave them."""

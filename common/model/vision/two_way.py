@@ -3,12 +3,14 @@
 The kernels are causal. So the rows of those tokens are computed again, with a mask.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from common import distributed
 from common.data.images.stand_ins import runs_in
@@ -43,7 +45,9 @@ class TwoWay:
         """The output of `causal` attention, (T, H, D), with the rows of images replaced."""
         if not self._runs or (self._only_in_windows and not options.window):
             return causal
-        outputs = [_attend(q[run.queries], k, v, run.key_index, options) for run in self._runs]
+        # Each run gathers a copy of its keys. The backward pass gathers them again, so that the copies are not kept.
+        attend = partial(checkpoint, _attend, use_reentrant=False) if torch.is_grad_enabled() else _attend
+        outputs = [attend(q[run.queries], k, v, run.key_index, options) for run in self._runs]
         return causal.index_copy(0, self._rows, torch.cat(outputs))
 
 
@@ -51,9 +55,11 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, key_index: Tensor, options: Options
     """The queries are the last of the keys. Each sees all keys, except any that lie a window or more behind it."""
     mask = None
     if options.window:
-        key_index = key_index[-(len(q) + options.window - 1) :]
+        visible_keys = options.window - 1 + len(q)  # from the start of the first query's window
+        key_index = key_index[-visible_keys:]
         key_positions = torch.arange(len(key_index), device=q.device)
-        mask = key_positions > key_positions[-len(q) :, None] - options.window
+        query_positions = key_positions[-len(q) :, None]
+        mask = query_positions - key_positions < options.window  # (queries, keys)
     repeats = q.shape[1] // k.shape[1]
     k, v = (tensor.index_select(0, key_index).repeat_interleave(repeats, 1) for tensor in (k, v))
     q, k, v = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))

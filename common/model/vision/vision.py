@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,22 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from common import distributed
-from common.data.images.stand_ins import STAND_IN, Placed, images_in
+from common.data.images import store
+from common.data.images.stand_ins import STAND_IN, images_in
 from common.hub import ModelSource
 from common.messages import require
 from common.model.packs.packing import Span
-from common.model.vision.tower import Encoded, Tower, tower_modules
+from common.model.vision.tower import Tower, tower_modules
 from common.model.vision.two_way import TwoWay
 
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # by which transformers' own masks find the images
-
-_Encode = Callable[[str], Encoded]  # from an image's digest
-
-
-def grids_of(images: list[Placed], encoded: _Encode) -> Tensor:
-    """(images, 3), for a model whose positions have three axes."""
-    grids: list[Any] = [encoded(image.digest).grid for image in images]
-    return torch.cat(grids)
 
 
 class Vision:
@@ -46,7 +39,8 @@ class Vision:
         self._token_type_names = [name for name in _TOKEN_TYPES if name in parameters]
         self.has_three_axes = hasattr(self._base_model, "get_rope_index")
         self._is_two_way_in_windows = getattr(source.text_config, "use_bidirectional_attention", None) == "vision"
-        self._is_two_way = self._is_two_way_in_windows or "token_type_ids" in parameters
+        is_two_way_in_all_layers = "token_type_ids" in parameters  # Gemma 3 builds its masks from these
+        self._is_two_way = self._is_two_way_in_windows or is_two_way_in_all_layers
 
     @contextmanager
     def attached(self, modules: dict[str, nn.Module]) -> Iterator[None]:
@@ -78,23 +72,23 @@ class Vision:
         """
         inputs: dict[str, Any] = {"input_ids": self.input_ids(ids), "position_ids": positions}
         places = range(first_place, first_place + ids.numel())
-        encoded = functools.cache(self.tower.encoded)  # a pack may have more images than the tower keeps
-        if features := self._features(spans, places, encoded):
+        if features := self._features(spans, places):
             on_device = torch.cat(features, 1).to(ids.device, non_blocking=True)
             inputs["mm_encoder_outputs"] = {"image": self.tower.as_output(on_device)}
         if spans and self.has_three_axes:
-            inputs["position_ids"] = self._with_three_axes(positions, spans, places, encoded)
+            inputs["position_ids"] = self._with_three_axes(positions, spans, places)
         return inputs
 
-    def _features(self, spans: list[Span], places: range, encoded: _Encode) -> list[Tensor]:
+    def _features(self, spans: list[Span], places: range) -> list[Tensor]:
         """The features of the image tokens at `places`, in their order, as pieces of (levels, tokens, hidden)."""
+        features_of = functools.cache(self.tower.features)  # a pack may have more images than the tower keeps
         pieces = []
         for span in spans:
             wanted = span.indices_at(places)
             for digest, indices in images_in(span.ids):
                 start, stop = indices.searchsorted([wanted.start, wanted.stop]).tolist()
                 if start < stop:
-                    features = encoded(digest).features
+                    features = features_of(digest)
                     require(
                         features.shape[1] == len(indices),
                         f"The tower of {self._source.name} gives an image {features.shape[1]} tokens, where the text "
@@ -103,24 +97,25 @@ class Vision:
                     pieces.append(features[:, start:stop])
         return pieces
 
-    def _with_three_axes(self, positions: Tensor, spans: list[Span], places: range, encoded: _Encode) -> Tensor:
+    def _with_three_axes(self, positions: Tensor, spans: list[Span], places: range) -> Tensor:
         """(3, rows, tokens). In Qwen, an image's tokens have a row and a column, and text goes on from the highest."""
         three_axes = positions.flatten().repeat(3, 1)
         for span in spans:
             if wanted := span.indices_at(places):
                 start = span.place_of(wanted.start) - places.start
-                values = self._rope_positions(span.ids, encoded)[:, wanted.start : wanted.stop]
+                values = self._rope_positions(span.ids)[:, wanted.start : wanted.stop]
                 three_axes[:, start : start + len(wanted)] = distributed.put(values.copy(), positions.device)
         return three_axes.view(3, *positions.shape)
 
-    def _rope_positions(self, ids: np.ndarray, encoded: _Encode) -> np.ndarray:
+    def _rope_positions(self, ids: np.ndarray) -> np.ndarray:
         """(3, tokens), for a sequence that has images. transformers is asked only up to the last, as it is slow."""
         images = images_in(ids)
         end = int(images[-1].indices[-1]) + 1
         opening = torch.tensor(ids[None, :end], dtype=torch.long)
+        grids = self.tower.grids([image.digest for image in images])
         token_types = (opening >= STAND_IN).int()
         positions, offset = self._base_model.get_rope_index(
-            self.input_ids(opening), mm_token_type_ids=token_types, image_grid_thw=grids_of(images, encoded)
+            self.input_ids(opening), mm_token_type_ids=token_types, image_grid_thw=grids
         )
         after = np.arange(end, len(ids)) + int(offset)
         return np.concatenate([positions[:, 0].numpy(), np.tile(after, (3, 1))], 1)
@@ -129,7 +124,13 @@ class Vision:
         """What to add to the index of a token after `ids`, to get its rotary position."""
         if not self.has_three_axes or not images_in(ids):
             return 0
-        return int(self._rope_positions(ids, self.tower.encoded).max()) + 1 - len(ids)
+        return int(self._rope_positions(ids).max()) + 1 - len(ids)
+
+    @functools.cached_property
+    def working_bytes(self) -> int:
+        """The memory in which the tower encodes the data's largest image, or 0 if the data has none."""
+        digest = self._source.largest_image
+        return self.tower.working_bytes(store.find(digest).size) if digest else 0
 
     def two_way(self, spans: list[Span], paths: list[np.ndarray]) -> TwoWay | None:
         """None unless the pass has images whose tokens see one another both ways."""

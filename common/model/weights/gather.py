@@ -5,7 +5,7 @@ Gathering is a collective: every rank must make the same calls, and consume each
 
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,11 +13,11 @@ from torch import Tensor
 
 from common import distributed
 from common.model.lora import added_tokens
-from common.model.lora.lora import Rounding
+from common.model.lora.peft_files import Delta
 from common.model.model import Model
 from common.model.weights.keymap import KeyMap, Origin, module_tensors
 from common.model.weights.load import keymap_of
-from common.model.weights.read import chunks, fill_shard
+from common.model.weights.read import chunks
 from common.model.weights.tensorfile import Shapes, Stored, as_slices
 from common.private import of_transformers
 
@@ -29,37 +29,57 @@ StoredChunks = Iterator[tuple[str, int, Tensor]]
 
 def whole_tensors(model: Model) -> Iterator[tuple[str, Tensor]]:
     """Yields what `export_weights` would write, one stored tensor at a time. Every rank must take them all."""
-    shapes, stored_chunks, _ = as_stored(model, model.dtype)
+    shapes, stored_chunks, tower, _ = as_stored(model, model.dtype)
     for key, chunks_of_key in groupby(stored_chunks, lambda chunk: chunk[0]):
         dtype, shape = shapes[key]
         yield key, torch.cat([values.to(dtype) for _, _, values in chunks_of_key]).view(shape)
+    if distributed.rank() == 0:  # the only rank that sends, and reading takes no collective
+        for key, stored in tower.items():
+            dtype, _ = shapes[key]
+            yield key, stored.read().to(distributed.device(), dtype)
 
 
-def as_stored(model: Model, dtype: torch.dtype) -> tuple[Shapes, StoredChunks, list[Stored]]:
-    """Returns the model in the layout of its source's files: the shapes, the values, and the unused tensors.
+class _Adapted(NamedTuple):
+    """A stored weight, with the source's adapters added."""
 
-    The unused tensors are in the source's files but not in the module, such as those for multi-token prediction.
-    """
+    stored: Stored
+    deltas: list[Delta]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.shape
+
+    def read(self, rows: range | None = None) -> Tensor:
+        rows = rows or range(self.shape[0])
+        return self.stored.read(rows) + torch.stack([delta.read(rows) for delta in self.deltas]).sum(0)
+
+
+Copied = dict[str, Stored | _Adapted]
+"""By key, tensors that the module does not hold. Whoever writes one reads it from the source's files."""
+
+
+class AsStored(NamedTuple):
+    """A model in the layout of its source's files."""
+
+    shapes: Shapes  # of the chunks and the tower
+    chunks: StoredChunks
+    tower: Copied
+    unused: dict[str, Stored]  # such as the tensors for multi-token prediction
+
+
+def as_stored(model: Model, dtype: torch.dtype) -> AsStored:
     keymap = keymap_of(model)
-    tensors = _WithTower(module_tensors(model.hf), keymap)
+    tensors = module_tensors(model.hf)
     # Only the rules that matched the source's keys may be reverted.
     of_transformers.set_weight_conversions(model.hf, [rule for rule in keymap.rules if rule.was_used()])
-    shapes = _stored_shapes(model, keymap, tensors, dtype)
-    unused = [keymap.stored[key] for key in keymap.passed_through if key not in shapes]
-    return shapes, _stored_chunks(model, keymap, tensors), unused
-
-
-class _WithTower(dict[str, Tensor]):
-    """A model's tensors by name. One of its vision tower, which it does not hold, is read when it is looked up."""
-
-    def __init__(self, tensors: dict[str, Tensor], keymap: KeyMap) -> None:
-        super().__init__(tensors)
-        self._keymap = keymap
-
-    def __missing__(self, name: str) -> Tensor:
-        tensor = torch.empty_like(self._keymap.tensors[name], device=distributed.device())
-        fill_shard(self._keymap, name, tensor, 0, Rounding(tensor.dtype))
-        return tensor
+    shapes = _stored_shapes(model, keymap, keymap.tensors, dtype)
+    tower: Copied = {}
+    for name in keymap.origins.keys() - tensors.keys():
+        for key in keymap.origins[name].keys:
+            stored = keymap.stored[key]
+            tower[key] = _Adapted(stored, keymap.deltas[name]) if name in keymap.deltas else stored
+    unused = {key: keymap.stored[key] for key in keymap.passed_through if key not in shapes}
+    return AsStored(shapes, _stored_chunks(model, keymap, tensors), dict(sorted(tower.items())), unused)
 
 
 # Gathering one tensor
@@ -146,7 +166,7 @@ def _with_trained_rows(model: Model, layer: str, tensors: dict[str, Tensor], row
 def _stored_shapes(model: Model, keymap: KeyMap, tensors: dict[str, Tensor], parameter_dtype: torch.dtype) -> Shapes:
     shapes: Shapes = {}
     for name, origin in keymap.origins.items():
-        tensor = keymap.tensors[name]
+        tensor = tensors[name]
         dtype = parameter_dtype if isinstance(tensor, torch.nn.Parameter) else tensor.dtype
         if name in keymap.by_token:  # --add-tokens may have given it more rows than were stored
             shapes[origin.keys[0]] = dtype, tuple(tensor.shape)
@@ -162,6 +182,8 @@ def _stored_shapes(model: Model, keymap: KeyMap, tensors: dict[str, Tensor], par
 
 def _stored_chunks(model: Model, keymap: KeyMap, tensors: dict[str, Tensor]) -> StoredChunks:
     for name, origin in keymap.origins.items():
+        if name not in tensors:  # of the vision tower
+            continue
         if origin.kind == "converted":
             if name == origin.first_target:  # revert each conversion once, for all the tensors that it made
                 yield from _as_whole_chunks(_revert_conversion(model, keymap, tensors, name, shapes_only=False))
@@ -195,7 +217,7 @@ def _revert_conversion(
 
     names = [name for name, origin in keymap.origins.items() if origin.first_target == first_target]
     if shapes_only:
-        targets = {name: torch.empty(keymap.tensors[name].shape, device="meta") for name in names}
+        targets = {name: torch.empty(tensors[name].shape, device="meta") for name in names}
     else:
         targets = {name: torch.cat([values for _, values in merged_rows(model, name, tensors)]) for name in names}
     return revert_weight_conversion(model.hf, targets)

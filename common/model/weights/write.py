@@ -20,7 +20,7 @@ from common.files import publish, sync, write_json
 from common.hub import INDEX
 from common.messages import Stop
 from common.model.model import Model
-from common.model.weights.gather import StoredChunks, as_stored
+from common.model.weights.gather import Copied, StoredChunks, as_stored
 from common.model.weights.note import Digests, digests_of
 from common.model.weights.read import chunks, has_non_finite
 from common.model.weights.tensorfile import Shapes, Stored, write_header
@@ -128,18 +128,16 @@ def write_weights(
     `is_for_users`, and not just for an inference engine, also gets the source's unused tensors. Its files are synced
     and hashed, and their digests returned.
     """
-    shapes, stored_chunks, unused = as_stored(model, dtype)
-    if not is_for_users:
-        unused = []
-    shapes |= {stored.key: (stored.dtype, stored.shape) for stored in unused}
+    shapes, stored_chunks, copied, unused = as_stored(model, dtype)
+    if is_for_users:
+        shapes |= {key: (stored.dtype, stored.shape) for key, stored in unused.items()}
+        copied |= unused
     files = assign_files(shapes, least_share=_MIN_BYTES_PER_WRITER if is_for_users else 1)
     if len(files) > 1:
         _write_index(staging, folder, files, shapes)
     targets = _start_files(staging, folder, files, shapes)
     _write_in_rounds(staging, stored_chunks, files, shapes, targets, between_writes)
-    for stored in unused:
-        if stored.key in targets:
-            _copy_tensor(staging, stored, targets[stored.key])
+    _copy_tensors(staging, copied, targets)
     paths = {target.path for target in targets.values()} if is_for_users else set()
     return _sync_and_hash(staging, paths)
 
@@ -236,10 +234,12 @@ def _write_in_rounds(
     end_round()
 
 
-def _copy_tensor(staging: Staging, source: Stored, target: Stored) -> None:
-    row_count = source.shape[0] if source.shape else 1
-    for rows in chunks(source.shape, range(row_count)):
-        staging.on_this_rank(target.write, source.read(rows), rows.start)
+def _copy_tensors(staging: Staging, copied: Copied, targets: dict[str, Stored]) -> None:
+    for key in copied.keys() & targets.keys():
+        source = copied[key]
+        row_count = source.shape[0] if source.shape else 1
+        for rows in chunks(source.shape, range(row_count)):
+            staging.on_this_rank(targets[key].write, source.read(rows), rows.start)
 
 
 def _sync_and_hash(staging: Staging, paths: set[Path]) -> Digests:

@@ -245,7 +245,7 @@ class Rewards:
 
     def _inputs(self, data: Rows, row: int, trajectories: list[Trajectory], step: int) -> Inputs:
         columns = data.columns(row)
-        if self._may_have_images:  # a column of another name than "images" may hold them
+        if self._may_have_images:  # in a column such as "image". `_image_inputs` fills in "images"
             columns |= with_pixels({name: columns[name] for name in columns if name != "images" and self._reads(name)})
         values = {name: [columns.get(name)] * len(trajectories) for name in self._columns}
         values["prompts"] = [trajectory.prompt for trajectory in trajectories]

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from common.data import Chat
-from common.data.formats.images import has_image
+from common.data.formats.images import as_mere_text, has_image
 from common.data.formats.turns import Malformed, Message, Unusable, as_messages
 from common.hub import ReadsNoImages
 from common.messages import Stop, require
@@ -178,10 +178,11 @@ def observation_text(observation: Any, info: Any, who: str, trajectory: Trajecto
             observation = trajectory.text_of_images(observation, chat)
         except (Malformed, ReadsNoImages) as problem:
             raise Stop(f"{who} gave an image for {trajectory.where}, but {problem}") from None
-    require(
-        isinstance(observation, str),
-        f"{who} gave the observation {usercode.shown(observation)}. Return text, a Pillow image, or a list of those.",
-    )
+    elif isinstance(observation, str):
+        observation = as_mere_text(observation)
+    else:
+        shown = usercode.shown(observation)
+        raise Stop(f"{who} gave the observation {shown}. Return text, a Pillow image, or a list of those.")
     suffix = info.get("suffix") if isinstance(info, dict) else None
     text = f"{observation}\n{suffix}" if suffix and isinstance(suffix, str) else observation
     return text.encode(errors="replace").decode()  # which replaces lone surrogates

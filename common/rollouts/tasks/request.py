@@ -152,7 +152,7 @@ def _read_turns(body: Body) -> tuple[list[Message], list[Image]]:
     turns = [{"content": ""} | _without_nulls(turn) for turn in body["messages"]]
     texts, written_images = to_slots([as_text(turns, "messages")], listed=[])
     (text,), read = read_into_slots(texts, written_images, refuse_paths)
-    return as_messages(text, "user"), [image for image, _ in read]
+    return as_messages(text, "user"), [entry.image for entry in read]
 
 
 def _without_nulls(turn: Message) -> Message:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from common.data import Chat
-from common.data.formats.images import has_image
+from common.data.formats.images import as_mere_text, has_image
 from common.data.formats.turns import Message, Unusable
 from common.data.images.store import MARKER
 from common.hub import ReadsNoImages
@@ -121,8 +121,10 @@ class Tools:
             value = await worker.call(partial(tools[name], **copy.deepcopy(call["arguments"])), self._seconds)
             if has_image(value):
                 value = trajectory.text_of_images(value, self._chat)
-            elif type(value) is not str:  # its __str__ is the user's code too
-                value = await worker.call(partial(str, value), self._seconds)
+            elif type(value) is str:
+                value = as_mere_text(value)
+            else:  # its __str__ is the user's code too
+                value = as_mere_text(await worker.call(partial(str, value), self._seconds))
         except ReadsNoImages as problem:
             raise Stop(f"{trajectory.where}: the tool {name} returned an image, but {problem}") from None
         except (Exception, Overdue) as error:

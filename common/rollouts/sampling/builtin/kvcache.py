@@ -90,10 +90,10 @@ class CacheLayout:
 
 
 def working_bytes(model: Model, rows: int) -> int:
-    """The memory for the logits of `rows` sequences, and for the activations of one prefill."""
+    """The memory for the logits of `rows` sequences, and for the activations of one prefill or of one image."""
     logit_bytes = _BYTES_PER_LOGIT * rows * model.config.vocab_size
     prefill_bytes = _PREFILL_BYTES_PER_HIDDEN_VALUE * model.pack_tokens * model.config.hidden_size
-    return logit_bytes + prefill_bytes
+    return logit_bytes + max(prefill_bytes, model.vision.working_bytes if model.vision else 0)
 
 
 def cache_size(model: Model, layout: CacheLayout, rows: int, spare: float, tokens: int | None) -> tuple[int, int]:

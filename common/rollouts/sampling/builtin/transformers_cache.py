@@ -11,7 +11,6 @@ from common import distributed
 from common.data.images.stand_ins import images_in
 from common.model import Model
 from common.model.packs.packing import Span
-from common.model.vision.vision import grids_of
 from common.rollouts.sampling.draws import NO_WARP, Sequence, draw, warp_logits
 
 
@@ -78,7 +77,7 @@ class TransformersDecoder:
         if images:
             inputs |= vision.token_types(input_ids)
         if images and vision.has_three_axes:
-            grids = grids_of(images, vision.tower.encoded)
+            grids = vision.tower.grids([image.digest for image in images])
             inputs["image_grid_thw"] = grids.repeat(len(input_ids), 1).to(input_ids.device)
         return inputs
 

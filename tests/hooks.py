@@ -272,9 +272,9 @@ def leave_out(name):
     as_stored = gather.as_stored
 
     def without(*given):
-        shapes, rows, unused = as_stored(*given)
-        kept = {key: shape for key, shape in shapes.items() if name not in key}
-        return kept, (row for row in rows if name not in row[0]), unused
+        stored = as_stored(*given)
+        shapes = {key: shape for key, shape in stored.shapes.items() if name not in key}
+        return stored._replace(shapes=shapes, chunks=(chunk for chunk in stored.chunks if name not in chunk[0]))
 
     gather.as_stored = write.as_stored = without
 

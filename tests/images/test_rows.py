@@ -162,7 +162,7 @@ def test_a_model_of_text_refuses_an_image_but_not_its_name(read, llama):
 
 def test_a_hub_data_set_names_only_its_own_files(tmp_path):
     row = Row(str(tmp_path / "data/train.arrow"), "row", 1, {}, hub_folder=tmp_path / "hub")
-    assert row.locate(str(tmp_path / "hub/a.png")) == tmp_path / "hub/a.png") == tmp_path / "data/a/b.png"
+    assert row.locate(str(tmp_path / "hub/a.png")) == tmp_path / "hub/a.png"
     for outside in ("../cat.png", str(tmp_path / "cat.png"), "~/cat.png"):
         with pytest.raises(UnreadableImage, match="not among the files that came with its data set"):
             row.locate(outside)
@@ -236,7 +236,9 @@ def test_pixels_are_upright_and_on_white():
 
 
 @pytest.mark.parametrize("shows_them", [True, False])
-@pytest.mark.parametrize("part", [dict(type="image_url", image_url=URL), SLOT | dict(url=URL), SLOT | dict(path="cat.png")])
+@pytest.mark.parametrize(
+    "part", [dict(type="image_url", image_url=URL), SLOT | dict(url=URL), SLOT | dict(path="cat.png")]
+)
 def test_a_tools_image_is_seen_and_not_trained(read, tmp_path, shows_them, part):
     import players
 

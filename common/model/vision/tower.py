@@ -34,7 +34,7 @@ _DECODING_THREADS = 4
 
 
 def _takes_token_ids(module: nn.Module) -> bool:
-    """Gemma 3n's projectors embed some special tokens, and so run on any text. A tower's embeddings are of positions."""
+    """Gemma 3n's projectors embed special tokens, and so run on any text. A tower's embeddings are of positions."""
     return not find_blocks(module) and any(isinstance(part, nn.Embedding) for part in module.modules())
 
 

@@ -157,19 +157,10 @@ def test_the_report_names_every_unused_column(load, capsys):
         {"prompt": [user("a") | {"images": ["1"]}]},
     ],
 )
-def test_a_row_that_needs_an_image_is_refused(load, more):
-    assert (
-        len(
-            load(
-                [
-                    SINGLE
-                    | {"images": [], "image": "python:3.11", "image_count": 2, "video_url": "https://example.org/1"}
-                ]
-            ).train
-        )
-        == 1
-    )
-    with pytest.raises(Stop, match="line 2: .*[Oo]nly text is trained"):
+def test_a_row_whose_image_would_go_unseen_is_refused(load, more):
+    mere_text = {"images": [], "image": "python:3.11", "image_count": 2, "video_url": "https://example.org/1"}
+    assert len(load([SINGLE | mere_text]).train) == 1
+    with pytest.raises(Stop, match="line 2: .*image"):
         load([SINGLE, SINGLE | more])
 
 

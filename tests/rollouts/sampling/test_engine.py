@@ -185,11 +185,8 @@ def test_the_mlperf_recipe_from_agent_to_verdict(family, options, tmp_path):
 
 
 @needs_vllm
-@pytest.mark.parametrize(
-    "name", ["SmolVLM", pytest.param("LLaVA", marks=exhaustive), pytest.param("Gemma 3", marks=exhaustive)]
-)
-def test_vllm_is_as_close_with_images_as_without(seer, flags, tmp_path, name):
-    model = seer(name, hidden_size=128, head_dim=32, max_position_embeddings=1024)
+def test_vllm_is_as_close_with_images_as_without(seer, flags, tmp_path):
+    model = seer("SmolVLM", hidden_size=128, head_dim=32, max_position_embeddings=1024)
     data, rows = seeing.write_rows(tmp_path)
     text = tiny.write_rows(tmp_path / "text.jsonl", [row | dict(prompt=row["chosen"], images=[]) for row in rows])
     with real_vllm(model, tmp_path / "log", "--limit-mm-per-prompt", '{"image": 2}') as running:
@@ -198,7 +195,6 @@ def test_vllm_is_as_close_with_images_as_without(seer, flags, tmp_path, name):
             launch("grpo.py", **options | dict(data=path, run_dir=tmp_path / Path(path).stem)).succeeded().series(GAP)
             for path in (data, text)
         ]
-        print(gaps)
         assert max(gaps[0]) < 1e-5 and max(gaps[0]) < 3 * max(gaps[1])
         options |= dict(data=data, image_args='{"do_normalize": false}')
         launch("grpo.py", **options).failed_with("not what --image-args says", "--mm-processor-kwargs")

@@ -71,6 +71,8 @@ class Args(RunFlags, DataFlags, MemoryFlags, EpisodeFlags, SamplingFlags):
     # Distillation
     teacher: str | None = None
     """A model with the same tokenizer. Default: --model as it was before training, which needs a --teacher-context."""
+    quantize_teacher: Literal["nf4"] | None = None
+    """Hold the linear weights of --teacher in 4 bits."""
     teacher_context: str | None = None
     """A column that only the teacher sees, such as a hint, a document or a solution. It opens the first user turn."""
     divergence: Literal["reverse", "forward", "jsd"] = "reverse"
@@ -107,6 +109,8 @@ class Args(RunFlags, DataFlags, MemoryFlags, EpisodeFlags, SamplingFlags):
     """Adapt the fused experts of a mixture of experts too."""
     freeze_router: bool = False
     """Do not train the routers of a mixture of experts."""
+    quantize: Literal["nf4"] | None = None
+    """With LoRA: hold the frozen linear weights in 4 bits, as QLoRA does."""
 
     def inert_flags(self) -> Iterator[Inert]:
         """The flags that cannot affect this run. Any that is set is reported at the start."""
@@ -128,6 +132,9 @@ class Args(RunFlags, DataFlags, MemoryFlags, EpisodeFlags, SamplingFlags):
             non_negative="epochs max_steps lr warmup_steps weight_decay max_grad_norm seed lora_rank",
         )
         require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set both.")
+        require(self.lora_rank or not self.quantize, "--quantize holds only frozen weights. Add --lora-rank 16.")
+        has_own_teacher = self.teacher not in (None, self.model)
+        require(has_own_teacher or not self.quantize_teacher, "--quantize-teacher needs another model as --teacher.")
         require(0 < self.jsd_beta < 1, "--jsd-beta must be between 0 and 1, at which the loss would vanish.")
         require(
             not (self.off_policy and (self.reward or self.tools or self.environment or self.agent or self.engine)),
@@ -302,6 +309,7 @@ def build(source: ModelSource, args: Args, trainable: bool = True) -> Model:
         lora_alpha=args.lora_alpha,
         lora_experts=args.lora_experts and is_student,
         freeze_router=args.freeze_router and is_student,
+        quantize=args.quantize if is_student else args.quantize_teacher,
         trainable=trainable,
     )
 
@@ -312,6 +320,7 @@ def shard(model: Model, args: Args) -> Model:
     precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if args.cpu_offload else OffloadPolicy()
     options: dict[str, Any] = {"mp_policy": precision, "offload_policy": offload, "reshard_after_forward": True}
+    options["ignored_params"] = parallel.left_whole(model, args.cpu_offload)  # on one rank, the frozen weights
     expert_parallel = args.expert_parallel if model.experts else 1  # one of the two models may be dense
     if expert_mesh := parallel.split(model, args.shard_size, expert_parallel, args.context_parallel):
         placement = parallel.even_cut(model, expert_mesh)

@@ -78,6 +78,8 @@ class Args(RunFlags, DataFlags, MemoryFlags):
     """Adapt the fused experts of a mixture of experts too."""
     freeze_router: bool = False
     """Do not train the routers of a mixture of experts."""
+    quantize: Literal["nf4"] | None = None
+    """With LoRA: hold the frozen linear weights in 4 bits, as QLoRA does."""
 
     def inert_flags(self) -> Iterator[Inert]:
         """The flags that cannot affect this run. Any that is set is reported at the start."""
@@ -94,6 +96,7 @@ class Args(RunFlags, DataFlags, MemoryFlags):
             "sft_weight",
         )
         require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set both.")
+        require(self.lora_rank or not self.quantize, "--quantize holds only frozen weights. Add --lora-rank 16.")
         require(self.label_smoothing < 0.5, "--label-smoothing must be below 0.5, where the labels stop counting.")
         require(self.loss == "sigmoid" or not self.label_smoothing, "--label-smoothing needs --loss sigmoid.")
 
@@ -191,6 +194,7 @@ def build(source: ModelSource, args: Args, trainable: bool = True) -> Model:
         lora_alpha=args.lora_alpha,
         lora_experts=args.lora_experts,
         freeze_router=args.freeze_router,
+        quantize=args.quantize,
         trainable=trainable,
     )
 
@@ -201,6 +205,7 @@ def shard(model: Model, args: Args) -> Model:
     precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if args.cpu_offload else OffloadPolicy()
     options: dict[str, Any] = {"mp_policy": precision, "offload_policy": offload, "reshard_after_forward": True}
+    options["ignored_params"] = parallel.left_whole(model, args.cpu_offload)  # on one rank, the frozen weights
     if expert_mesh := parallel.split(model, args.shard_size, args.expert_parallel, args.context_parallel):
         placement = parallel.even_cut(model, expert_mesh)
         for experts in model.experts:  # among the ranks that hold the same ones

@@ -66,6 +66,8 @@ class Args(RunFlags, DataFlags, MemoryFlags, EpisodeFlags, SamplingFlags):
     Default: math. An --environment or --agent may bring its own, and has no default."""
     reward_weights: list[float] = field(default_factory=list)
     """One weight for each --reward. Default: 1 each."""
+    quantize_reward: Literal["nf4"] | None = None
+    """Hold the linear weights of each model:NAME in 4 bits."""
     task_reward: str | None = None
     """The reward that says whether a task is solved, or `total`. pass@k and refills go by it.
     Default: the environment's or agent's own, else math, else the only function. Otherwise there is no pass@k."""
@@ -148,6 +150,8 @@ class Args(RunFlags, DataFlags, MemoryFlags, EpisodeFlags, SamplingFlags):
     """Adapt the fused experts of a mixture of experts too."""
     freeze_router: bool = False
     """Do not train the routers of a mixture of experts."""
+    quantize: Literal["nf4"] | None = None
+    """With LoRA: hold the frozen linear weights in 4 bits, as QLoRA does."""
 
     @property
     def only_advantages_teach(self) -> bool:
@@ -164,6 +168,8 @@ class Args(RunFlags, DataFlags, MemoryFlags, EpisodeFlags, SamplingFlags):
             needs = "--minibatches or --updates-per-step above 1"
             yield Inert("clip_low clip_high", needs)
             yield Inert("loss", needs, acts_as={"cispo": "dapo", "gspo": "grpo"}.get(self.loss, self.loss))
+        if not any(spec.startswith("model:") for spec in self.reward):
+            yield Inert("quantize_reward", needs="--reward model:NAME")
         if self.eval_greedy:
             yield Inert("eval_samples eval_temperature eval_top_p", needs="an evaluation without --eval-greedy")
         yield from super().inert_flags()
@@ -182,6 +188,7 @@ class Args(RunFlags, DataFlags, MemoryFlags, EpisodeFlags, SamplingFlags):
             "clip_low clip_high kl_coef mask_ratio_below",
         )
         require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set both.")
+        require(self.lora_rank or not self.quantize, "--quantize holds only frozen weights. Add --lora-rank 16.")
         require(self.kl_coef or not self.ref_model, "--ref-model does nothing without --kl-coef. Set both.")
         require(self.importance_cap is None or self.importance_cap > 0, "--importance-cap must be above 0, or inf.")
         require(self.drop_gap_above is None or self.drop_gap_above > 1, "--drop-gap-above must be over 1: no gap is 1.")
@@ -470,6 +477,7 @@ def build(source: ModelSource, args: Args, trainable: bool = True) -> Model:
         lora_alpha=args.lora_alpha,
         lora_experts=args.lora_experts,
         freeze_router=args.freeze_router,
+        quantize=args.quantize,
         trainable=trainable,
     )
 
@@ -480,6 +488,7 @@ def shard(model: Model, args: Args) -> Model:
     precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if args.cpu_offload else OffloadPolicy()
     options: dict[str, Any] = {"mp_policy": precision, "offload_policy": offload, "reshard_after_forward": True}
+    options["ignored_params"] = parallel.left_whole(model, args.cpu_offload)  # on one rank, the frozen weights
     if expert_mesh := parallel.split(model, args.shard_size, args.expert_parallel, args.context_parallel):
         placement = parallel.even_cut(model, expert_mesh)
         for experts in model.experts:  # among the ranks that hold the same ones
@@ -547,7 +556,7 @@ def main(args: Args) -> None:
     # `work.frozen` has a reference only with --kl-coef. Under LoRA, the policy with its adapters off can serve instead.
     ref = load(ref_source, args, trainable=False) if work.frozen else policy
     ref.match_kernels(policy)  # so that the KL starts at exactly 0
-    scorer.load_models(policy.dtype, args.pack_tokens)
+    scorer.load_models(policy.dtype, args.pack_tokens, args.quantize_reward)
     sampler.prepare(policy)  # it takes its memory now, so that the check below counts it
 
     # Optimizer. `begin` checks that the costliest pack fits in memory, resumes any checkpoint, and logs the kernels.

@@ -68,6 +68,8 @@ class Args(RunFlags, DataFlags, MemoryFlags):
     """Adapt the fused experts of a mixture of experts too."""
     freeze_router: bool = False
     """Do not train the routers of a mixture of experts."""
+    quantize: Literal["nf4"] | None = None
+    """With LoRA: hold the frozen linear weights in 4 bits, as QLoRA does."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -77,6 +79,7 @@ class Args(RunFlags, DataFlags, MemoryFlags):
             non_negative="epochs max_steps lr warmup_steps weight_decay max_grad_norm seed lora_rank center_weight",
         )
         require(self.lora_rank or not self.lora_alpha, "--lora-alpha does nothing without --lora-rank. Set both.")
+        require(self.lora_rank or not self.quantize, "--quantize holds only frozen weights. Add --lora-rank 16.")
 
 
 def reward_loss(score: Tensor, margin: Tensor, args: Args) -> Tensor:
@@ -174,6 +177,7 @@ def build(source: ModelSource, args: Args, trainable: bool = True) -> Model:
         lora_alpha=args.lora_alpha,
         lora_experts=args.lora_experts,
         freeze_router=args.freeze_router,
+        quantize=args.quantize,
         trainable=trainable,
     )
 
@@ -184,6 +188,7 @@ def shard(model: Model, args: Args) -> Model:
     precision = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if args.cpu_offload else OffloadPolicy()
     options: dict[str, Any] = {"mp_policy": precision, "offload_policy": offload, "reshard_after_forward": True}
+    options["ignored_params"] = parallel.left_whole(model, args.cpu_offload)  # on one rank, the frozen weights
     if expert_mesh := parallel.split(model, args.shard_size, args.expert_parallel, args.context_parallel):
         placement = parallel.even_cut(model, expert_mesh)
         for experts in model.experts:  # among the ranks that hold the same ones

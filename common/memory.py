@@ -62,7 +62,7 @@ def _remedies() -> list[str]:
     """What may save memory in the current phase, best first."""
     for_weights = [
         "more ranks, --optimizer-offload, or --cpu-offload (same result)",
-        "--lora-rank 16 (trains adapters only)",
+        "--lora-rank 16 (trains adapters only), and with that --quantize nf4 (rounds the frozen weights to 4 bits)",
     ]
     general = [
         "--pack-tokens, lower (same result)",

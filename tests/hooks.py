@@ -492,3 +492,22 @@ def one_way_to_take_norms():
     torch.nn.utils.get_total_norm = lambda tensors: (
         torch.stack([tensor.double().norm() for tensor in tensors]).norm().float()
     )
+
+
+def report_second_copies():
+    """Prints how many frozen weights FSDP gathers, and how many the sampler holds in memory of its own."""
+    from torch.distributed.tensor import DTensor
+
+    from common.rollouts.sampling.builtin import sampler
+
+    copy_weights = sampler.copy_weights
+
+    def reporting(policy, model, include_frozen):
+        frozen = {name: weight for name, weight in policy.named_parameters() if not weight.requires_grad}
+        assert frozen
+        sharded = sum(isinstance(weight, DTensor) for weight in frozen.values())
+        copied = sum(model.get_parameter(name).data_ptr() != weight.data_ptr() for name, weight in frozen.items())
+        print(f"frozen weights: {sharded} sharded, {copied} copied")
+        return copy_weights(policy, model, include_frozen)
+
+    sampler.copy_weights = reporting

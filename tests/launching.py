@@ -28,6 +28,7 @@ _CONTEXT.set_forkserver_preload(
             "pytest",
             "tyro",
             "peft",
+            "bitsandbytes",
             "scipy.stats",
             "matplotlib.figure",
             "torch.distributed.fsdp",

@@ -170,7 +170,7 @@ def _refuse_places_without_images(table: Tokenised) -> None:
     rows = np.flatnonzero(table.records["lacks_image"])
     if len(rows) and table.records["images"].any():
         raise Stop(
-            f'{table.where(rows[0])}: the row has no image, but it has {PLACEHOLDER} in its prompt or a value under '
+            f"{table.where(rows[0])}: the row has no image, but it has {PLACEHOLDER} in its prompt or a value under "
             '"image", as rows with images do. List its files under "images", or take that out.'
         )
 

@@ -1,9 +1,12 @@
 """A model's config and tokenizer, and where its weights are."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from common import distributed, memory
 from common.files import digest, file_digest, read_json
@@ -215,11 +218,25 @@ class ModelSource:
 
     def _refuse_quantised_weights(self) -> None:
         quantisation = getattr(self.config, "quantization_config", None) or {}
-        require(
-            not quantisation or quantisation.get("quant_method") == "mxfp4",
-            f"The model {self.name} is quantised with {quantisation.get('quant_method', 'its quantization_config')}, "
-            "which cannot be trained. Use its bf16 release.",
+        method = quantisation.get("quant_method", "its quantization_config")
+        if not quantisation or method == "mxfp4":
+            return
+        raise Stop(
+            f"The model {self.name} is quantised with {method}, which cannot be loaded. Use "
+            f"{self._unquantised_name() or 'its bf16 release'}. With --lora-rank, --quantize nf4 holds that in 4 bits."
         )
+
+    def _unquantised_name(self) -> str | None:
+        """The model that this one was quantised from, if its card or its config says."""
+        from huggingface_hub import metadata_load
+
+        if self._repository:
+            self._repository.fetch(["README.md"])
+        card: dict[str, Any] = {}
+        with suppress(OSError, ValueError, yaml.YAMLError):
+            card = metadata_load(self.file("README.md")) or {}
+        named = card.get("base_model") or read_json(self.file("config.json")).get("_name_or_path")
+        return ", ".join(map(str, named)) if isinstance(named, list) else named
 
     def _check_tokenizer(self) -> None:
         text = "the cat sat"

@@ -16,6 +16,11 @@ def mm(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     return widening.mm(a, b, out=out)
 
 
+def addmm(added: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    """Returns a @ b + added, as `mm` would."""
+    return widening.mm(a, b, added)
+
+
 def project(hidden: Tensor, weight: Tensor, bias: Tensor | None, shift: Tensor | None) -> Tensor:
     """Returns the logits (T, V) of `hidden` (T, D), plus a `shift` from `logit_shift`.
 

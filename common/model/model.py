@@ -19,7 +19,7 @@ from common.hub import ModelSource
 from common.kernels import delta, hardware, reference
 from common.kernels.hardware import PACK_TOKENS, FusedForwards
 from common.messages import require
-from common.model import families
+from common.model import families, quantisation
 from common.model.building import apply_rope_by_row, build_on_meta, find_blocks
 from common.model.layers import attention, deltanet, experts
 from common.model.layers.divergence import Logits
@@ -28,7 +28,7 @@ from common.model.layers.head import Head
 from common.model.lora import added_tokens, lora
 from common.model.lora.fused import find_adapters
 from common.model.packs import exchange, made_up, planning, sizing
-from common.model.packs.cost import Arithmetic
+from common.model.packs.cost import Arithmetic, state_bytes
 from common.model.packs.packing import Layout, Pack, Piece, Span
 from common.model.packs.paths import Paths
 from common.model.packs.sizing import Demand, PackSize
@@ -109,6 +109,7 @@ class Model(nn.Module):
         lora_alpha: float | None = None,
         lora_experts: bool = False,
         freeze_router: bool = False,
+        quantize: quantisation.Quantize = None,
         trainable: bool = True,
     ) -> None:
         super().__init__()
@@ -117,6 +118,7 @@ class Model(nn.Module):
         self.kind = head
         self.max_length = max_length
         self.lora = lora.Settings(lora_rank, lora_alpha or 2 * lora_rank) if lora_rank else None
+        self.quantize = quantize
         self._chosen_pack_tokens = pack_tokens
         self._init_run_state()
 
@@ -136,8 +138,11 @@ class Model(nn.Module):
         self._choose_trained_parameters(decoder, trainable, freeze_router)
         self.token_rows = added_tokens.TrainedRows(self.hf, source.trained_ids if self.lora and head == "lm" else ())
         self._cast_parameters()
-        self.eval()
         self.arithmetic = Arithmetic.of(self, find_blocks(decoder), activation_checkpointing)
+        if quantize:
+            quantisation.quantise(self, decoder)
+            self.arithmetic = self.arithmetic._replace(state_bytes=state_bytes(self))
+        self.eval()
 
         self.why_padded = self._why_padded()
         """The reason that the model runs one sequence a row, or None if it can run packs."""
@@ -322,6 +327,7 @@ class Model(nn.Module):
         return {
             "device": distributed.device().type,
             "precision": "bf16" if self.dtype == torch.bfloat16 else "fp32",
+            "quantize": self.quantize,
             "layout": _LAYOUT_NAMES[self.route.layout],
             "attention": self._describe_attention(),
             "head": self._describe_head(),

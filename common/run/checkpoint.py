@@ -31,7 +31,7 @@ _METADATA_CLASSES = {
     "pathlib.PosixPath",
     "pathlib._local.PosixPath",
 }
-_FLAGS_OF_THE_TRAINED_WEIGHTS = ("lora_rank", "lora_alpha", "lora_experts", "freeze_router", "add_tokens")
+_FLAGS_OF_THE_TRAINED_WEIGHTS = ("lora_rank", "lora_alpha", "lora_experts", "freeze_router", "quantize", "add_tokens")
 
 
 def listed(root: Path) -> list[Path]:

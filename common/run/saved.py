@@ -87,7 +87,7 @@ class Saved:
 
     def build(self, dtype: torch.dtype, max_length: int, pack_tokens: int | None = None) -> Model:
         """The model without its weights, which `fill` loads."""
-        names = ("lora_rank", "lora_alpha", "lora_experts", "freeze_router")
+        names = ("lora_rank", "lora_alpha", "lora_experts", "freeze_router", "quantize")
         options = {name: self.config[name] for name in names if name in self.config}
         # A checkpoint is restored into the weights that are trainable, so they must be those that its run trained.
         options |= {"head": "score" if self.is_scorer else "lm", "trainable": bool(self.checkpoint)}
@@ -103,7 +103,8 @@ class Saved:
         model = self.fill(self.build(dtype, max_length, pack_tokens))
         model.requires_grad_(False)
         for parameter in model.parameters():
-            parameter.data = parameter.data.to(dtype)
+            if parameter.is_floating_point():  # as the codes of a quantised weight are not
+                parameter.data = parameter.data.to(dtype)
         self_check(model)
         return model
 
@@ -114,8 +115,9 @@ class Saved:
         model = self.build(dtype, self.source.max_length(self.config.get("max_length")))
         chat = self.chat()
         mesh = distributed.device_mesh()
+        whole = parallel.left_whole(model, cpu_offload=False)
         for module in [*model.blocks, model]:
-            fully_shard(module, mesh=mesh, shard_placement_fn=parallel.even_cut(model, mesh))
+            fully_shard(module, mesh=mesh, shard_placement_fn=parallel.even_cut(model, mesh), ignored_params=whole)
         note = export_note(self.config, self.source, {"step": checkpoint.step_of(self.checkpoint)})
         export_model(self.fill(model), chat, out, note | {"checkpoint": checkpoint.fingerprint(self.checkpoint)})
 

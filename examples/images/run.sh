@@ -6,8 +6,8 @@ small='{"do_image_splitting": false, "size": {"longest_edge": 256}, "max_image_s
 
 python $here/shapes.py "$out"
 python sft.py --model HuggingFaceTB/SmolVLM-256M-Instruct --image-args "$small" \
-    --data "$out/train.jsonl" --run-dir "$out/sft" --lora-rank 8 --lr 1e-3 --batch-size 8 --epochs 3 \
-    --eval-size 32 --eval-every 28 --save-every 0
+    --data "$out/train.jsonl" --run-dir "$out/sft" --lora-rank 8 --lora-alpha 8 --lr 1e-3 --lr-schedule constant \
+    --batch-size 8 --epochs 8 --eval-size 16 --eval-every 32 --save-every 0
 
 # The export has those --image-args. A model that cannot see scores 0.25.
 python -m sweeps.generate --model "$out/sft" --data "$out/test.jsonl" --out "$out/samples.jsonl" \

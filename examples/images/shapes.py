@@ -46,5 +46,5 @@ def right_bin(completions: list[str], answer: list[str], **_: Any) -> list[float
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]), "train", 256)
+    write(Path(sys.argv[1]), "train", 144)
     write(Path(sys.argv[1]), "test", 100)

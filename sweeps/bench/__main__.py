@@ -58,6 +58,10 @@ class Args:
     images: bool = False
     """Put another picture into every row, for dpo and grpo with a vision-language --model. No side trains the tower."""
     image_args: str = "{}"
+    lora_rank: int = 0
+    """Train adapters of this rank on every linear layer, on both sides. TRL uses peft."""
+    quantize: Literal["nf4"] | None = None
+    """With --lora-rank: both sides hold the base in NF4, without double quantisation. TRL uses bitsandbytes."""
     precision: Literal["bf16", "fp32"] = "bf16"
     batch_size: int = 16
     """Pairs or chats in a step."""
@@ -147,6 +151,8 @@ def bench(case: str, args: Args, peer: str, peak_flops: float, scratch: Path) ->
         title += ", behind a system prompt"
     if args.images:
         title += ", with images"
+    if args.lora_rank:
+        title += ", with LoRA on an NF4 base" if args.quantize else ", with LoRA"
     say(f"\n{title}")
     job = make_job(case, args, peer, scratch)
     script = job["script"]
@@ -160,7 +166,7 @@ def bench(case: str, args: Args, peer: str, peak_flops: float, scratch: Path) ->
         mean_length = statistics.fmean(record["train/length"] for record in metrics)
         completions = [mean_length] * samples_per_prompt(script, args)
         lengths = [[prompt, *completions] for (prompt,) in lengths]
-    model = Model(source, torch.float32, max_length=1)
+    model = Model(source, torch.float32, max_length=1, lora_rank=args.lora_rank)
     opening = min(args.system_tokens, *(prompt for prompt, *_ in lengths))
     repeats = len(lengths) - job["steps"]  # each step needs the opening once
     repeated_flops = repeats * flops.useful_flops(model, [[opening]], with_head=False)
@@ -187,6 +193,8 @@ def choose_peer(args: Args) -> str:
         not args.images or (peer == "trl" and set(args.scripts) <= {"dpo", "grpo"}),
         "--images needs TRL as the peer, and --scripts dpo or grpo.",
     )
+    require(not args.lora_rank or (peer == "trl" and not args.images), "--lora-rank needs TRL, and no --images.")
+    require(args.lora_rank or not args.quantize, "--quantize needs --lora-rank.")
     return peer
 
 
@@ -198,7 +206,7 @@ def vocabulary_texts(args: Args) -> Iterator[str]:
 
 def main(args: Args) -> None:
     positive = "batch_size steps grpo_batch_size grpo_steps group_size max_new_tokens max_length repeats peer_limit"
-    check_ranges(vars(args), positive, non_negative="system_tokens")
+    check_ranges(vars(args), positive, non_negative="system_tokens lora_rank")
     peer = choose_peer(args)
     dtype = torch.bfloat16 if args.precision == "bf16" else torch.float32
     if widening.helps(distributed.device(), dtype):

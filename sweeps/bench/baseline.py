@@ -79,6 +79,19 @@ def _inputs_with_images(job: Job, dataset: Any) -> dict[str, Any]:
     return {"model": model, "processing_class": processor, "train_dataset": dataset}
 
 
+def _inputs_for_lora(job: Job) -> dict[str, Any]:
+    peft = importlib.import_module("peft")
+    rank = job["lora_rank"]
+    task = "SEQ_CLS" if job["script"] == "reward" else "CAUSAL_LM"
+    inputs = {"peft_config": peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type=task)}
+    if job["quantize"]:
+        dtype = torch.bfloat16 if job["precision"] == "bf16" else torch.float32
+        inputs["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+        )
+    return inputs
+
+
 def _trl_trainer(job: Job, rows: list[dict[str, Any]], callback: Any) -> Any:
     trl = importlib.import_module("trl")
     datasets = importlib.import_module("datasets")
@@ -98,6 +111,8 @@ def _trl_trainer(job: Job, rows: list[dict[str, Any]], callback: Any) -> Any:
             job, inputs["train_dataset"].cast_column("images", datasets.List(datasets.Image()))
         )
         del settings["model_init_kwargs"]
+    if job["lora_rank"]:
+        inputs |= _inputs_for_lora(job)
     if "tool" in job:
         file, _, name = job["tool"].rpartition(":")
         tokenizer.response_template = trl.chat_template_utils.qwen3_template

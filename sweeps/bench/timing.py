@@ -73,6 +73,7 @@ def _our_flags(job: Job, run_dir: Path) -> dict[str, Any]:
     """The flags with which our script does the peer's work, which includes no evaluation and no checkpoint."""
     flags = {name: job[name] for name in ("model", "data", "batch_size", "lr", "precision", "max_length", "image_args")}
     flags |= {"max_steps": job["steps"], "eval_size": 0, "run_dir": run_dir, "save_every": 0}
+    flags |= {name: job[name] for name in ("lora_rank", "quantize") if job[name]}
     if job["script"] == "grpo":
         flags["reward"] = f"{BASELINE}:varied"
         flags |= {"group_size": job["group_size"], "max_new_tokens": job["max_new_tokens"]}

@@ -57,6 +57,8 @@ def check_scripts(report: Report, dtypes: list[torch.dtype], folder: Path) -> No
         for dtype in model_dtypes:
             title = f"{script} on {model} in {scripts.PRECISIONS[dtype]}"
             report.check(title, partial(scripts.compare, script, model, dtype, folder))
+    quantised = partial(scripts.compare, "grpo.py", scripts.DENSE_MODEL, dtypes[-1], folder, **scripts.QUANTISED)
+    report.check(f"grpo.py with --quantize nf4 in {scripts.PRECISIONS[dtypes[-1]]}", quantised)
 
 
 def check_speed(report: Report, model: str | None, device: torch.device, dtype: torch.dtype, folder: Path) -> None:

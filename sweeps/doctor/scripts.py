@@ -28,6 +28,7 @@ PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16"}
 DENSE_MODEL = "qwen3-tiny"
 CASES = [(script, DENSE_MODEL) for script in ("sft.py", "reward.py", "dpo.py", "grpo.py", "distill.py")]
 CASES += [("dpo.py", "gpt-oss-tiny"), ("grpo.py", "qwen3.5-tiny")]
+QUANTISED = {"lora_rank": 4, "quantize": "nf4"}
 _TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 0.1}  # relative
 _COLUMNS = {
     "sft.py": ["prompt", "response"],
@@ -70,7 +71,7 @@ def _run(
     return read_json(folder / "run/config.json")["kernels"], records.read_lines(folder / "run/metrics.jsonl")
 
 
-def compare(script: str, model_name: str, dtype: torch.dtype, folder: Path) -> str:
+def compare(script: str, model_name: str, dtype: torch.dtype, folder: Path, **more_flags: Any) -> str:
     """Take two steps on the fast path and two on the plain path, and require that their metrics agree."""
     batch_size = max(4, distributed.world())
     flags: dict[str, Any] = {
@@ -81,6 +82,7 @@ def compare(script: str, model_name: str, dtype: torch.dtype, folder: Path) -> s
         "lr": 1e-4,
         "pack_tokens": 96,
         **_SCRIPT_FLAGS.get(script, {}),
+        **more_flags,
     }
     generator = random.Random(0)
     rows = [

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from common.model import Model
+from common.model import Model, quantisation
 from common.model.parallel import parallel
 
 Changes = dict[str, Any]  # new values of a script's flags
@@ -24,7 +24,7 @@ def remedy_ladder(flags: Any, model: Model, longest_row: int, devices_per_node: 
 
 
 def _remedies(flags: Any, model: Model, longest_row: int, devices_per_node: int) -> Iterator[Changes]:
-    """Each change that saves memory and is not in use, cheapest first. LoRA is last, since it changes the objective."""
+    """Each change that saves memory and is not in use, cheapest first. Those that change the objective are last."""
     tokens = flags.pack_tokens
     while tokens // 2 >= _SMALLEST_PACK and tokens > longest_row:
         tokens //= 2
@@ -44,6 +44,8 @@ def _remedies(flags: Any, model: Model, longest_row: int, devices_per_node: int)
         yield {"cpu_offload": True}
     if hasattr(flags, "lora_rank") and not flags.lora_rank:
         yield {"lora_rank": 16}
+    if hasattr(flags, "quantize") and not flags.quantize and not quantisation.why_not(model):
+        yield {"quantize": "nf4", "lora_rank": flags.lora_rank or 16}
 
 
 def _wider_layouts(flags: Any, model: Model, devices_per_node: int) -> list[tuple[str, int]]:

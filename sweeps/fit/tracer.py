@@ -17,8 +17,7 @@ from torch import Tensor
 from common import distributed, memory
 from common.hub import ModelSource
 from common.messages import Stop
-from common.model import Model
-from common.model.building import build_on_meta
+from common.model import Model, compute_dtype
 from common.model.packs.sizing import Demand, PackSize
 from common.model.parallel.accumulation import gathered_bytes
 from common.model.vision.tower import KEPT_FEATURE_BYTES
@@ -29,6 +28,7 @@ from common.records import Workload
 from common.rollouts.sampling.builtin.forward import MAX_ROWS, cache_layout
 from common.rollouts.sampling.builtin.kvcache import cache_size
 from common.rollouts.sampling.builtin.sampler import OVERLAP_CACHE_SHARE
+from common.rollouts.sampling.builtin.weights import shareable_weights
 from common.run.memory_check import allocate_state
 from sweeps.fit import standins, towers
 from sweeps.fit.traffic import traffic
@@ -69,13 +69,15 @@ def _pinned_bytes(tensors: Iterable[Tensor]) -> int:
     return sum(_pinned(_bytes([tensor])) for tensor in tensors)
 
 
-def _count_parameters(scorer: ModelSource) -> int:
+def _scorer_bytes(scorer: ModelSource, flags: Any) -> int:
     from transformers import AutoModelForSequenceClassification
 
+    dtype = compute_dtype(flags.precision)
+    quantize = getattr(flags, "quantize_reward", None)
     with suppress(Stop):  # unless it is an encoder, or has a head of several layers
-        return build_on_meta(scorer, "score").num_parameters()
+        return _bytes(Model(scorer, dtype, head="score", max_length=1, quantize=quantize, trainable=False).parameters())
     with torch.device("meta"):
-        return AutoModelForSequenceClassification.from_config(scorer.config).num_parameters()
+        return dtype.itemsize * AutoModelForSequenceClassification.from_config(scorer.config).num_parameters()
 
 
 def _optimizer_state(optimizers: Iterable[torch.optim.Optimizer]) -> list[Tensor]:
@@ -148,7 +150,6 @@ class Tracer:
         self._mean_new_tokens = mean_new_tokens
         self._process_bytes = int(memory.peak_gib() * 2**30)  # Python, torch and the tokenizer
         self._sizes_by_flags: dict[str, Counter[str]] = {}
-        self._sampler_weights = 0  # bytes, once they are known
 
     def estimate(self, flags: Any) -> Estimate:
         work = workload(self._script, flags)
@@ -157,8 +158,7 @@ class Tracer:
         if scorers := [
             standins.source_like(spec.removeprefix("model:")) for spec in work.rewards if spec.startswith("model:")
         ]:
-            itemsize = 4 if flags.precision == "fp32" else 2
-            device["reward models"] = itemsize * sum(map(_count_parameters, scorers))
+            device["reward models"] = sum(_scorer_bytes(scorer, flags) for scorer in scorers)
 
         activations = sizes["activations"]
         if self._source.largest_image or self._source.image_args:
@@ -280,10 +280,10 @@ class Tracer:
 
     def _sampler_memory(self, flags: Any, work: Workload, bytes_in_use: int) -> _SamplerMemory:
         """What the built-in sampler takes on a device that already holds `bytes_in_use`."""
-        if self._sampler_weights > self._device_bytes:  # an earlier call found them too large
-            return _SamplerMemory(self._sampler_weights)
         model = self._script.build(self._source, flags, trainable=False)
-        self._sampler_weights = weights = _bytes(model.parameters())
+        policy = self._script.build(self._source, flags)
+        policy.offloaded = flags.cpu_offload
+        weights = _bytes(model.parameters()) - _bytes(shareable_weights(policy, model))
         if weights > self._device_bytes:
             return _SamplerMemory(weights)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from common import distributed
 from common.model import Model
+from common.model.parallel.accumulation import gathered_size
 from common.records import Workload
 
 
@@ -40,14 +41,16 @@ def _parameter_traffic(policy: Model, packs: int) -> Counter[str]:
 
     The last pack also reduces them between replicas.
     """
-    itemsize = policy.dtype.itemsize
     split_experts = [experts.module for experts in policy.experts if experts.group]
     in_split_experts = {parameter for module in split_experts for parameter in module.parameters()}
     in_blocks = {parameter for block in policy.blocks for parameter in block.parameters()}
     sent = Counter[str]({"weights": 0, "held weights": 0, "gradients": 0, "between copies": 0})
     parameter: Any
     for parameter in policy.parameters():
+        if not hasattr(parameter, "device_mesh"):  # on one rank, a frozen weight is not sharded
+            continue
         mesh = parameter.device_mesh
+        itemsize = gathered_size(policy, parameter) // parameter.numel()
         mesh_sizes = dict(zip(mesh.mesh_dim_names or ("shard",), mesh.shape, strict=True))
         shards = mesh_sizes["shard"]
         replicas = mesh_sizes.get("replicate", 1)

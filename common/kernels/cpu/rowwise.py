@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from common.kernels import cpu
+from common.kernels.nf4 import NF4Linear
 from common.private import of_torch
 
 _TILE_ROWS = 16
@@ -72,7 +73,7 @@ def _set_forward(layer: nn.Module, forward: Callable[..., Any]) -> None:
 
 
 def _forward(layer: nn.Module, original_forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if type(layer) is nn.Linear:
+    if type(layer) is nn.Linear or type(layer) is NF4Linear:
         y = cpu.thin_linear(args[0], layer.weight, layer.bias, wide=False)
         if y is not None:
             return y

@@ -68,6 +68,11 @@ class TrainedRows:
             adapter = adapter_by_weight.setdefault(layer.weight, adapter)  # a tied layer gets the earlier layer's
             layer.register_parameter(ROWS, adapter)
 
+    @property
+    def weights(self) -> set[Tensor]:
+        """Those that have an adapter."""
+        return {layer.weight for layer in self._layers}
+
     @contextmanager
     def added(self) -> Iterator[None]:
         """Inside the block, each layer's `weight` is a temporary tensor: the parameter plus the adapter.

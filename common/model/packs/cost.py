@@ -64,7 +64,7 @@ class Arithmetic(NamedTuple):
             trained_head_weights=head.numel() if head.requires_grad else 0,
             attention_width=_query_width(model.config) * (len(blocks) - len(model.recurrent)),
             activation_bytes=model.dtype.itemsize * kept_values,
-            state_bytes=sum(map(_state_bytes, model.parameters())),
+            state_bytes=state_bytes(model),
         )
 
     def flops(self, pack: Pack, with_backward: bool) -> float:
@@ -104,5 +104,5 @@ def _query_width(config: Any) -> int:
     return heads * head_dim
 
 
-def _state_bytes(parameter: nn.Parameter) -> int:
-    return parameter.nbytes * _COPIES_IF_TRAINED if parameter.requires_grad else parameter.nbytes
+def state_bytes(model: nn.Module) -> int:
+    return sum(weight.nbytes * (_COPIES_IF_TRAINED if weight.requires_grad else 1) for weight in model.parameters())

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
@@ -19,12 +20,17 @@ from common.private import of_torch
 
 def gathered_bytes(model: Any) -> int:
     """The bytes of weights that one rank holds if every block stays gathered. Experts stay divided among ranks."""
-    ranks_sharing: dict[nn.Parameter, int] = {}  # for each parameter of experts: the ranks that it is divided among
+    ranks_sharing: dict[Tensor, int] = {}  # for each parameter of experts: the ranks that it is divided among
     for layer in model.experts:
         if layer.group:
             ranks_sharing |= dict.fromkeys(layer.module.parameters(), layer.group.size())
-    elements = sum(parameter.numel() // ranks_sharing.get(parameter, 1) for parameter in model.parameters())
-    return model.dtype.itemsize * elements
+    sharded = [parameter for parameter in model.parameters() if isinstance(parameter, DTensor)]
+    return sum(gathered_size(model, parameter) // ranks_sharing.get(parameter, 1) for parameter in sharded)
+
+
+def gathered_size(model: Any, parameter: Tensor) -> int:
+    """In bytes. FSDP gathers floats in the compute precision, and the codes of quantised weights as they are."""
+    return parameter.numel() * (model.dtype if parameter.is_floating_point() else parameter.dtype).itemsize
 
 
 def reshard(model: Any) -> None:

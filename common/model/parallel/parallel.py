@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
@@ -91,6 +92,17 @@ def _split_experts(model: "Model", shard_size: int, expert_parallel: int) -> Dev
                 sharded = DTensor.from_local(share, mesh["experts"], [Shard(0)])
                 module.register_parameter(name, nn.Parameter(sharded, whole.requires_grad))
     return mesh[tuple(fsdp_sizes)]  # the mesh without its "experts" dimension
+
+
+def left_whole(model: "Model", cpu_offload: bool) -> set[nn.Parameter]:
+    """FSDP's `ignored_params`. On one rank, these are the frozen weights, which gathering would merely copy."""
+    if distributed.world() == 1 and not cpu_offload:
+        return {parameter for parameter in model.parameters() if not parameter.requires_grad}
+    require(
+        not model.quantize or torch.__version__ >= "2.12",
+        f"In torch {torch.__version__}, FSDP cannot shard or offload quantised weights. Upgrade to 2.12 or later.",
+    )
+    return set()
 
 
 def even_cut(model: "Model", mesh: DeviceMesh) -> Callable[[nn.Parameter], Shard]:

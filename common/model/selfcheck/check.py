@@ -37,6 +37,10 @@ def self_check(model: Model) -> None:
     with _stopping_on_errors(model):
         _check_attention_kernels_on_first_use(model, refused)
         _check_delta_rule(model, refused)
+        require(
+            not model.quantize or components.nf4_is_right(model.dtype),
+            "The self-check found that bitsandbytes converts NF4 wrongly here. Upgrade it, or do not quantise.",
+        )
         model.use(_fastest_route_that_agrees(model))
     reshard(model)
     if model.source.largest_image:

@@ -1,4 +1,4 @@
-"""Checks of the head, the divergence and linear attention, on made-up inputs where a model's rounding hides nothing."""
+"""Checks of the head, the divergence, NF4 and linear attention, on made-up inputs where rounding hides nothing."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,12 +8,24 @@ import torch
 from torch import Tensor
 
 from common import distributed
-from common.kernels import delta, reference
+from common.kernels import delta, nf4, reference
 from common.model.layers.deltanet import Inputs, Tree
 from common.model.layers.divergence import MIN_TILE_TOKENS, Logits, divergences
 from common.model.layers.head import Head
 from common.model.model import Model
 from common.model.selfcheck.probe import TEMPERATURE
+
+
+def nf4_is_right(dtype: torch.dtype) -> bool:
+    """Whether a round trip through NF4 takes values to their nearest level. Every route shares those conversions."""
+    from bitsandbytes.functional import get_4bit_type
+
+    blocks = _random(torch.Generator().manual_seed(0), dtype, 96, nf4.BLOCK)
+    found = nf4.dequantise(*nf4.quantise(blocks.flatten())).float()
+    scales = blocks.float().abs().amax(1, keepdim=True)
+    levels = scales * get_4bit_type("nf4", device=blocks.device)  # (blocks, 16)
+    nearest = (blocks[:, :, None] - levels[:, None]).abs().argmin(-1)
+    return _all_close([found], [levels.gather(1, nearest)], tolerance=0.02)  # unrounded values are 9% off
 
 
 @torch.enable_grad()

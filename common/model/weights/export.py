@@ -18,7 +18,7 @@ from common.messages import require, say
 from common.model.lora import added_tokens, lora
 from common.model.lora.peft_files import TOKEN_ROWS_SUFFIX
 from common.model.model import Model
-from common.model.weights.gather import gathered, gathered_rows, lora_factors, merged_rows
+from common.model.weights.gather import gathered, lora_factors, merged_rows, unmerged_rows
 from common.model.weights.keymap import KeyMap, module_tensors
 from common.model.weights.load import fits_one_adapter, keymap_of
 from common.model.weights.note import write_note
@@ -44,18 +44,19 @@ def export_model(
     """
     keymap = keymap_of(model)
     should_write_adapter = model.lora and fits_one_adapter(model, keymap)
+    trained_on = {"quantize": model.quantize} if model.quantize else {}
     folders = [adapter_beside(folder), folder] if should_write_adapter else [folder]
     with Staging(folders) as staging:
         partial = staging.partial(folder)
         dtype = _export_dtype(model)
         digests = write_weights(model, staging, partial, dtype, is_for_users=True, between_writes=between_writes)
         if should_write_adapter:
-            _write_adapter_folder(model, chat, staging, adapter_beside(folder), keymap)
+            _write_adapter_folder(model, chat, staging, adapter_beside(folder), keymap, trained_on)
         staging.on_rank_zero(_write_configs, model, chat, partial, dtype)
         if card:
             staging.on_rank_zero((partial / "README.md").write_text, card, "utf-8")
         staging.on_rank_zero(_write_tokenizer, model, chat, partial)
-        staging.on_rank_zero(write_note, partial, folder, chat, note or {}, digests)
+        staging.on_rank_zero(write_note, partial, folder, chat, (note or {}) | trained_on, digests)
 
 
 def adapter_beside(folder: Path) -> Path:
@@ -84,7 +85,7 @@ def _export_dtype(model: Model) -> torch.dtype:
     if model.dtype != torch.float32:
         for layer in lora.adapted_layers(model.hf):
             left, right = lora_factors(model, layer, tensors)
-            rows, values = next(gathered_rows(tensors[f"{layer}.weight"]))  # the first rows serve as a sample
+            rows, values = next(unmerged_rows(model, f"{layer}.weight", tensors))  # the first rows serve as a sample
             rounding.add(values, left[rows.start : rows.stop] @ right)
     lost = max(distributed.gather(rounding.lost))
     if lost <= rounding.TOLERANCE:
@@ -96,12 +97,14 @@ def _export_dtype(model: Model) -> torch.dtype:
 # The adapter
 
 
-def _write_adapter_folder(model: Model, chat: Chat, staging: Staging, folder: Path, keymap: KeyMap) -> None:
+def _write_adapter_folder(
+    model: Model, chat: Chat, staging: Staging, folder: Path, keymap: KeyMap, note: dict[str, Any]
+) -> None:
     partial = staging.partial(folder)
     _write_adapter(model, staging, partial, keymap)
     staging.on_rank_zero(_write_tokenizer, model, chat, partial)
     staging.on_rank_zero(_write_processor, model, partial)
-    staging.on_rank_zero(write_note, partial, folder, chat, {"base": model.source.base.place}, {})
+    staging.on_rank_zero(write_note, partial, folder, chat, note | {"base": model.source.base.place}, {})
 
 
 def _write_adapter(model: Model, staging: Staging, folder: Path, keymap: KeyMap | None = None) -> None:

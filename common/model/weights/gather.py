@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from common import distributed
+from common.kernels.nf4 import NF4Linear
 from common.model.lora import added_tokens
 from common.model.lora.peft_files import Delta
 from common.model.model import Model
@@ -110,13 +111,26 @@ def gathered_rows(tensor: Tensor, one_row: bool = False) -> RowChunks:
         yield rows, values
 
 
+def unmerged_rows(model: Model, name: str, tensors: dict[str, Tensor], one_row: bool = False) -> RowChunks:
+    """As `gathered_rows`, for the tensor `name`. A quantised weight is dequantised, as in a forward pass."""
+    if not tensors[name].is_meta:
+        yield from gathered_rows(tensors[name], one_row)
+        return
+    layer = model.hf.get_submodule(name.removesuffix(".weight"))
+    quantised: NF4Linear = getattr(layer, "base_layer", layer)
+    codes, scales = gathered(quantised.codes), gathered(quantised.scales)
+    weight = quantised.weight_from(codes.to(distributed.device()), scales.to(distributed.device())).to(codes.device)
+    for rows in chunks(weight.shape, range(len(weight))):
+        yield rows, weight[rows.start : rows.stop]
+
+
 # Merging adapters
 
 
 def merged_rows(model: Model, name: str, tensors: dict[str, Tensor], one_row: bool = False) -> RowChunks:
     """Yields the rows of the tensor `name` on every rank, with any adapter of it added."""
     layer, _, parameter = name.rpartition(".")
-    row_chunks = gathered_rows(tensors[name], one_row)
+    row_chunks = unmerged_rows(model, name, tensors, one_row)
     if f"{layer}.lora_A.{parameter}" in tensors:  # how layers/experts.py names a factor
         yield from _with_expert_adapters(model, layer, parameter, tensors, row_chunks)
     elif f"{layer}.lora_A.default.{parameter}" in tensors:  # how peft names one

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from common.hub import ModelSource
 from common.messages import require
-from common.model import families
+from common.model import families, quantisation
 from common.model.lora import added_tokens
 from common.model.lora.peft_files import Adapter, Delta, TokenRows, read_adapter, unsupported_adapter
 from common.model.weights.tensorfile import Stored, read_header
@@ -207,8 +208,17 @@ class KeyMap:
 
 
 def module_tensors(hf: Any) -> dict[str, Tensor]:
-    """Returns the parameters and saved buffers, under the names that they have without LoRA's wrappers."""
-    return {name.replace(".base_layer.", "."): tensor for name, tensor in hf.state_dict(keep_vars=True).items()}
+    """Returns the parameters and saved buffers, under the names that they have without LoRA's wrappers.
+
+    A quantised weight is there as a meta tensor of its shape. `quantisation.layers` has its codes and scales.
+    """
+    tensors = {name.replace(".base_layer.", "."): tensor for name, tensor in hf.state_dict(keep_vars=True).items()}
+    for name, layer in quantisation.layers(hf).items():
+        prefix = name.removesuffix("weight")
+        del tensors[f"{prefix}codes"], tensors[f"{prefix}scales"]
+        weight = torch.empty(layer.out_features, layer.in_features, dtype=layer.scales.dtype, device="meta")
+        tensors[name] = nn.Parameter(weight, requires_grad=False)
+    return tensors
 
 
 def _tied_to(name: str, tensors: dict[str, Tensor]) -> set[str]:

@@ -4,14 +4,16 @@ import gc
 from contextlib import nullcontext
 
 import torch
+from torch import Tensor, nn
 
 from common import distributed, memory
 from common.distributed import machine
-from common.messages import Stop, require, say
+from common.messages import Stop, require, say, warn
+from common.model import quantisation
 from common.model.lora.lora import Rounding, adapted_layers
 from common.model.model import Model
 from common.model.weights.keymap import KeyMap, module_tensors
-from common.model.weights.read import chunks, fill_shard
+from common.model.weights.read import chunks, fill_quantised, fill_shard
 from common.model.weights.tensorfile import Stored, unpickled
 
 
@@ -26,12 +28,16 @@ def load_weights(model: Model, seed: int = 0, cpu_offload: bool = False) -> None
         machine.share_out_cores()
 
     tensors = module_tensors(model.hf)
+    quantised = quantisation.layers(model.hf)
     rounding = Rounding(model.dtype)
     non_finite_keys = []
     for name, origin in keymap.origins.items():
         if name not in tensors:  # of the vision tower, which is loaded when an image comes
             continue
-        is_finite = fill_shard(keymap, name, tensors[name], seed, rounding)
+        if name in quantised:
+            is_finite = fill_quantised(keymap, name, quantised[name], rounding)
+        else:
+            is_finite = fill_shard(keymap, name, tensors[name], seed, rounding)
         if not is_finite:
             non_finite_keys.append(origin.keys[0])
     _check_tied_copies(model, keymap)
@@ -61,8 +67,12 @@ def fits_one_adapter(model: Model, keymap: KeyMap) -> bool:
     return new_adapter_covers_earlier and replaces_at_most_score_head
 
 
-def allocate(model: Model, cpu_offload: bool = False) -> None:
-    """Give the meta parameters memory. Buffers keep their values, and tied parameters stay tied."""
+def allocate(model: Model, cpu_offload: bool = False, existing: dict[Tensor, Tensor] | None = None) -> None:
+    """Give the meta parameters memory. Buffers keep their values, and tied parameters stay tied.
+
+    `existing` has, for some frozen meta parameters, a tensor whose memory they are to share.
+    """
+    allocated = {meta: nn.Parameter(tensor, requires_grad=False) for meta, tensor in (existing or {}).items()}
     device = distributed.device()
     model.offloaded = cpu_offload
     meta_parameters = []
@@ -72,13 +82,14 @@ def allocate(model: Model, cpu_offload: bool = False) -> None:
             meta_parameters.append((module, name, parameter))
         for name, buffer in module.named_buffers(recurse=False):
             buffers.append((module, name, buffer))
+    for module, name, parameter in meta_parameters:
+        if parameter in allocated:
+            module.register_parameter(name, None)  # so that it gets no memory of its own, even for a moment
 
     model.to_empty(device="cpu" if cpu_offload else device)  # unties parameters and empties buffers, both undone below
 
-    allocated: dict[int, torch.nn.Parameter] = {}  # by the id of the meta parameter
     for module, name, parameter in meta_parameters:
-        first_allocated = allocated.setdefault(id(parameter), module.get_parameter(name))  # tied ones share it
-        module.register_parameter(name, first_allocated)
+        module.register_parameter(name, allocated.setdefault(parameter, getattr(module, name)))  # tied ones share it
     for module, name, buffer in buffers:
         setattr(module, name, buffer.to(device))
 
@@ -119,6 +130,8 @@ def _report_adapters(model: Model, keymap: KeyMap, rounding: Rounding) -> None:
     """Says which adapters were merged in, and stops if rounding lost too much of them. Every rank must call this."""
     for path in model.source.adapter_files:
         say(f"{model.source.name}: the adapter {path} is added to the weights")
+    if model.source.adapter_files and model.source.note.get("quantize") and not model.quantize:
+        warn(f"{model.source.name} was trained on a quantised base. Pass --quantize nf4, or name its run in its place.")
     if keymap.deltas:
         lost = max(distributed.gather(rounding.lost))
         if lost > Rounding.TOLERANCE:

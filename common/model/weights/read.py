@@ -8,6 +8,7 @@ import xxhash
 from torch import Tensor
 
 from common import distributed
+from common.kernels import nf4
 from common.messages import require
 from common.model.lora import added_tokens
 from common.model.lora.lora import Rounding
@@ -55,6 +56,41 @@ def fill_shard(keymap: KeyMap, name: str, tensor: Tensor, seed: int, rounding: R
         if has_non_finite(target):
             is_finite = False
     return is_finite
+
+
+def fill_quantised(keymap: KeyMap, name: str, layer: nf4.NF4Linear, rounding: Rounding) -> bool:
+    """As `fill_shard`, for the blocks that this rank has of the quantised weight `name`."""
+    weight = keymap.tensors[name]
+    _check_shape(keymap, name, weight)
+    _check_dtype(keymap, name, weight)
+    device = distributed.device()
+    (shard_blocks,) = distributed.owned(layer.scales)
+    is_finite = True
+    for blocks in chunks((len(layer.scales), nf4.BLOCK), shard_blocks):
+        elements = range(blocks.start * nf4.BLOCK, min(blocks.stop * nf4.BLOCK, weight.numel()))
+        values = _read_flattened(keymap, name, weight.shape, elements).to(device, weight.dtype)
+        codes, scales = nf4.quantise(values)
+        in_shard = slice(blocks.start - shard_blocks.start, blocks.stop - shard_blocks.start)
+        distributed.local(layer.codes)[in_shard].copy_(codes)
+        distributed.local(layer.scales)[in_shard].copy_(scales)
+        if has_non_finite(values):
+            is_finite = False
+
+    if deltas := keymap.deltas.get(name):
+        layer.starting_a = torch.cat([delta.a.read().float() for delta in deltas]).to(device, weight.dtype)
+        layer.starting_b = torch.cat([delta.scale * delta.b.read().float() for delta in deltas], 1).to(layer.starting_a)
+        sample = next(chunks(weight.shape, range(layer.out_features)))  # of rows, to measure what rounding loses
+        change = torch.stack([delta.read(sample) for delta in deltas]).sum(0)
+        rounding.add(_read(keymap, name, weight.shape, [sample, range(layer.in_features)], seed=0), change)
+    return is_finite
+
+
+def _read_flattened(keymap: KeyMap, name: str, shape: torch.Size, elements: range) -> Tensor:
+    """Returns `elements` of the flattened matrix `name`, from the whole rows that hold them."""
+    width = shape[1]
+    rows = range(elements.start // width, math.ceil(elements.stop / width))
+    values = _read(keymap, name, shape, [rows, range(width)], seed=0)
+    return values.flatten().narrow(0, elements.start % width, len(elements))
 
 
 def _read(keymap: KeyMap, name: str, shape: torch.Size, box: list[range], seed: int) -> Tensor:

@@ -17,6 +17,7 @@ from common.messages import Stop, require
 from common.model import Model, families, load_weights, self_check
 from common.model.packs.packing import Pack
 from common.model.packs.planning import plan
+from common.model.quantisation import Quantize
 from common.model.selfcheck import self_check_with_an_image
 from common.rollouts.rewards.functions import Inputs, Scores
 
@@ -52,8 +53,8 @@ class RewardModel:
             raise Stop(f"--reward {self.spec} would not see the images: {problem}") from None
         require(self._chat, f"--reward {self.spec} has no chat template to show it images in. Choose another.")
 
-    def load(self, dtype: torch.dtype, pack_tokens: int | None) -> None:
-        self._model = load_scorer(self.source, dtype, self._max_length, pack_tokens)
+    def load(self, dtype: torch.dtype, pack_tokens: int | None, quantize: Quantize) -> None:
+        self._model = load_scorer(self.source, dtype, self._max_length, pack_tokens, quantize)
         if not isinstance(self._model, Model):  # plain transformers has loaded it
             self._max_length = min(self._max_length, self.source.tokenizer.model_max_length)
 
@@ -104,11 +105,16 @@ def whole_ids(chat: Chat, prompt: Text, completion: Text, tools: list[Any] | Non
     return chat.whole(prompt, completion, tools)
 
 
-def load_scorer(source: ModelSource, dtype: torch.dtype, max_length: int, pack_tokens: int | None) -> Any:
+def load_scorer(
+    source: ModelSource, dtype: torch.dtype, max_length: int, pack_tokens: int | None, quantize: Quantize = None
+) -> Any:
     """Load a reward model unsharded on this rank. Every rank must call this."""
+    options: dict[str, Any] = {"max_length": max_length, "pack_tokens": pack_tokens, "quantize": quantize}
     try:
-        model = Model(source, dtype, head="score", max_length=max_length, pack_tokens=pack_tokens, trainable=False)
+        model = Model(source, dtype, head="score", trainable=False, **options)
     except Stop:  # an encoder, or a head of several layers
+        if quantize:
+            raise
         return _load_with_transformers(source, dtype)
     load_weights(model)
     self_check(model)

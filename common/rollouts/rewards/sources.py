@@ -18,6 +18,7 @@ from common.data.images.stand_ins import with_placeholders
 from common.failure import StopTogether
 from common.flags import EpisodeFlags
 from common.messages import Stop, require, say, warn
+from common.model.quantisation import Quantize
 from common.rollouts import loop, usercode
 from common.rollouts.episodes import Rollout
 from common.rollouts.rewards import answers, verl
@@ -110,9 +111,9 @@ class Rewards:
         if task:
             task.check(data)
 
-    def load_models(self, dtype: torch.dtype, pack_tokens: int | None = None) -> None:
+    def load_models(self, dtype: torch.dtype, pack_tokens: int | None = None, quantize: Quantize = None) -> None:
         for model in self._models:
-            model.load(dtype, pack_tokens)
+            model.load(dtype, pack_tokens, quantize)
 
     async def score(self, data: Rows, row: int, trajectories: list[Trajectory], step: int) -> ScoredGroup:
         """Score a group with the functions, side by side. The reward models follow in `add_model_scores`."""

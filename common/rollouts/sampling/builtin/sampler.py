@@ -28,7 +28,7 @@ from common.rollouts.sampling.builtin.decoding import ContinuousBatch
 from common.rollouts.sampling.builtin.forward import MAX_ROWS
 from common.rollouts.sampling.builtin.kvcache import cache_size, working_bytes
 from common.rollouts.sampling.builtin.transformers_cache import TransformersDecoder
-from common.rollouts.sampling.builtin.weights import copy_weights
+from common.rollouts.sampling.builtin.weights import copy_weights, shareable_weights
 from common.rollouts.sampling.draws import Reply, Request, Seed, Sequence, with_image_token
 
 # The share of the device's memory that the cache gets if decoding overlaps training, which then cannot borrow it.
@@ -47,6 +47,8 @@ class Sample(NamedTuple):
 
 class Sampler:
     """Decodes on a worker thread, with `model`: an unsharded `Model` without weights, which `refresh` fills.
+
+    On one rank, `model` shares the policy's frozen weights.
 
     `prompts` and `samples` give the size of a usual step on one rank, for which the cache is made. Requests beyond
     that size wait. Temperature 0 is greedy. `staleness` is how many steps the weights may lag training. If it is not 0,
@@ -172,7 +174,7 @@ class Sampler:
     def _start_up(self, policy: Model) -> None:
         with memory.phase("copying weights to the sampler"):
             if policy is not self._model:
-                allocate(self._model)
+                allocate(self._model, existing=shareable_weights(policy, self._model))
             self._trained_weights = copy_weights(policy, self._model, include_frozen=True)
         with memory.phase("sampling"):
             self._match_policy(policy)
@@ -203,8 +205,9 @@ class Sampler:
         """Give the sampler's model the policy's buffers, and the kernels that passed the policy's self-check."""
         # Triton's autotuner, which flash-linear-attention uses, cannot serve two threads at once.
         self._model.scan = delta.plain if self._overlaps_training else policy.scan
-        for name, buffer in self._model.named_buffers():
-            buffer.copy_(policy.get_buffer(name))
+        for name, buffer in list(policy.named_buffers()):
+            layer, _, attribute = name.rpartition(".")
+            setattr(self._model.get_submodule(layer), attribute, buffer.clone())
         self._model.use(policy.route)
         self._model.attention_kernels = policy.attention_kernels
 

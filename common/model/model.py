@@ -370,7 +370,7 @@ class Model(nn.Module):
             return PACK_TOKENS["cpu"]
         if self.route.layout == "padded" or not self.route.chunked_head:  # padding and whole logits cost memory
             return PACK_TOKENS["cuda"]
-        return self.arithmetic.gpu_pack_tokens(gpu_bytes)
+        return self.arithmetic.gpu_pack_tokens(gpu_bytes, is_quantised=bool(self.quantize))
 
     def size_packs(self, demand: Demand) -> None:
         """Fit packs to the run's data. Every rank must call this.

@@ -82,12 +82,13 @@ class Arithmetic(NamedTuple):
         # Input gradients cost the matmuls once more, and attention's backward pass costs twice its forward pass.
         return 2 * matmuls + weight_gradients + 3 * attention
 
-    def gpu_pack_tokens(self, device_bytes: float) -> int:
+    def gpu_pack_tokens(self, device_bytes: float, is_quantised: bool = False) -> int:
         """Enough tokens that the GPU never waits for the host to launch a layer, or fewer if memory is short."""
+        least = _TOKEN_MULTIPLE if is_quantised else PACK_TOKENS["cuda"]  # whoever quantises has no memory to spare
         flops_per_token = max(1, self.flops_of(tokens=1, trained=0, pairs=0))
         tokens_to_keep_busy = _TARGET_FLOPS_PER_LAYER * self.layers / flops_per_token
         tokens = int(min(MOST_TOKENS, tokens_to_keep_busy, self.tokens_that_fit(device_bytes, shards=1)))
-        return max(PACK_TOKENS["cuda"], tokens // _TOKEN_MULTIPLE * _TOKEN_MULTIPLE)
+        return max(least, tokens // _TOKEN_MULTIPLE * _TOKEN_MULTIPLE)
 
     def tokens_that_fit(self, device_bytes: float, shards: int) -> int:
         """A cautious estimate of the tokens that one rank can train on at once, if `shards` ranks divide the state."""

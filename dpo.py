@@ -242,6 +242,8 @@ def main(args: Args) -> None:
     rates = [learning_rate(step, order.steps, args) for step in range(1, order.steps + 1)]
     # A model that this script exported has a note of its reference, which --eval-only then compares it with.
     trained_against = source.note.get("reference") if args.eval_only else None
+    if trained_against and source.note.get("quantize"):
+        require(args.ref_model, f"{args.model} had a quantised reference. Use its run's flags, with --init-from RUN.")
     ref_source = source.reference(args.ref_model or trained_against, data.max_length)  # by default, `source` itself
     # Claims the run directory. A run that is already there must have had the same flags, code and inputs.
     run = Run(__file__, args, data, order.steps, work=workload(args), rates=rates, reference=ref_source)

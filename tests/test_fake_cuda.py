@@ -76,6 +76,7 @@ SAVING = dict(max_steps=2, eval_size=2, save_every=2)
             SAVING | dict(batch_size=2, max_new_tokens=3, teacher_context="chosen", context_parallel=2),
         ),
         ("grpo.py", "Llama", 2, SAVING | dict(max_staleness=1, updates_per_step=2, precision="fp32")),
+        ("grpo.py", "Qwen3", 2, dict(lora_rank=2, quantize="nf4")),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else None,
 )

@@ -219,7 +219,13 @@ class SamplingFlags(Section):
             positive="sampler_tokens engine_timeout",
             non_negative="max_staleness logged_groups max_stalled_steps max_sampler_gap",
         )
-        require(self.engine_sync == "folder" or not self.lora_rank, "Adapters go by folder. Leave --engine-sync out.")
+        is_by_folder = self.engine_sync == "folder"
+        require(is_by_folder or not self.sends_adapters, "Adapters go by folder. Leave --engine-sync out.")
+
+    @property
+    def sends_adapters(self) -> bool:
+        """Servers get merged weights if adapters are on experts, or on a quantised base, which no server has."""
+        return bool(self.lora_rank) and not self.lora_experts and not getattr(self, "quantize", None)
 
     def inert_flags(self) -> Iterator[Inert]:
         if not self.max_staleness:

@@ -16,9 +16,9 @@ def mm(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     return widening.mm(a, b, out=out)
 
 
-def addmm(added: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+def addmm(added: Tensor | None, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     """Returns a @ b + added, as `mm` would."""
-    return widening.mm(a, b, added)
+    return widening.mm(a, b, added, out)
 
 
 def project(hidden: Tensor, weight: Tensor, bias: Tensor | None, shift: Tensor | None) -> Tensor:

@@ -64,9 +64,9 @@ class NF4Linear(nn.Module):
         """(outputs, inputs), from the whole of this layer's codes and scales."""
         values = dequantise(codes, scales).flatten()[: self.out_features * self.in_features]
         weight = values.view(self.out_features, self.in_features)
-        if self.starting_a is None or self.starting_b is None:
-            return weight
-        return matmul.addmm(weight, self.starting_b, self.starting_a)
+        if self.starting_a is not None and self.starting_b is not None:
+            matmul.addmm(weight, self.starting_b, self.starting_a, out=weight)
+        return weight
 
     def forward(self, x: Tensor) -> Tensor:
         return _Linear.apply(x, self)
@@ -79,7 +79,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, layer: NF4Linear) -> Tensor:
         ctx.layer = layer
         y = matmul.addmm(layer.bias, x.reshape(-1, layer.in_features), layer.weight.T)
-        return y.view(*x.shape[:-1], -1).detach()  # which autograd then lets a caller change in place
+        return y.view(*x.shape[:-1], -1).detach()  # so that autograd takes it for no view, which may not change
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:

@@ -139,7 +139,7 @@ class Model(nn.Module):
         self.token_rows = added_tokens.TrainedRows(self.hf, source.trained_ids if self.lora and head == "lm" else ())
         self._cast_parameters()
         self.arithmetic = Arithmetic.of(self, find_blocks(decoder), activation_checkpointing)
-        if quantize:
+        if quantize:  # only now, because the arithmetic counts FLOPs by the shapes of plain weights
             quantisation.quantise(self, decoder)
             self.arithmetic = self.arithmetic._replace(state_bytes=state_bytes(self))
         self.eval()

@@ -24,7 +24,7 @@ def remedy_ladder(flags: Any, model: Model, longest_row: int, devices_per_node: 
 
 
 def _remedies(flags: Any, model: Model, longest_row: int, devices_per_node: int) -> Iterator[Changes]:
-    """Each change that saves memory and is not in use, cheapest first. Those that change the objective are last."""
+    """Each change that saves memory and is not in use, cheapest first. LoRA is last, since it changes the objective."""
     tokens = flags.pack_tokens
     while tokens // 2 >= _SMALLEST_PACK and tokens > longest_row:
         tokens //= 2
@@ -38,14 +38,17 @@ def _remedies(flags: Any, model: Model, longest_row: int, devices_per_node: int)
         yield USE_ENGINE
     yield from ({name: size} for name, size in layouts if size > devices_per_node)
 
+    may_quantise = hasattr(flags, "quantize") and not flags.quantize and not quantisation.why_not(model)
+    if may_quantise and flags.lora_rank:  # offloading would then move the whole model for each pack, to train little
+        yield {"quantize": "nf4"}
     if not flags.optimizer_offload:
         yield {"optimizer_offload": True}
     if not flags.cpu_offload:
         yield {"cpu_offload": True}
     if hasattr(flags, "lora_rank") and not flags.lora_rank:
         yield {"lora_rank": 16}
-    if hasattr(flags, "quantize") and not flags.quantize and not quantisation.why_not(model):
-        yield {"quantize": "nf4", "lora_rank": flags.lora_rank or 16}
+        if may_quantise:
+            yield {"quantize": "nf4"}
 
 
 def _wider_layouts(flags: Any, model: Model, devices_per_node: int) -> list[tuple[str, int]]:
@@ -68,7 +71,8 @@ def cheapest(ladder: list[Changes], fits: Callable[[Changes], bool]) -> Changes 
     inherited = [name for name, value in changes.items() if below.get(name) == value]
     for name in reversed(inherited):
         fewer = {other: value for other, value in changes.items() if other != name}
-        if fits(fewer):
+        is_needed_to_quantise = name == "lora_rank" and "quantize" in changes
+        if not is_needed_to_quantise and fits(fewer):
             changes = fewer
     return changes
 

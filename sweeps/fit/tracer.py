@@ -5,19 +5,21 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from common import distributed, memory
 from common.hub import ModelSource
 from common.messages import Stop
-from common.model import Model, compute_dtype
+from common.model import Model, compute_dtype, parallel
 from common.model.packs.sizing import Demand, PackSize
 from common.model.parallel.accumulation import gathered_bytes
 from common.model.vision.tower import KEPT_FEATURE_BYTES
@@ -209,10 +211,14 @@ class Tracer:
     def _sizes(self, flags: Any) -> Counter[str]:
         """Bytes by name, for the models at full depth. Offloading and an engine only move them, so need no trace."""
         no_engine: dict[str, Any] = {"engine": []} if hasattr(flags, "engine") else {}
+        gathers_for_offload = flags.cpu_offload and distributed.world() == 1  # frozen weights, which else stay whole
         flags = dataclasses.replace(flags, cpu_offload=False, optimizer_offload=False, **no_engine)
-        key = repr(flags)
+        key = repr((flags, gathers_for_offload))
         if key not in self._sizes_by_flags:
-            self._sizes_by_flags[key] = self._trace_all_models(flags)
+            with (
+                mock.patch.object(parallel, "left_whole", return_value=set()) if gathers_for_offload else nullcontext()
+            ):
+                self._sizes_by_flags[key] = self._trace_all_models(flags)
         return self._sizes_by_flags[key]
 
     def _trace_all_models(self, flags: Any) -> Counter[str]:
@@ -267,6 +273,8 @@ class Tracer:
             sizes["optimizer"] = _bytes(_optimizer_state(optimizers))
             tracker = of_torch.fsdp_memory_tracker()(policy)
             with tracker:
+                # The tracker knows only of the parameters that FSDP manages.
+                tracker.track_inputs(tuple(weight for weight in policy.parameters() if not isinstance(weight, DTensor)))
                 if work.teacher:
                     standins.distillation_loss(policy, pack, standins.source_like(work.teacher)).backward()
                 else:
@@ -283,7 +291,7 @@ class Tracer:
         model = self._script.build(self._source, flags, trainable=False)
         policy = self._script.build(self._source, flags)
         policy.offloaded = flags.cpu_offload
-        weights = _bytes(model.parameters()) - _bytes(shareable_weights(policy, model))
+        weights = _bytes(model.parameters()) - _bytes(shareable_weights(policy, model).keys())
         if weights > self._device_bytes:
             return _SamplerMemory(weights)
 

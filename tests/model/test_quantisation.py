@@ -195,3 +195,14 @@ def test_a_killed_run_resumes_bit_for_bit_and_on_other_ranks(flags, tmp_path):
     expected, same, close = (load_file(run.dir / "model/model.safetensors") for run in (unbroken, resumed, wider))
     torch.testing.assert_close(same, expected, rtol=0, atol=0)
     torch.testing.assert_close(close, expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_dpo_is_evaluated_only_against_the_reference_that_it_had(flags, tmp_path):
+    options = flags("dpo.py", eval_size=3, max_steps=2, save_every=2, **QLORA)
+    run = launch("dpo.py", **options).succeeded()
+    evaluation = dict(eval_only=True, run_dir=tmp_path / "again")
+    export = flags("dpo.py", model=run.dir, eval_size=3, **evaluation)
+    launch("dpo.py", **export).failed_with("had a quantised reference", "--init-from")
+    again = launch("dpo.py", **options | evaluation, init_from=run.dir).succeeded()
+    assert again.series("eval/margin") == pytest.approx(run.series("eval/margin")[-1:], rel=1e-4)

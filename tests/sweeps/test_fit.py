@@ -19,6 +19,7 @@ def peaks(output):
         ("dpo.py", "Llama", 1, dict(precision="bf16")),
         ("reward.py", "gpt-oss", 2, dict(precision="bf16", activation_checkpointing=True)),
         ("grpo.py", "Qwen3", 1, dict(kl_coef=0.1, max_new_tokens=40, max_steps=1)),
+        ("grpo.py", "Qwen3", 1, dict(lora_rank=8, quantize="nf4", max_new_tokens=40, max_steps=1)),
     ],
 )
 @pytest.mark.slow
@@ -53,6 +54,15 @@ def test_it_needs_no_weights_and_names_flags_that_fit(tmp_path, script, name):
     result = launch("sweeps.fit", script, device_gib=0.8 * peak / 2**30, **options)
     assert result.codes == [1] and "make it fit: --pack-tokens 2048" in result.output
     assert peaks(result.output)[1] < 0.72 * peak
+
+
+@pytest.mark.slow
+def test_it_suggests_quantising_a_frozen_base_and_counts_what_offloading_gathers(family):
+    options = dict(model=family("Qwen3", **WIDE), devices=1, max_length=16, pack_tokens=16, lora_rank=2)
+    whole, offloaded = (launch("sweeps.fit", "sft.py", cpu_offload=on, **options).output for on in (False, True))
+    assert sizes(offloaded, "activations") > sizes(whole, "activations")
+    result = launch("sweeps.fit", "sft.py", device_gib=peaks(whole)[0] / 2**30, **options)
+    assert "make it fit: --quantize nf4\n" in result.output
 
 
 def described(folder, config):

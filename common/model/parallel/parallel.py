@@ -97,7 +97,8 @@ def _split_experts(model: "Model", shard_size: int, expert_parallel: int) -> Dev
 def left_whole(model: "Model", cpu_offload: bool) -> set[nn.Parameter]:
     """FSDP's `ignored_params`. On one rank, these are the frozen weights, which gathering would merely copy."""
     if distributed.world() == 1 and not cpu_offload:
-        return {parameter for parameter in model.parameters() if not parameter.requires_grad}
+        as_computed = model.dtype, torch.uint8  # a weight that a fork has frozen may still be fp32, for FSDP to cast
+        return {weight for weight in model.parameters() if not weight.requires_grad and weight.dtype in as_computed}
     require(
         not model.quantize or torch.__version__ >= "2.12",
         f"In torch {torch.__version__}, FSDP cannot shard or offload quantised weights. Upgrade to 2.12 or later.",

@@ -113,7 +113,8 @@ def gathered_rows(tensor: Tensor, one_row: bool = False) -> RowChunks:
 
 def unmerged_rows(model: Model, name: str, tensors: dict[str, Tensor], one_row: bool = False) -> RowChunks:
     """As `gathered_rows`, for the tensor `name`. A quantised weight is dequantised, as in a forward pass."""
-    if not tensors[name].is_meta:
+    is_quantised = tensors[name].is_meta  # which is how `module_tensors` lists such a weight
+    if not is_quantised:
         yield from gathered_rows(tensors[name], one_row)
         return
     layer = model.hf.get_submodule(name.removesuffix(".weight"))

@@ -72,7 +72,7 @@ def allocate(model: Model, cpu_offload: bool = False, existing: dict[Tensor, Ten
 
     `existing` has, for some frozen meta parameters, a tensor whose memory they are to share.
     """
-    allocated = {meta: nn.Parameter(tensor, requires_grad=False) for meta, tensor in (existing or {}).items()}
+    shared = {meta: nn.Parameter(tensor, requires_grad=False) for meta, tensor in (existing or {}).items()}
     device = distributed.device()
     model.offloaded = cpu_offload
     meta_parameters = []
@@ -83,13 +83,16 @@ def allocate(model: Model, cpu_offload: bool = False, existing: dict[Tensor, Ten
         for name, buffer in module.named_buffers(recurse=False):
             buffers.append((module, name, buffer))
     for module, name, parameter in meta_parameters:
-        if parameter in allocated:
+        if parameter in shared:
             module.register_parameter(name, None)  # so that it gets no memory of its own, even for a moment
 
     model.to_empty(device="cpu" if cpu_offload else device)  # unties parameters and empties buffers, both undone below
 
+    allocated = dict(shared)  # by meta parameter, so that tied ones all get the first that was allocated
     for module, name, parameter in meta_parameters:
-        module.register_parameter(name, allocated.setdefault(parameter, getattr(module, name)))  # tied ones share it
+        if parameter not in allocated:
+            allocated[parameter] = module.get_parameter(name)
+        module.register_parameter(name, allocated[parameter])
     for module, name, buffer in buffers:
         setattr(module, name, buffer.to(device))
 

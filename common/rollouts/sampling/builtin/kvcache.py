@@ -23,7 +23,7 @@ from common.kernels import delta, reference
 from common.kernels.checks import Shape
 from common.kernels.decoding import delta_rule_step
 from common.kernels.flash import Options
-from common.model import Model
+from common.model import Model, quantisation
 from common.model.layers.attention import Attend
 from common.model.layers.deltanet import Inputs
 from common.model.vision.two_way import TwoWay
@@ -91,8 +91,11 @@ class CacheLayout:
 
 def working_bytes(model: Model, rows: int) -> int:
     """The memory for the logits of `rows` sequences, and for the activations of one prefill or of one image."""
+    quantised_layers = quantisation.layers(model.hf).values() if model.quantize else ()
+    dequantised = [layer.in_features * layer.out_features for layer in quantised_layers]
     logit_bytes = _BYTES_PER_LOGIT * rows * model.config.vocab_size
     prefill_bytes = _PREFILL_BYTES_PER_HIDDEN_VALUE * model.pack_tokens * model.config.hidden_size
+    prefill_bytes += model.dtype.itemsize * max(dequantised, default=0)  # one weight at a time
     return logit_bytes + max(prefill_bytes, model.vision.working_bytes if model.vision else 0)
 
 

@@ -207,7 +207,7 @@ class Sampler:
         self._model.scan = delta.plain if self._overlaps_training else policy.scan
         for name, buffer in list(policy.named_buffers()):
             layer, _, attribute = name.rpartition(".")
-            setattr(self._model.get_submodule(layer), attribute, buffer.clone())
+            setattr(self._model.get_submodule(layer), attribute, buffer.clone())  # where it may have been None
         self._model.use(policy.route)
         self._model.attention_kernels = policy.attention_kernels
 

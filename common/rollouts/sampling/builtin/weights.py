@@ -17,7 +17,9 @@ def shareable_weights(policy: Model, model: Model) -> dict[Tensor, Tensor]:
     return {
         targets[name]: distributed.local(parameter)
         for name, parameter in policy.named_parameters()
-        if not parameter.requires_grad and targets[name] not in changed_by_merging
+        if not parameter.requires_grad
+        and parameter.dtype == targets[name].dtype
+        and targets[name] not in changed_by_merging
     }
 
 
@@ -35,13 +37,17 @@ def copy_weights(policy: Model, model: Model, include_frozen: bool) -> list[Tens
         training_changes_it = parameter.requires_grad or target in merge_targets
         if training_changes_it:
             trained_tensors.append(target)
-        if training_changes_it or (include_frozen and not target.is_set_to(distributed.local(parameter))):
+        if training_changes_it or (include_frozen and not _shares_memory(target, parameter)):
             copies.append((target, parameter))
     gather_into(copies)
     for experts, policy_experts in zip(model.experts, policy.experts, strict=True):
         _merge_adapters(experts, policy_experts.scale)
     model.token_rows.merge()
     return trained_tensors
+
+
+def _shares_memory(target: Tensor, parameter: Tensor) -> bool:
+    return target.untyped_storage() is distributed.local(parameter).untyped_storage()
 
 
 def _adapted_expert_weights(model: Model) -> set[Tensor]:

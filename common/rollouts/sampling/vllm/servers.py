@@ -87,8 +87,7 @@ class ServerSettings(NamedTuple):
     def of(cls, args: SamplingFlags, length: int) -> "ServerSettings":
         """The settings that grpo.py's flags call for."""
         adapters = args.max_staleness + 2 if args.max_staleness else 1  # those of running episodes, and the new one
-        # Adapters travel merged into the weights if they are on experts, or on a quantised base, which no server has.
-        lora_rank = 0 if args.lora_experts or getattr(args, "quantize", None) else args.lora_rank
+        lora_rank = args.lora_rank if args.sends_adapters else 0
         return cls(args.model, length, lora_rank, args.engine_sync, adapters, getattr(args, "image_args", "{}"))
 
     @property

@@ -215,9 +215,8 @@ class Tracer:
         flags = dataclasses.replace(flags, cpu_offload=False, optimizer_offload=False, **no_engine)
         key = repr((flags, gathers_for_offload))
         if key not in self._sizes_by_flags:
-            with (
-                mock.patch.object(parallel, "left_whole", return_value=set()) if gathers_for_offload else nullcontext()
-            ):
+            sharding_all = mock.patch.object(parallel, "left_whole", return_value=set())
+            with sharding_all if gathers_for_offload else nullcontext():
                 self._sizes_by_flags[key] = self._trace_all_models(flags)
         return self._sizes_by_flags[key]
 

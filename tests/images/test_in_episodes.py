@@ -130,7 +130,7 @@ def test_a_blind_reward_model_or_teacher_is_refused_before_weights_load(flags, s
 @pytest.mark.slow
 def test_a_tools_images_reach_the_rank_that_trains_them(flags, model, tmp_path):
     (tmp_path / "mine.py").write_text(textwrap.dedent(CODE))
-    options = flags("grpo.py", model=model, batch_size=1, max_steps=1, max_new_tokens=200)
+    options = flags("grpo.py", model=model, batch_size=1, max_steps=1, max_new_tokens=350)
     options |= dict(tools=[f"{tmp_path}/mine.py:look"])
     turns = [players.call("look", seed=1) + players.call("look", seed=2), "SAMPLE"]
     hooks = [("record_gradients",), ("scripted_turns", model, turns)]

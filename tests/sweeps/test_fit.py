@@ -58,7 +58,8 @@ def test_it_needs_no_weights_and_names_flags_that_fit(tmp_path, script, name):
 
 @pytest.mark.slow
 def test_it_suggests_quantising_a_frozen_base_and_counts_what_offloading_gathers(family):
-    options = dict(model=family("Qwen3", **WIDE), devices=1, max_length=16, pack_tokens=16, lora_rank=2)
+    model = family("Qwen3", **WIDE | dict(intermediate_size=8192, num_hidden_layers=3))
+    options = dict(model=model, devices=1, max_length=16, pack_tokens=16, lora_rank=2, activation_checkpointing=True)
     whole, offloaded = (launch("sweeps.fit", "sft.py", cpu_offload=on, **options).output for on in (False, True))
     assert sizes(offloaded, "activations") > sizes(whole, "activations")
     result = launch("sweeps.fit", "sft.py", device_gib=peaks(whole)[0] / 2**30, **options)

@@ -6,7 +6,7 @@ import os
 import pytest
 
 EVERYTHING = bool(os.environ.get("PLAINTUNE_ALL"))
-exhaustive = pytest.mark.skipif(not EVERYTHING, reason="repeats a quicker test; set $PLAINTUNE_ALL")
+exhaustive = pytest.mark.skipif(not EVERYTHING, reason="is long, or repeats a quicker test; set $PLAINTUNE_ALL")
 
 
 def each_once(*axes):

@@ -9,6 +9,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from cases import each_once
 from launching import launch
 from safetensors.torch import load_file, save_file
 
@@ -49,7 +50,7 @@ def loaded(folder, dtype=torch.float32, **options):
 
 
 @pytest.mark.parametrize(
-    ("script", "ranks"), [("grpo.py", 1), *(slow(s, r) for s in SCRIPTS for r in (1, 3) if (s, r) != ("grpo.py", 1))]
+    ("script", "ranks"), [case if case == ("grpo.py", 1) else slow(*case) for case in each_once(SCRIPTS, (3, 1))]
 )
 def test_it_is_lora_on_rounded_weights(flags, llama, tmp_path, script, ranks):
     options = flags(script, lora_rank=4, lr=1e-2, max_steps=2) | (dict(kl_coef=0.1) if script == "grpo.py" else {})

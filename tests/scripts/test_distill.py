@@ -10,7 +10,7 @@ import players
 import pytest
 import tiny
 import torch
-from cases import each_once
+from cases import each_once, exhaustive
 from launching import launch
 from safetensors.torch import load_file, save_file
 from standin import Standin
@@ -333,6 +333,7 @@ def test_the_head_makes_each_tile_of_logits_once_and_none_whole(monkeypatch, kin
 
 
 @pytest.mark.slow
+@exhaustive
 def test_a_sweep_of_it_is_run_ranked_and_exported(flags, tmp_path):
     given = {name: str(value) for name, value in flags("distill.py", eval_size=2, save_every=3, run_dir=None).items()}
     sweep = {"script": "distill.py", "flags": given, "grid": {"lr": [1e-5, 1e-2]}}

@@ -14,7 +14,7 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
-from cases import EVERYTHING
+from cases import EVERYTHING, exhaustive
 from launching import ROOT, launch
 from players import user
 from test_episodes import calls_of
@@ -384,6 +384,7 @@ def steps_to_learn(flags, script, warm, folder, seed, most):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5 if EVERYTHING else 1))
+@exhaustive
 def test_credit_by_turn_learns_sooner_where_only_the_first_turn_matters(flags, fork, model, tmp_path, seed):
     generator, words = random.Random(0), ["cat", "the", "a", "dog"]
     turns = ([user("Move."), {"role": "assistant", "content": generator.choice(words)}] for _ in itertools.count())

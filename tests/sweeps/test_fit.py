@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import tiny
 import transformers
+from cases import exhaustive
 from launching import launch
 
 WIDE = dict(hidden_size=256, intermediate_size=512, vocab_size=4096, num_hidden_layers=2, max_position_embeddings=2048)
@@ -97,6 +98,7 @@ def test_two_short_models_predict_a_deep_one_under_any_layout(tmp_path, family):
 
 
 @pytest.mark.slow
+@exhaustive
 def test_a_long_pair_gets_context_parallelism_and_a_large_sampler_an_engine(tmp_path):
     model = described(tmp_path, transformers.LlamaConfig(num_hidden_layers=2, max_position_embeddings=2**18))
     result = launch("sweeps.fit", "dpo.py", model=model, max_length=2**17, device_gib=40, activation_checkpointing=True)

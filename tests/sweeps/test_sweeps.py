@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import tiny
 import yaml
+from cases import exhaustive
 from launching import ROOT, Job, finish, launch, torchrun, wait_until
 from torch.distributed.run import get_args_parser
 
@@ -143,6 +144,7 @@ def as_slurm_would(out, folder, task):
 
 
 @pytest.mark.slow
+@exhaustive
 def test_a_slurm_job_serves_on_one_node_and_trains_on_the_other(flags, sweep_file, tmp_path):
     engine = dict(nodes=1, command=["env", f"PYTHONPATH={ROOT}", sys.executable, "tests/standin.py"])
     spec = dict(script="grpo.py", flags=flags("grpo.py", run_dir=None, max_steps=1, save_every=1), engine=engine)

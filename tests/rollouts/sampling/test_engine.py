@@ -179,12 +179,14 @@ def mlperf_in_miniature(model, data, folder, **more):
 
 
 @pytest.mark.slow
+@exhaustive
 def test_the_mlperf_recipe_from_agent_to_verdict(family, options, tmp_path):
     model = family("Qwen3.5-MoE", template=THINKING)
     mlperf_in_miniature(model, options()["data"], tmp_path)
 
 
 @needs_vllm
+@exhaustive
 def test_vllm_is_as_close_with_images_as_without(seer, flags, tmp_path):
     model = seer("SmolVLM", hidden_size=128, head_dim=32, max_position_embeddings=1024)
     data, rows = seeing.write_rows(tmp_path)

@@ -79,7 +79,7 @@ def test_a_document_of_any_length_is_kept_and_a_long_chat_is_still_dropped(read)
         ("a.TXT", TEXT.replace("\n", "\r\n").encode("utf-8-sig")),
         ("a.txt", TEXT.encode("utf-16")),
         ("a.txt", TEXT.encode("cp1252")),
-        ("a.md.gz", gzip.compress(TEXT.encode())),
+        ("a.md.gz", gzip.compress(TEXT.encode(), mtime=0)),
     ],
 )
 def test_a_text_file_is_one_document_however_it_was_saved(read, name, content):

@@ -14,7 +14,7 @@ from common.distributed import machine
 from common.kernels import delta
 from common.model import Model, reference, reference_logps
 from common.rollouts import Sampler
-from common.rollouts.sampling.vllm.servers import Fault, Server, ServerSettings
+from common.rollouts.sampling.vllm.servers import Fault, Prompt, Server, ServerSettings
 
 
 @pytest.mark.parametrize("logprob", [-9999.0, float("nan"), float("-inf")])
@@ -30,7 +30,7 @@ def test_a_completion_with_a_log_prob_that_is_no_number_is_not_trained(logprob):
     server = Server("http://127.0.0.1:1", ServerSettings("model", 9, 0, "folder"))
     server.call = call
     with pytest.raises(Fault, match="log-prob is not a number"):
-        asyncio.run(server.generate([0], {"stop_token_ids": [1], "max_tokens": 4}, {}))
+        asyncio.run(server.generate(Prompt({"token_ids": [0]}), {"stop_token_ids": [1], "max_tokens": 4}, {}))
 
 
 def test_nccls_version_is_that_of_the_loaded_library(monkeypatch):

@@ -124,6 +124,7 @@ def test_flash_attn_4_takes_deepseeks_heads(run, family):
 
 
 @pytest.mark.parametrize("has_room", [True, False])
+@pytest.mark.slow
 def test_graphs_are_captured_once_where_there_is_room_and_at_any_temperature(run, has_room):
     hooks = [
         ("count_calls", "common.rollouts.sampling.builtin.forward:capture"),

@@ -6,6 +6,7 @@ import pytest
 from launching import ROOT, words
 
 
+@pytest.mark.slow
 def test_the_wheel_nests_the_tree_trains_elsewhere_and_copies_itself(flags, tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:

@@ -46,6 +46,7 @@ print("the kernel lives")
 """
 
 
+@pytest.mark.slow
 def test_an_error_raises_and_the_run_resumes_with_a_data_set_and_a_function(flags, tmp_path):
     (tmp_path / "notebook.py").write_text(NOTEBOOK)
     result = launch(tmp_path / "notebook.py", **flags("grpo.py")).succeeded()

@@ -100,6 +100,7 @@ def test_it_resumes_on_other_rank_counts_and_pack_sizes(flags, unbroken, script)
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+@pytest.mark.slow
 def test_a_signal_saves_at_the_next_boundary_and_wandb_continues_the_same_run(flags, name):
     options = flags("reward.py", wandb_project="test" if name == "SIGTERM" else None)
     result = launch("reward.py", hooks=[("signal_at", STEP, 1, name)], **options).failed_with("after step 1")

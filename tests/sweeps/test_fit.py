@@ -38,9 +38,8 @@ def test_the_estimate_is_within_15_percent_of_a_real_run(flags, family, tmp_path
     assert estimate == pytest.approx(int((tmp_path / "peak").read_text()), rel=0.15)
 
 
-@pytest.mark.parametrize(
-    ("script", "name"), [("dpo.py", "gpt-oss"), pytest.param("grpo.py", "Qwen3.5", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("script", "name"), [("dpo.py", "gpt-oss"), ("grpo.py", "Qwen3.5")])
+@pytest.mark.slow
 def test_it_needs_no_weights_and_names_flags_that_fit(tmp_path, script, name):
     folder = tiny.save_model(tmp_path / "model", name, **WIDE)
     Path(folder, "model.safetensors").unlink()

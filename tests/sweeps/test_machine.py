@@ -122,6 +122,7 @@ def test_the_doctor_passes_on_two_ranks_and_leaves_nothing(tmp_path):
     assert "checks passed" in output and "warning" not in output and not list(scratch.iterdir()), output
 
 
+@pytest.mark.slow
 def test_the_doctor_fails_for_a_wrong_kernel(tmp_path):
     hooks = [("plant", "common.kernels.cpu:swiglu_backward", "given[0].mul_(2)")]
     result = launch("sweeps.doctor", hooks=hooks, model="random:qwen3-tiny", scratch=tmp_path)

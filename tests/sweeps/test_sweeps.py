@@ -218,6 +218,7 @@ def reported(flags, tmp_path):
     return tmp_path / "runs", output
 
 
+@pytest.mark.slow
 def test_the_report_ranks_and_keeps_users_text_as_text(reported):
     folder, output = reported
     best, second = csv.DictReader((folder / "report.csv").open())

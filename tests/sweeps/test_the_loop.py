@@ -177,6 +177,7 @@ def test_a_pass_rate_has_one_interval_wherever_it_is_shown(tmp_path, capsys):
     assert all(f"(95%: {low:.3f} to {high:.3f})" in text for text in [*summary.lines(), capsys.readouterr().out])
 
 
+@pytest.mark.slow
 def test_the_report_charts_every_metric_and_shows_the_start_the_length_and_the_time(flags, tmp_path):
     run = launch("grpo.py", **flags("grpo.py", eval_size=3, kl_coef=0.1, max_steps=2)).succeeded()
     report.main(report.Args([run.dir]))

@@ -35,6 +35,11 @@ def check_images(model: Model) -> None:
     source = model.source
     source.require_images()
     assert model.vision
+    require(
+        model.vision.takes_features,
+        f"In this version of transformers, {source.name} cannot be given encoded images. Upgrade to 5.27 or later, "
+        "and choose a family that docs/images.md lists.",
+    )
     tokens = model.vision.tower.tokens
     image = _probe_image()
     before, after = PROBE_TEXT[:36], PROBE_TEXT[36:110]

@@ -36,6 +36,7 @@ class Vision:
         """Whether the self-check has compared a forward pass with an image to transformers' own."""
 
         parameters = inspect.signature(self._base_model.forward).parameters
+        self.takes_features = "mm_encoder_outputs" in parameters
         self._token_type_names = [name for name in _TOKEN_TYPES if name in parameters]
         self.has_three_axes = hasattr(self._base_model, "get_rope_index")
         self._is_two_way_in_windows = getattr(source.text_config, "use_bidirectional_attention", None) == "vision"

@@ -203,6 +203,7 @@ def test_vllm_is_as_close_with_images_as_without(seer, flags, tmp_path):
 
 
 @needs_vllm
+@exhaustive
 def test_a_mixture_of_experts_keeps_up_in_vllm_until_that_is_killed(family, options, tmp_path):
     model = family("Qwen3-MoE", head_dim=32, moe_intermediate_size=64, **WIDE | dict(template=THINKING))
     with real_vllm(model, tmp_path / "log", "-tp", "2", *GLOO) as running:

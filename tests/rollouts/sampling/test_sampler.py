@@ -157,6 +157,7 @@ def test_no_bit_depends_on_timing_or_on_preemption(family, name, dtype):
 
 
 @pytest.mark.parametrize(("name", "burst"), each_once(["Llama", "Mistral", "gpt-oss"], [1, BURST_TOKENS]))
+@pytest.mark.slow
 def test_sequences_are_preempted_and_every_page_comes_back(family, monkeypatch, name, burst):
     options = dict(stops={13}, max_new_tokens=120)
     expected, sampler = (
@@ -195,6 +196,7 @@ def test_bursts_and_prefills_ahead_change_no_token_of_a_queue(family, name):
         )
 
 
+@pytest.mark.slow
 def test_window_layers_keep_only_their_window(family):
     sampler = make(family("gpt-oss"), stops=(), max_new_tokens=400)
     assert all(len(sample.tokens) == 400 for group in sampler.generate(PROMPTS, SEEDS) for sample in group)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from cases import exhaustive
 from launching import launch
 from test_resume import assert_same_run
 
@@ -178,6 +179,7 @@ def test_the_bytes_that_a_step_moves(run, family, gathered):
 
 
 @pytest.mark.slow
+@exhaustive
 def test_an_offloaded_optimizer_is_on_the_host_and_changes_no_result(run, tmp_path):
     """Its checkpoint resumes without it, and an evaluation has a graph of its own."""
     options = dict(script="grpo.py", ranks=2, precision="fp32", eval_size=1, eval_top_p=0.5, save_every=9, eval_every=2)

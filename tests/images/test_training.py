@@ -9,6 +9,7 @@ import seeing
 import test_distill
 import torch
 import transformers
+from cases import exhaustive
 from launching import launch
 from safetensors.torch import load_file
 
@@ -17,10 +18,10 @@ from common.model.weights.read import _initial_values
 SCRIPTS = ["sft.py", "dpo.py", "reward.py", "grpo.py", "distill.py"]
 RANKS_AND_LORA = [(1, 0), (3, 4), (1, 4), (3, 0), (1, 0)]
 HOOKS = [("record_gradients",), ("fixed_completions",)]
-# Every two of family, script, ranks and LoRA meet in some case.
+# Every two of family, script, ranks and LoRA meet in some case. The usual run has each of their values.
 CASES = [
     pytest.param(
-        name, script, *RANKS_AND_LORA[(row + column) % 5], marks=() if row == column == 1 else pytest.mark.slow
+        name, script, *RANKS_AND_LORA[(row + column) % 5], marks=pytest.mark.slow if column == row % 5 else exhaustive
     )
     for row, name in enumerate(seeing.FAMILIES)
     for column, script in enumerate(SCRIPTS)

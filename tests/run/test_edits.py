@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from cases import exhaustive
 from launching import ROOT, launch
 from test_resume import STEP, assert_same_run, snapshot
 
@@ -86,6 +87,7 @@ def test_a_rewards_code_counts_and_its_comments_do_not(flags, tmp_path, where):
 
 
 @pytest.mark.slow
+@exhaustive
 def test_a_sweep_does_not_take_the_old_codes_trial_for_finished(flags, tmp_path):
     script = Path(shutil.copy(ROOT / "reward.py", tmp_path / "mine.py"))
     sweep = dict(script=str(script), flags=flags("reward.py", run_dir=None, max_steps=1))

@@ -5,6 +5,7 @@ import oracle
 import pytest
 import tiny
 import torch
+from cases import exhaustive
 from launching import finish, launch, torchrun
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
@@ -135,6 +136,7 @@ def test_the_run_directory_and_what_the_user_sees(flags, tmp_path):
 
 
 @pytest.mark.slow
+@exhaustive
 def test_two_nodes_of_two_ranks_match_the_oracle(flags):
     import socket
 

@@ -354,7 +354,7 @@ def test_a_curriculum_resumes_bit_identically(flags, fork, tmp_path):
     assert torch.equal(*(torch.load(run.dir / last)["weights"] for run in (resumed, unbroken)))
 
 
-@pytest.mark.parametrize("name", ["kto.py", "sampled_kl.py", "muon.py"])
+@pytest.mark.parametrize("name", ["kto.py", pytest.param("sampled_kl.py", marks=exhaustive), "muon.py"])
 @pytest.mark.slow
 def test_a_fork_resumes_bit_identically_and_fits(flags, fork, family, tmp_path, name):
     base, changes = {

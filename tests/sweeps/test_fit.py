@@ -86,6 +86,7 @@ def test_state_falls_past_the_number_of_experts(tmp_path):
 
 
 @pytest.mark.slow
+@exhaustive
 def test_two_short_models_predict_a_deep_one_under_any_layout(tmp_path, family):
     deep = dict(num_hidden_layers=12, hidden_size=256, vocab_size=4096, max_position_embeddings=2048)
     model = family("Qwen3-MoE", moe_intermediate_size=256, **deep)

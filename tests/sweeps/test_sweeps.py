@@ -240,6 +240,7 @@ def test_the_report_ranks_and_keeps_users_text_as_text(reported):
 
 
 @pytest.mark.slow
+@exhaustive
 def test_the_benchmark_runs_beside_a_plain_loop(tmp_path):
     options = dict(
         model="random:qwen3.5-tiny",
@@ -284,6 +285,9 @@ def test_each_peer_takes_its_steps(llama, tmp_path, monkeypatch, script, baselin
         max_new_tokens=4,
         micro_batch=1,
         checkpointing=False,
+        images=False,
+        lora_rank=2 if script == "dpo" else 0,
+        quantize=None,
         lr=1e-3,
         precision="bf16",
         max_length=256,

@@ -347,6 +347,7 @@ def test_a_server_that_stays_dead_ends_the_run_saved(standin, options, when):
 
 
 @pytest.mark.slow
+@exhaustive
 def test_a_completion_that_a_healthy_server_never_finishes_ends_the_run_saved(standin, options):
     server, released = standin(), threading.Event()
     for call in range(16, 60):

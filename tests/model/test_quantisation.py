@@ -207,3 +207,11 @@ def test_dpo_is_evaluated_only_against_the_reference_that_it_had(flags, tmp_path
     launch("dpo.py", **export).failed_with("had a quantised reference", "--init-from")
     again = launch("dpo.py", **options | evaluation, init_from=run.dir).succeeded()
     assert again.series("eval/margin") == pytest.approx(run.series("eval/margin")[-1:], rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Qwen3.5 multimodal", "Gemma 4", "GPT-NeoX"])
+def test_other_families_train_and_sample(flags, family, name):
+    options = flags("grpo.py", model=family(name), max_steps=2, **QLORA)
+    result = launch("grpo.py", **options).succeeded()
+    assert "self-check" not in result.output and max(result.series("train/sampler_gap")) < 1e-4

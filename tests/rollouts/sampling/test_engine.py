@@ -105,6 +105,11 @@ def options(flags, dense, tmp_path):
     return lambda *servers, **changes: flags("grpo.py", **usual | {"engine": [each.url for each in servers]} | changes)
 
 
+@pytest.mark.slow
+def test_servers_get_a_quantised_policy_as_whole_weights(standin, options):
+    kept_up(launch("grpo.py", **options(standin(), lora_rank=2, quantize="nf4")), 3)
+
+
 def kept_up(result, steps):
     gaps = result.succeeded().series("train/sampler_gap")
     assert len(gaps) == steps and max(gaps) < 1e-4 and not (result.dir / "engine").exists()

@@ -19,7 +19,7 @@ from common.distributed import utilisation
 from common.failure import StopTogether, job, release_interactive_run, stopping_together
 from common.files import write_json
 from common.flags import RunFlags, inert
-from common.hub import ModelSource
+from common.hub import ModelSource, parse_image_args
 from common.messages import Stop, require, say
 from common.model import Model, Pack, Teacher, compute_dtype, export_model
 from common.records import Record, Workload
@@ -68,6 +68,10 @@ class Run:
         dtype = compute_dtype(args.precision)
         self._peak_flops = utilisation.peak_flops(dtype)
 
+        require(
+            data.chat.source.image_args == parse_image_args(vars(args).get("image_args", "{}")),
+            f"{Path(script).name} would ignore --image-args. Pass `image_args=args.image_args` to its ModelSource.",
+        )
         fingerprints = _fingerprints(data.chat.source, dtype, reference, rewards) | (inputs or {})
         self._config = claim.describe(Path(script), args, data, fingerprints, rewards.files if rewards else ())
         self._config["steps"] = self._steps

@@ -10,7 +10,7 @@ import test_distill
 import torch
 import transformers
 from cases import exhaustive
-from launching import launch
+from launching import ROOT, launch
 from safetensors.torch import load_file
 
 from common.model.weights.read import _initial_values
@@ -167,3 +167,9 @@ def test_a_killed_run_resumes_bit_for_bit(flags, seer, tmp_path):
         assert resumed.series(metric) == unbroken.series(metric)
     weights = [(run.dir / "model/model.safetensors").read_bytes() for run in (resumed, unbroken)]
     assert weights[0] == weights[1]
+
+
+def test_a_fork_that_would_ignore_image_args_is_stopped(flags, tmp_path):
+    (tmp_path / "fork.py").write_text((ROOT / "dpo.py").read_text().replace(", image_args=args.image_args", ""))
+    options = flags("dpo.py", image_args='{"max_pixels": 999}')
+    launch(tmp_path / "fork.py", **options).failed_with("fork.py would ignore --image-args")

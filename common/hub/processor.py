@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import json
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 from common.files import read_json, write_json
 from common.hub.layout import PROCESSORS
-from common.messages import Stop, first_line, require
+from common.messages import Stop, first_line, json_object, require
 
 _PROCESSOR_CONFIG = "processor_config.json"
 _IMAGE_PROCESSOR_CONFIG = "preprocessor_config.json"  # where its settings are, unless they are inside the other file
@@ -21,13 +20,7 @@ class ReadsNoImages(Stop):
 
 
 def parse_image_args(text: str) -> dict[str, Any]:
-    try:
-        arguments = json.loads(text)
-    except ValueError:
-        arguments = None
-    if not isinstance(arguments, dict):
-        raise Stop(f"--image-args {text} is not a JSON object. Write, say, '{{\"max_pixels\": 200704}}'.")
-    return arguments
+    return json_object("--image-args", text, example='{"max_pixels": 200704}')
 
 
 def load_processor(name: str, config: Any, file: Callable[[str], Path], arguments: dict[str, Any]) -> Any:

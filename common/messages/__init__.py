@@ -1,6 +1,7 @@
 """What the user is told: notes, warnings, and the error that ends a run without a traceback."""
 
 import functools
+import json
 import os
 import re
 import sys
@@ -62,3 +63,14 @@ def shorten(text: str, limit: int = 200) -> str:
         return text
     text = hide_known(text)  # before the cut, which might leave half of a credential
     return f"{text[: limit // 2]} [... {len(text) - limit} characters ...] {text[-limit // 2 :]}"
+
+
+def json_object(flag: str, text: str, example: str) -> dict[str, Any]:
+    """The value of a flag that takes a JSON object."""
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise Stop(f"{flag} {text} is not a JSON object. Write, say, '{example}'.")
+    return value

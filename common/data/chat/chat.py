@@ -4,7 +4,6 @@ Its `encode` methods turn rows into ids. encoding.py, turn_by_turn.py and append
 """
 
 import copy
-import json
 import re
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property
@@ -27,7 +26,7 @@ from common.data.images.store import MARKER
 from common.data.images.tokens import ImageTokens, text_with_images
 from common.files import digest, read_json
 from common.hub import ModelSource
-from common.messages import Stop, require
+from common.messages import Stop, json_object, require
 
 _SLICE_CHARACTERS = 1 << 16
 _MAX_VARIANTS = 64  # the results of `with_arguments` that are cached
@@ -57,7 +56,8 @@ class Chat:
         self.scoring = scoring
         as_trained = {} if complete else source.note  # what plaintune recorded when it exported the model
         self.template = None if template == "auto" and as_trained.get("raw_text") else _find_template(source, template)
-        self.arguments = self._named_by_template(as_trained.get("template_args", {})) | _parse_arguments(arguments)
+        given = json_object("--template-args", arguments, example='{"enable_thinking": false}')
+        self.arguments = self._named_by_template(as_trained.get("template_args", {})) | given
         self.added_end = ""
         """The token that we add to end a response, where the template closes a turn with none."""
         self.call_end = ""
@@ -406,13 +406,3 @@ def _either(condition: str, template: str, otherwise: str) -> str:
     """A template that is one of two others, by a Jinja `condition`."""
     template, otherwise = template.removesuffix("\n"), otherwise.removesuffix("\n")
     return f"{{% if {condition} %}}\n{template}{{% else %}}\n{otherwise}{{% endif %}}"
-
-
-def _parse_arguments(text: str) -> dict[str, Any]:
-    try:
-        arguments = json.loads(text)
-    except ValueError:
-        arguments = None
-    if not isinstance(arguments, dict):
-        raise Stop(f"--template-args {text} is not a JSON object. Write, say, '{{\"enable_thinking\": false}}'.")
-    return arguments

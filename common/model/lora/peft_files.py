@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from common.files import read_json
@@ -37,6 +38,11 @@ class Delta(NamedTuple):
         a, b = self.a.read().float(), self.b.read().float()
         left, right = (a.T, b.T) if self.transposed else (b, a)
         return self.scale * (left[rows.start : rows.stop] @ right)
+
+
+def total_change(deltas: list[Delta], rows: range) -> Tensor:
+    """What several adapters add to these rows of one weight."""
+    return torch.stack([delta.read(rows) for delta in deltas]).sum(0)
 
 
 class TokenRows(NamedTuple):

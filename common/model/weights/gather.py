@@ -14,7 +14,7 @@ from torch import Tensor
 from common import distributed
 from common.kernels.nf4 import NF4Linear
 from common.model.lora import added_tokens
-from common.model.lora.peft_files import Delta
+from common.model.lora.peft_files import Delta, total_change
 from common.model.model import Model
 from common.model.weights.keymap import KeyMap, Origin, module_tensors
 from common.model.weights.load import keymap_of
@@ -52,7 +52,7 @@ class _Adapted(NamedTuple):
 
     def read(self, rows: range | None = None) -> Tensor:
         rows = rows or range(self.shape[0])
-        return self.stored.read(rows) + torch.stack([delta.read(rows) for delta in self.deltas]).sum(0)
+        return self.stored.read(rows) + total_change(self.deltas, rows)
 
 
 Copied = dict[str, Stored | _Adapted]

@@ -12,6 +12,7 @@ from common.kernels import nf4
 from common.messages import require
 from common.model.lora import added_tokens
 from common.model.lora.lora import Rounding
+from common.model.lora.peft_files import total_change
 from common.model.weights.keymap import KeyMap, Origin
 from common.model.weights.tensorfile import as_slices
 
@@ -49,7 +50,7 @@ def fill_shard(keymap: KeyMap, name: str, tensor: Tensor, seed: int, rounding: R
             values = values.float()
             values[in_rows] = replacement.values.read()[in_replacement].float()
         if name in keymap.deltas:
-            change = torch.stack([delta.read(rows) for delta in keymap.deltas[name]]).sum(0)
+            change = total_change(keymap.deltas[name], rows)
             values = values + change if tensor.dtype == torch.float32 else rounding.add(values, change)
         target = shard[rows.start - shard_rows.start : rows.stop - shard_rows.start]
         target.copy_(values)
@@ -80,7 +81,7 @@ def fill_quantised(keymap: KeyMap, name: str, layer: nf4.NF4Linear, rounding: Ro
         layer.starting_a = torch.cat([delta.a.read().float() for delta in deltas]).to(device, weight.dtype)
         layer.starting_b = torch.cat([delta.scale * delta.b.read().float() for delta in deltas], 1).to(layer.starting_a)
         sample = next(chunks(weight.shape, range(layer.out_features)))  # of rows, to measure what rounding loses
-        change = torch.stack([delta.read(sample) for delta in deltas]).sum(0)
+        change = total_change(deltas, sample)
         rounding.add(_read(keymap, name, weight.shape, [sample, range(layer.in_features)], seed=0), change)
     return is_finite
 

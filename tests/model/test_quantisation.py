@@ -133,6 +133,8 @@ def test_exports_give_the_logged_loss_and_train_on(flags, llama, tmp_path):
     assert loss_of(run.dir / "adapter", "adapter").series("eval/loss") == pytest.approx([logged], rel=1e-5)
     with pytest.raises(Stop, match="would round the adapter away.*adapter/"):
         loaded(run.dir)
+    with pytest.raises(Stop, match="trained on a quantised base.*model/"):
+        loaded(run.dir / "adapter", quantize=None)
 
     assert_adapter_on_nf4_is_the_model(llama, run.dir)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from common import distributed, memory
 from common.distributed import machine
-from common.messages import Stop, require, say, warn
+from common.messages import Stop, require, say
 from common.model import quantisation
 from common.model.lora.lora import Rounding, adapted_layers
 from common.model.model import Model
@@ -22,6 +22,7 @@ from common.model.weights.tensorfile import Stored, unpickled
 def load_weights(model: Model, seed: int = 0, cpu_offload: bool = False) -> None:
     """Allocate `model`, sharded or not, and read its weights. A new score head or adapter is drawn from `seed`."""
     gc.collect()  # frees any sharded model that the script has dropped, which reference cycles keep alive
+    _check_base_is_as_trained(model)
     keymap = keymap_of(model)
     allocate(model, cpu_offload)
     if cpu_offload and distributed.device().type == "cuda":
@@ -100,6 +101,16 @@ def allocate(model: Model, cpu_offload: bool = False, existing: dict[Tensor, Ten
 # Checks and reports
 
 
+def _check_base_is_as_trained(model: Model) -> None:
+    """On the unquantised base, an adapter from a quantised run would be another model than the one evaluated."""
+    source = model.source
+    needs_quantised_base = source.note.get("quantize") and not source.base.note.get("quantize")
+    require(
+        model.quantize or not needs_quantised_base,
+        f"The adapter {source.name} was trained on a quantised base. Pass --quantize nf4, or its run's model/.",
+    )
+
+
 def _check_tied_copies(model: Model, keymap: KeyMap) -> None:
     for first, second in keymap.copies:
         require(
@@ -133,8 +144,6 @@ def _report_adapters(model: Model, keymap: KeyMap, rounding: Rounding) -> None:
     """Says which adapters were merged in, and stops if rounding lost too much of them. Every rank must call this."""
     for path in model.source.adapter_files:
         say(f"{model.source.name}: the adapter {path} is added to the weights")
-    if model.source.adapter_files and model.source.note.get("quantize") and not model.quantize:
-        warn(f"{model.source.name} was trained on a quantised base. Pass --quantize nf4, or name its run in its place.")
     if keymap.deltas:
         lost = max(distributed.gather(rounding.lost))
         if lost > Rounding.TOLERANCE:
